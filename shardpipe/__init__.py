@@ -1,0 +1,55 @@
+"""Split a language model across devices, keep them all busy, and get the unsplit model's results."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
+    from shardpipe.engine.model import ShardedModel
+    from shardpipe.engine.outputs import LossOutput
+    from shardpipe.engine.transfer import Transfer, transfer
+    from shardpipe.partition.plan import Plan
+    from shardpipe.partition.planner import make_plan
+    from shardpipe.prompts.search import search_prompt
+    from shardpipe.prompts.soft_prompt import SoftPrompt
+    from shardpipe.prompts.tuning import tune_prompt
+
+__all__ = [
+    "DirectPathWarning",
+    "FastPaths",
+    "LossOutput",
+    "Plan",
+    "ShardedModel",
+    "SoftPrompt",
+    "Transfer",
+    "make_plan",
+    "search_prompt",
+    "transfer",
+    "tune_prompt",
+]
+__version__ = "0.1.0"
+
+# Names load on first use: importing torch takes seconds, and `shardpipe --help` should not.
+_HOMES = {
+    "DirectPathWarning": "engine.fast_paths",
+    "FastPaths": "engine.fast_paths",
+    "LossOutput": "engine.outputs",
+    "Plan": "partition.plan",
+    "ShardedModel": "engine.model",
+    "SoftPrompt": "prompts.soft_prompt",
+    "Transfer": "engine.transfer",
+    "make_plan": "partition.planner",
+    "search_prompt": "prompts.search",
+    "transfer": "engine.transfer",
+    "tune_prompt": "prompts.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardpipe' has no attribute {name!r}")
+    return getattr(import_module(f"shardpipe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""How a call runs: the pipelined path, and the direct path behind it."""

@@ -1,0 +1,1 @@
+"""Soft and discrete prompts, built on the public API alone."""
