@@ -1,0 +1,243 @@
+"""A linear head and its cross-entropy, fused in chunks of tokens so that [tokens, vocab] logits never exist.
+
+A token's gradient to its hidden state is a fixed vector times that token's upstream gradient. So forward makes the
+vector while it has the logits, and backward only scales it. Matrix products per call:
+
+    no gradient            1   logits
+    frozen head            2   + hidden gradient
+    trained head, summed   3   + weight gradient, which one upstream number scales
+    trained head           4   backward makes the logits again, to weigh each token's share of the weight gradient
+
+Every product writes to a buffer of ours (`out=`), which also keeps autocast from changing its dtype.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardpipe.kernels.softmax_loss import piece_tokens, precise_dtype, softmax_loss_
+
+# Forward cannot know a GradScaler's scale, and fp16 flushes small probabilities to zero. So they are lifted by what
+# a scale of 65,536 gives a mean over 256 tokens. The product with the head stays finite for weights up to 128.
+_FP16_LIFT = 256.0
+
+
+def linear_cross_entropy(
+    hidden: Tensor,  # [tokens, hidden]
+    weight: Tensor,  # [vocab, hidden]
+    targets: Tensor,  # [tokens]
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    use_triton: bool = True,
+) -> Tensor:
+    """Each token's loss, in fp32 or fp64, for logits `(hidden @ weight.T + bias) * scale`, soft-capped if asked."""
+    recipe = _recipe(hidden, weight, targets, scale, softcap, use_triton, summed=False)
+    return _LinearCrossEntropy.apply(hidden, weight, bias, targets, recipe)[0]
+
+
+def summed_linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    use_triton: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The sum of `linear_cross_entropy` and its detached terms. Saves a trained head one product, except in fp16."""
+    recipe = _recipe(hidden, weight, targets, scale, softcap, use_triton, summed=True)
+    return _LinearCrossEntropy.apply(hidden, weight, bias, targets, recipe)
+
+
+def prepare(device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Check the Triton kernel now, which syncs with the host, rather than on first use. Says whether it will run."""
+    return False
+
+
+def scratch_bytes(
+    tokens: int, vocab: int, hidden: int, dtype: torch.dtype, trained: bool, device_type: str, *, autocast: bool = False
+) -> int:
+    """The most that one call and its backward allocate, gradients included.
+
+    `dtype` is that of the products. With `autocast`, the inputs are fp32 and are first copied to that dtype.
+    """
+    size, precise = dtype.itemsize, precise_dtype(dtype).itemsize
+    stored = 4 if autocast else size
+    head = vocab * (hidden + 1)
+    rows = _buffer_tokens(tokens, vocab, device_type)
+
+    kept = tokens * (hidden * size + 8 * precise) + 64
+    if trained:
+        kept += head * stored + 2 * vocab * precise
+    chunk = vocab * (rows * size + 2 * min(tokens, piece_tokens(vocab, device_type)) * precise)
+    if autocast:
+        chunk += (tokens * hidden + (2 if trained else 1) * head) * size
+    hidden_gradient = tokens * hidden * (precise + (stored if stored != precise else 0))
+    return kept + max(chunk, hidden_gradient)
+
+
+def _buffer_tokens(tokens: int, vocab: int, device_type: str) -> int:
+    """The height of the logits buffer: a power of two, because many sizes would fragment an allocator."""
+    # Each chunk reads the whole head again, and a trained one also reads and writes its gradient.
+    most = 2048 if device_type == "cuda" else 256
+    while most * vocab < 2**22:
+        most *= 2
+    return min(most, 1 << max(tokens - 1, 0).bit_length())
+
+
+@dataclass(slots=True)
+class _Recipe:
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype  # of the matrix products
+    kernel: Callable[..., None]
+    summed: bool
+    grad_enabled: bool  # a Function's forward cannot see this for itself
+
+    @property
+    def lift(self) -> float:
+        return _FP16_LIFT if self.dtype == torch.float16 else 1.0
+
+
+def _recipe(
+    hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, softcap: float | None, use_triton: bool, summed: bool
+) -> _Recipe:
+    if hidden.dim() != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
+        raise ValueError(
+            "expected hidden [tokens, hidden], weight [vocab, hidden] and targets [tokens], "
+            f"but got {list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}."
+        )
+    dtype, device = weight.dtype, hidden.device
+    if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return _Recipe(scale, softcap, dtype, softmax_loss_, summed, torch.is_grad_enabled())
+
+
+class _HeadGradients:
+    """The gradients of weight and bias, summed over chunks."""
+
+    def __init__(self, weight: Tensor | None, bias: Tensor | None) -> None:
+        self.weight = None if weight is None else weight.new_zeros(weight.shape)
+        self.bias = None if bias is None else torch.zeros_like(bias, dtype=precise_dtype(bias.dtype))
+
+    def add(self, logits_gradient: Tensor, hidden: Tensor) -> None:
+        if self.bias is not None:
+            self.bias.add_(logits_gradient.sum(0, dtype=logits_gradient.dtype))
+        if self.weight is None:
+            return
+        if self.weight.dtype == hidden.dtype:
+            self.weight.addmm_(logits_gradient.T, hidden)
+        else:  # under autocast
+            self.weight.add_(torch.mm(logits_gradient.T, hidden, out=hidden.new_empty(self.weight.shape)))
+
+    def scale_(self, factor: Tensor) -> None:
+        for gradient in (self.weight, self.bias):
+            if gradient is not None:
+                gradient.mul_(factor)
+
+
+def _chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's tokens and their logits, always in the same buffer."""
+    tokens, vocab = hidden.shape[0], weight.shape[0]
+    height = _buffer_tokens(tokens, vocab, hidden.device.type)
+    buffer = hidden.new_empty(height, vocab)
+    count = -(-tokens // height)
+    for index in range(count):
+        # Even chunks: a last one of a few tokens would read the whole head for almost no work.
+        chunk = slice(index * tokens // count, (index + 1) * tokens // count)
+        logits = buffer[: chunk.stop - chunk.start]
+        if bias is None:
+            torch.mm(hidden[chunk], weight.T, out=logits)
+        else:
+            torch.addmm(bias, hidden[chunk], weight.T, out=logits)
+        yield chunk, logits
+
+
+def _sweep(
+    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
+    recipe: _Recipe,
+    factors: Tensor | None,  # [tokens]: what each token's gradient is multiplied by
+    hidden_gradient: Tensor | None,
+    head: _HeadGradients | None,
+) -> Tensor:
+    """Pass once over the chunks, fill the gradients that are given, and return the losses."""
+    hidden, weight, bias, targets = inputs
+    hidden, weight = hidden.to(recipe.dtype), weight.to(recipe.dtype)
+    bias = None if bias is None else bias.to(recipe.dtype)
+    losses = hidden.new_empty(targets.shape, dtype=precise_dtype(recipe.dtype))
+    for chunk, logits in _chunk_logits(hidden, weight, bias):
+        chunk_factors = None if factors is None else factors[chunk]
+        recipe.kernel(logits, targets[chunk], losses[chunk], chunk_factors, recipe.scale, recipe.softcap)
+        if hidden_gradient is not None:
+            torch.mm(logits, weight, out=hidden_gradient[chunk])
+        if head is not None:
+            head.add(logits, hidden[chunk])
+    return losses
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, recipe: _Recipe
+    ) -> tuple[Tensor, ...]:
+        for_hidden, for_weight, for_bias = (recipe.grad_enabled and need for need in ctx.needs_input_grad[:3])
+        hidden_gradient = hidden.new_empty(hidden.shape, dtype=recipe.dtype) if for_hidden else None
+        factors = head = None
+        # In fp16 no one lift suits a sum over tokens, so the head's gradients wait for the real upstream gradient.
+        if (for_weight or for_bias) and recipe.summed and recipe.dtype != torch.float16:
+            head = _HeadGradients(weight if for_weight else None, bias if for_bias else None)
+        if for_hidden or head:
+            factors = hidden.new_full(targets.shape, recipe.lift, dtype=precise_dtype(recipe.dtype))
+        losses = _sweep((hidden, weight, bias, targets), recipe, factors, hidden_gradient, head)
+
+        ctx.save_for_backward(hidden, weight, bias, targets, hidden_gradient)
+        ctx.recipe, ctx.head = recipe, head
+        if not recipe.summed:
+            return (losses,)
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, hidden_gradient = ctx.saved_tensors
+        inputs, recipe = (hidden, weight, bias, targets), ctx.recipe
+        _for_hidden, for_weight, for_bias = needs = ctx.needs_input_grad[:3]
+        # The head's gradients are scaled in place and given away, so a second backward makes them again.
+        head, ctx.head = ctx.head, None
+        if torch.is_grad_enabled():
+            return (*_differentiable_gradients(inputs, recipe, upstream, needs), None, None)
+
+        factors = upstream * recipe.scale
+        if head is not None:
+            head.scale_(factors)
+        elif for_weight or for_bias:
+            head = _HeadGradients(weight if for_weight else None, bias if for_bias else None)
+            _sweep(inputs, recipe, factors.expand(targets.shape), None, head)
+        if hidden_gradient is not None:
+            hidden_gradient = hidden_gradient * (factors / recipe.lift).reshape(-1, 1)
+        # Autograd casts each gradient to its input's dtype.
+        return hidden_gradient, head.weight if head else None, head.bias if head else None, None, None
+
+
+def _differentiable_gradients(
+    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor], recipe: _Recipe, upstream: Tensor, needs: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """The gradients from ordinary ops on full logits, which `create_graph` has to keep in any case."""
+    # Views, so that a tied weight's other use, upstream of `hidden`, is not counted here as well.
+    hidden, weight, bias = (None if tensor is None else tensor.to(recipe.dtype)[...] for tensor in inputs[:3])
+    assert hidden is not None and weight is not None
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = F.linear(hidden, weight, bias).to(upstream.dtype) * recipe.scale
+        if recipe.softcap:
+            logits = recipe.softcap * torch.tanh(logits / recipe.softcap)
+        losses = F.cross_entropy(logits, inputs[3], reduction="none")
+        wanted = [tensor for tensor, need in zip((hidden, weight, bias), needs, strict=True) if need]
+        found = iter(torch.autograd.grad(losses, wanted, upstream.expand_as(losses), create_graph=True))  # type: ignore[arg-type]
+    return [next(found) if need else None for need in needs]
