@@ -1,0 +1,177 @@
+"""The parts of a transformers causal LM: its blocks, what runs before them, and what runs after."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from shardpipe.partition.copies import StandIn, twin, with_parts
+from shardpipe.partition.rope import rope_limit
+
+_OTHER_MEDIA = ("vision", "visual", "audio", "image", "projector")
+_TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for positions.
+
+
+class Reached(Exception):  # Not an error: it ends a model's forward early.
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Module names are those of `model`. Finding them reads no weights, so `model` may be on `meta`."""
+
+    model: Any  # The PreTrainedModel, without any PEFT wrapper.
+    block_list: str
+    blocks: tuple[str, ...]
+    prelude: tuple[str, ...]  # With the first stage.
+    epilogue: tuple[str, ...]  # With the last stage.
+    embedding: str
+    head: str | None
+    width: int  # Of `inputs_embeds`.
+    vocab_size: int
+    max_positions: int | None  # Rows in a table of positions, if the model has one.
+    rope_limit: int | None  # Past this length, rotary tables depend on the length of the call.
+    keywords: frozenset[str]  # Those that the model's forward names.
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The modules that are placed whole, each on one device."""
+        return (*self.prelude, *self.blocks, *self.epilogue)
+
+    @property
+    def cache_keyword(self) -> str:
+        return next((name for name in ("cache", "cache_params") if name in self.keywords), "past_key_values")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of `inputs_embeds`. The first weight is the table itself, also under a PEFT layer."""
+        return next(self.module(self.embedding).parameters()).dtype
+
+    def module(self, name: str) -> nn.Module:
+        return self.model.get_submodule(name)
+
+
+def base_model(model: nn.Module) -> Any:
+    """The transformers model itself, given it or a PEFT model over it."""
+    base = model if isinstance(model, PreTrainedModel) else getattr(model, "get_base_model", lambda: model)()
+    if not isinstance(base, PreTrainedModel):
+        raise TypeError(
+            f"{type(model).__name__} is not a transformers causal LM or a PEFT model over one. "
+            "Give other models as hand-built stages: ShardedModel(stages=[(device, module), ...])."
+        )
+    if base.config.is_encoder_decoder or not base.can_generate():
+        raise ValueError(f"{type(base).__name__} is not a causal LM: load the model with AutoModelForCausalLM.")
+    return base
+
+
+def find_anatomy(model: nn.Module) -> Anatomy:
+    base = base_model(model)
+    names = {module: name for name, module in reversed(list(base.named_modules()))}
+    embedding, head = names.get(base.get_input_embeddings()), names.get(base.get_output_embeddings())
+    if embedding is None:
+        raise ValueError(f"{type(base).__name__} cannot be split: it has no single table of token embeddings.")
+    block_list = _find_block_list(base)
+    blocks = tuple(f"{block_list}.{i}" for i in range(len(base.get_submodule(block_list))))
+    outer = [name for name in _branches(base, "", [block_list, embedding, head or ""]) if name != block_list]
+    called, width, max_positions = _trace_prelude(base, outer, block_list, embedding)
+    prelude = [name for name in outer if name in called or any(word in name for word in _OTHER_MEDIA)]
+    prelude.sort(key=lambda name: name != embedding)  # A tied weight lives with the first part that has it.
+    return Anatomy(
+        model=base,
+        block_list=block_list,
+        blocks=blocks,
+        prelude=tuple(prelude),
+        epilogue=tuple(name for name in outer if name not in prelude),
+        embedding=embedding,
+        head=head,
+        width=width,
+        vocab_size=next(base.get_submodule(embedding).parameters()).shape[0],
+        max_positions=max_positions or _buffered_positions(base),
+        rope_limit=rope_limit(base),
+        keywords=frozenset(inspect.signature(type(base).forward).parameters) - {"self", "kwargs"},
+    )
+
+
+def _find_block_list(model: Any) -> str:
+    lists = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) and not any(word in name for word in _OTHER_MEDIA)
+    }
+    declared = [name for name, blocks in lists.items() if type(blocks[0]).__name__ in (model._no_split_modules or ())]
+    if not lists:
+        raise ValueError(f"{type(model).__name__} cannot be split: it has no list of blocks.")
+    return max(declared or lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+
+
+def _branches(module: nn.Module, prefix: str, targets: list[str]) -> Iterator[str]:
+    """The largest submodules that have no target strictly inside them."""
+    for child_name, child in module._modules.items():
+        name = prefix + child_name
+        if child is None:
+            continue
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict) and name not in targets
+        if is_container or any(target.startswith(name + ".") for target in targets):
+            yield from _branches(child, name + ".", targets)
+        else:
+            yield name
+
+
+class _PositionTables(TorchFunctionMode):
+    """Notes how many positions fit in each table that is indexed by consecutive numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.embedding:
+            indices, table = args[0].flatten(), args[1]
+            if len(indices) == len(_TRACED_IDS) and bool((indices.diff() == 1).all()):
+                self.sizes.append(len(table) - int(indices[0]))
+        return func(*args, **(kwargs or {}))
+
+
+def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str) -> tuple[set[str], int, int | None]:
+    """Run up to the first block, on weights that take no memory, to see which modules come first."""
+
+    def hollow(tensor: Tensor) -> Tensor:
+        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def stop(*_args: Any, **_kwargs: Any) -> None:
+        raise Reached
+
+    def hollow_weight(tensor: Tensor) -> Tensor:
+        return hollow(tensor) if isinstance(tensor, nn.Parameter) else hollow(tensor).clone()  # Buffers get written.
+
+    hollowed = twin(model, hollow).eval()
+    called = {embedding}
+    parts: dict[str, Any] = {name: twin(model.get_submodule(name), hollow_weight).eval() for name in outer}
+    for name in outer:
+        for module in parts[name].modules():
+            module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+    parts[block_list] = [StandIn(block, stop) for block in hollowed.get_submodule(block_list).children()]
+    with torch.no_grad(), torch.device("cpu"), _PositionTables() as tables:
+        ids = torch.tensor([_TRACED_IDS])
+        try:
+            width = parts[embedding](ids).shape[-1]
+            with suppress(Reached):
+                with_parts(hollowed, parts)(input_ids=ids, use_cache=False)
+        except Exception as error:
+            raise ValueError(f"{type(model).__name__} cannot be split: it fails on plain ids ({error}).") from error
+    return called, width, min(tables.sizes, default=None)
+
+
+def _buffered_positions(model: Any) -> int | None:
+    """GPT-J and its kin keep a fixed table of sines, one row a position."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    tables = (buffer for name, buffer in model.named_buffers() if buffer.ndim == 2 and "pos" in name)
+    return limit if any(len(table) == limit for table in tables) else None

@@ -1,0 +1,79 @@
+"""Copies of modules that share the real weights, so that parts can be swapped without touching the model."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class StandIn:
+    """Takes a module's place: has its attributes, but a call goes to `function`."""
+
+    def __init__(self, real: nn.Module, function: Callable[..., Any]) -> None:
+        self._real = real
+        self._function = function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A copy without hooks whose children and tensors can be replaced."""
+    result = copy.copy(module)
+    for table in ("_modules", "_parameters", "_buffers"):
+        vars(result)[table] = dict(vars(module)[table])
+    for table in HOOK_TABLES:
+        vars(result)[table] = type(vars(module)[table])()
+    return result
+
+
+def twin(module: nn.Module, swap: Callable[[Tensor], Tensor] | None = None, *, keep_hooks: bool = False) -> nn.Module:
+    """A copy of a whole tree of modules, with `swap(tensor)` for each parameter and buffer."""
+    result = shallow_copy(module)
+    for name, child in module._modules.items():
+        if child is not None:
+            result._modules[name] = twin(child, swap, keep_hooks=keep_hooks)
+    if swap is not None:
+        for table in (vars(result)["_parameters"], vars(result)["_buffers"]):
+            table.update({name: swap(tensor) for name, tensor in table.items() if tensor is not None})
+    if keep_hooks:
+        for name in HOOK_TABLES:
+            for key, hook in vars(module)[name].items():
+                vars(result)[name][key] = partial(_call_for, module, hook)
+    return result
+
+
+def _call_for(real: nn.Module, hook: Callable[..., Any], _copy: nn.Module, *args: Any) -> Any:
+    """A hook is told of the module it was put on, which users look up by identity."""
+    return hook(real, *args)
+
+
+def with_parts(
+    model: nn.Module, parts: Mapping[str, Any], swap_buffer: Callable[[Tensor], Tensor] | None = None
+) -> nn.Module:
+    """A copy of `model` with the named submodules replaced. Only their ancestors are copied."""
+    ancestors: dict[str, nn.Module] = {}
+
+    def ancestor(name: str) -> nn.Module:
+        if name not in ancestors:
+            copied = ancestors[name] = shallow_copy(model.get_submodule(name))
+            if swap_buffer is not None:
+                copied._buffers.update({key: swap_buffer(b) for key, b in copied._buffers.items() if b is not None})
+            if name:
+                attach(name, copied)
+        return ancestors[name]
+
+    def attach(name: str, part: Any) -> None:
+        parent, _, child = name.rpartition(".")
+        ancestor(parent)._modules[child] = part
+
+    for name, part in parts.items():
+        attach(name, part)
+    return ancestor("")

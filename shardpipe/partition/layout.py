@@ -1,0 +1,86 @@
+"""Cutting a batch into micro-batches. A position counts from the start of the prompt, with padding removed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a call needs, and what its layout may do."""
+
+    lengths: tuple[int, ...]  # Positions to compute in each row; a row of 0 is left out.
+    shared: int = 0  # Leading positions that are the same in all rows, computed once. Less than each length.
+    head_positions: int = 0  # In all, where the loss needs the head.
+    has_logits: bool = False  # The head runs at every position, unfused, as for `loss_fn`.
+    backward: bool = True
+    keeps_graph: bool = False  # One connected graph, so no activation is freed before the call ends.
+    inputs_need_gradient: bool = True  # Otherwise backward stops at the first trained weight.
+    input_bytes: int = 0  # Held on the first stage throughout: `inputs_embeds` and their gradient.
+    may_chunk: bool = False
+    may_pad: bool = True  # Otherwise only rows of equal length go together.
+    round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Positions `start` to `stop` of some rows."""
+
+    rows: tuple[int, ...]  # Empty for positions that all rows share: those are computed as one row.
+    start: int
+    stop: int
+    reads: tuple[int, ...] = ()  # The micro-batches that hold the positions before `start`, in order.
+    is_read: bool = False
+    late_head: bool = False  # The head runs just before this micro-batch's backward, not in its forward.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return max(len(self.rows), 1), self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Layout:
+    micro_batches: tuple[MicroBatch, ...]  # In forward order.
+    lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
+
+
+def rounded_width(width: int, limit: int) -> int:
+    """At most eight widths to an octave: buffers of ever-new sizes fragment an accelerator's allocator."""
+    step = 1 << max(width.bit_length() - 4, 0)
+    return max(width, min(-(-width // step) * step, limit))
+
+
+def group_rows(demand: Demand, *, max_rows: int | None = None, max_tokens: int | None = None) -> list[list[int]]:
+    """Rows sorted by length, longest first, in groups within the limits. Tokens are counted with their padding."""
+    order = sorted((row for row, length in enumerate(demand.lengths) if length), key=lambda row: -demand.lengths[row])
+    groups: list[list[int]] = []
+    for row in order:
+        group = groups[-1] if groups else [row]
+        longest = demand.lengths[group[0]]
+        is_full = len(group) == max_rows or (max_tokens and (len(group) + 1) * (longest - demand.shared) > max_tokens)
+        if not groups or is_full or (not demand.may_pad and demand.lengths[row] != longest):
+            groups.append([])
+        groups[-1].append(row)
+    return groups
+
+
+def lay_out(
+    demand: Demand,
+    groups: Sequence[Sequence[int]],
+    chunk_starts: Callable[[int, int], Sequence[int]] = lambda start, stop: [start],
+) -> tuple[MicroBatch, ...]:
+    """Micro-batches for the shared positions, then for each group; `chunk_starts` cuts a span into chunks."""
+    result: list[MicroBatch] = []
+
+    def add_chain(rows: Sequence[int], start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
+        for chunk_start, chunk_stop in pairwise([*chunk_starts(start, stop), stop]):
+            result.append(MicroBatch(tuple(rows), chunk_start, chunk_stop, reads, is_read=True))
+            reads = (*reads, len(result) - 1)
+        return reads
+
+    shared = add_chain((), 0, demand.shared, ()) if demand.shared else ()
+    for rows in groups:
+        width = max(demand.lengths[row] for row in rows) - demand.shared
+        add_chain(rows, demand.shared, demand.shared + rounded_width(width, demand.round_up_to - demand.shared), shared)
+        result[-1] = replace(result[-1], is_read=False)
+    return tuple(result)

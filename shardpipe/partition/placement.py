@@ -1,0 +1,121 @@
+"""Reading and checking `stages`, and putting each part of a model on its stage's device."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.partition.anatomy import Anatomy
+
+_FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which blocks run on which device."""
+
+    devices: tuple[torch.device, ...]
+    blocks: tuple[range, ...]
+
+    def stage_of_parts(self, anatomy: Anatomy) -> dict[str, int]:
+        stages = dict.fromkeys(anatomy.prelude, 0)
+        stages.update({anatomy.blocks[i]: stage for stage, blocks in enumerate(self.blocks) for i in blocks})
+        stages.update(dict.fromkeys(anatomy.epilogue, len(self.devices) - 1))
+        return stages
+
+
+def as_device(name: Any) -> torch.device:
+    """A device in the form that tensors report, so that `==` works. It need not exist on this machine."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'{name!r} is not a device: write it like "cuda:0" or "cpu".') from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device.type, device.index or 0)
+
+
+def check_present(devices: Iterable[torch.device]) -> None:
+    present = ["cpu", *map(str, _accelerators())]
+    for device in devices:
+        if str(device) not in present:
+            raise ValueError(f"{device} is not on this machine, which has {', '.join(present)}: change `stages`.")
+
+
+def _accelerators() -> list[torch.device]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())] if kind else []
+
+
+def read_stages(stages: Any, anatomy: Anatomy) -> tuple[tuple[torch.device, ...], tuple[range, ...] | None]:
+    """The devices, and the blocks of each unless they are left to the planner."""
+    count = len(anatomy.blocks)
+    if stages is None:
+        return tuple(_accelerators() or [torch.device("cpu")] * 2)[:count], None
+    if isinstance(stages, str) or not isinstance(stages, Sequence) or not stages:
+        raise ValueError(f"`stages` is {stages!r}, but must be {_FORMS}.")
+    if len(stages) > count:
+        raise ValueError(f"{len(stages)} stages are named but the model has {count} blocks: name at most {count}.")
+    is_pair = [isinstance(stage, tuple | list) and len(stage) == 2 for stage in stages]
+    if not any(is_pair):
+        return tuple(map(as_device, stages)), None
+    if not all(is_pair):
+        raise ValueError(f"stage {is_pair.index(False)} has no blocks, while others have: `stages` must be {_FORMS}.")
+    ranges = tuple(_as_range(i, blocks, anatomy) for i, (_, blocks) in enumerate(stages))
+    check_ranges(ranges, count)
+    return tuple(as_device(device) for device, _ in stages), ranges
+
+
+def _as_range(stage: int, blocks: Any, anatomy: Anatomy) -> range:
+    numbers = {anatomy.module(name): i for i, name in enumerate(anatomy.blocks)}
+    listed = list(blocks) if isinstance(blocks, range | list | tuple | nn.ModuleList) else [None]
+    indices = [numbers.get(block) if isinstance(block, nn.Module) else block for block in listed]
+    if not indices:
+        raise ValueError(f"stage {stage} has no block: give it one, or leave the stage out.")
+    whole = [i for i in indices if isinstance(i, int)]
+    if whole != indices:
+        raise ValueError(f"the blocks of stage {stage} must be a range, or a slice of `model.{anatomy.block_list}`.")
+    if any(after != before + 1 for before, after in pairwise(whole)):
+        raise ValueError(f"stage {stage} has blocks {whole}: a stage's blocks must be consecutive and rising.")
+    return range(whole[0], whole[-1] + 1)
+
+
+def check_ranges(ranges: Sequence[range], count: int) -> None:
+    """Each of `count` blocks runs once, in order."""
+    for stage, (before, after) in enumerate(pairwise(ranges), 1):
+        place = f"stage {stage} starts at block {after.start} but stage {stage - 1} ends at block {before.stop - 1}"
+        if after.start < before.start:
+            raise ValueError(f"{place}: list the stages in the order of their blocks.")
+        if after.start > before.stop:
+            raise ValueError(f"{place}: add {_named(before.stop, after.start)} to one of them.")
+        if after.start < before.stop:
+            raise ValueError(f"{place}: remove {_named(after.start, before.stop)} from one of them.")
+    if ranges[0].start != 0:
+        raise ValueError(f"stage 0 starts at block {ranges[0].start}: it must start at block 0.")
+    if ranges[-1].stop != count:
+        raise ValueError(
+            f"the last stage ends at block {ranges[-1].stop - 1} but the model has {count} blocks: "
+            f"it must end at block {count - 1}."
+        )
+
+
+def _named(start: int, stop: int) -> str:
+    return f"block {start}" if stop - start == 1 else f"blocks {start} to {stop - 1}"
+
+
+def place(modules: Iterable[tuple[nn.Module, torch.device]], move: Callable[[Tensor, torch.device], Tensor]) -> None:
+    """Move modules in place. A tensor that several of them hold stays with the first."""
+    seen: set[Tensor | nn.Module] = set()
+    for module, device in modules:
+        for part in (part for part in module.modules() if part not in seen):
+            seen.add(part)
+            for weight in (weight for weight in part.parameters(recurse=False) if weight not in seen):
+                seen.add(weight)
+                if weight.device != device:
+                    weight.data = move(weight.data, device)
+                    if weight.grad is not None:
+                        weight.grad.data = move(weight.grad.data, device)
+            part._buffers.update({name: move(b, device) for name, b in part._buffers.items() if b is not None})
