@@ -1,0 +1,141 @@
+"""A plan: which blocks run where, and what a step is expected to cost there."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardpipe.partition.placement import Placement, as_device, check_ranges
+
+FORMAT, VERSION = "shardpipe plan", 1
+_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+_BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_BAR_WIDTH = 24
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    device: torch.device
+    blocks: range
+    weight_bytes: int
+    peak_bytes: int  # During the planned step, weights included.
+    budget_bytes: int  # Of the device. Stages on one device share it.
+    busy: float  # The simulated share of the step that this stage computes.
+
+
+@dataclass(frozen=True)
+class Step:
+    """The call of `forward_backward` that a plan's figures describe."""
+
+    batch_size: int = 8
+    seq_len: int = 512
+    prompt_length: int = 0
+    labels_per_row: int | None = None  # None: every token.
+    optimizer: str | None = "adamw"
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[StagePlan, ...]
+    model: str  # The name of its class.
+    dtype: str
+    step: Step
+    micro_batches: int  # In that step.
+    recompute: bool = False
+    micro_batch_size: int | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(tuple(stage.device for stage in self.stages), tuple(stage.blocks for stage in self.stages))
+
+    def to_json(self) -> str:
+        fields = asdict(self)
+        for stage in fields["stages"]:
+            stage["device"] = str(stage["device"])
+            stage["blocks"] = {"start": stage["blocks"].start, "stop": stage["blocks"].stop}
+        return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A failed save leaves an earlier file whole."""
+        draft = Path(f"{path}.partial")
+        try:
+            draft.write_text(self.to_json() + "\n", encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        try:
+            return _from_fields(json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError, KeyError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(f"{path} cannot be read as a plan: {cause}. Save a new one with `plan.save`.") from error
+
+    def __str__(self) -> str:
+        rows = [("stage", "device", "blocks", "weights", "peak", "busy")]
+        for i, stage in enumerate(self.stages):
+            sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
+            rows.append(
+                (str(i), str(stage.device), f"{stage.blocks[0]}-{stage.blocks[-1]}", *sizes, f"{stage.busy:.0%}")
+            )
+        bars = [self._bar(device) for device in dict.fromkeys(self.placement.devices)]
+        legend = "# weights   + the rest of the step   . unused"
+        return "\n".join([self._title(), "", *_table(rows), "", *_table(bars), legend, *self.notes])
+
+    def _title(self) -> str:
+        step = self.step
+        prompt = f" after a prompt of {step.prompt_length}" if step.prompt_length else ""
+        parts = f"{self.micro_batches} micro-batch{'es' if self.micro_batches != 1 else ''}"
+        shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}"
+        return f"{self.model}, {self.dtype}: {shape}, in {parts}{', with recompute' if self.recompute else ''}"
+
+    def _bar(self, device: torch.device) -> tuple[str, ...]:
+        stages = [stage for stage in self.stages if stage.device == device]
+        weights, peak = sum(stage.weight_bytes for stage in stages), sum(stage.peak_bytes for stage in stages)
+        budget = stages[0].budget_bytes
+        filled = [min(round(_BAR_WIDTH * size / budget), _BAR_WIDTH) for size in (weights, peak)]
+        bar = ("#" * filled[0]).ljust(filled[1], "+").ljust(_BAR_WIDTH, ".")
+        return str(device), f"[{bar}]", f"{format_bytes(peak)} of {format_bytes(budget)}"
+
+
+def _table(rows: list[Any]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _from_fields(fields: Any) -> Plan:
+    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+        raise ValueError(f'its "format" is not "{FORMAT}"')
+    if (version := fields.pop("version")) != VERSION:
+        raise ValueError(f"it has version {version}, and this release of shardpipe reads version {VERSION}")
+    stages = []
+    for stage in fields["stages"]:
+        blocks = range(stage["blocks"]["start"], stage["blocks"]["stop"])
+        sizes = {"budget_bytes": parse_bytes(stage["budget_bytes"])}
+        stages.append(StagePlan(**{**stage, **sizes, "device": as_device(stage["device"]), "blocks": blocks}))
+    if not stages or not all(stage.blocks for stage in stages):
+        raise ValueError("it needs at least one stage, and a block in each")
+    check_ranges([stage.blocks for stage in stages], stages[-1].blocks.stop)
+    return Plan(**{**fields, "stages": tuple(stages), "step": Step(**fields["step"]), "notes": tuple(fields["notes"])})
+
+
+def parse_bytes(size: Any) -> int:
+    """A number of bytes, or text such as "24GiB" or "1.5 GB"."""
+    units = _UNITS | {name.upper(): factor for name, factor in _BINARY_UNITS.items()}
+    match = re.fullmatch(r"(\d+\.?\d*) *([A-Z]*)", str(size).strip().upper())
+    if match is None or match[2] not in units or float(match[1]) * units[match[2]] < 1:
+        raise ValueError(
+            f'{size!r} is not a size of memory: write it like "24GiB" or "500MB", or give a count of bytes.'
+        )
+    return int(float(match[1]) * units[match[2]])
+
+
+def format_bytes(size: float) -> str:
+    unit = next((name for name, factor in _BINARY_UNITS.items() if size >= factor), None)
+    return f"{size / _BINARY_UNITS[unit]:.1f} {unit}" if unit else f"{size:.0f} B"
