@@ -1,0 +1,25 @@
+import warnings
+
+import pytest
+import torch
+
+import shardpipe
+from tests.virtual import own_process
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "virtual: needs the virtual devices' log, capacities or faults")
+    # TF32 keeps 10 bits of an fp32 product, far fewer than the tests compare.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    if not torch.cuda.is_available():
+        config.pluginmanager.register(own_process.plugin(config.rootpath / "tests" / "devices"))
+
+
+@pytest.fixture(autouse=True)
+def fallback_is_an_error():
+    """No test may pass through the direct path unnoticed. One that means to says so with `pytest.warns`."""
+    with warnings.catch_warnings():
+        if __import__("importlib.util").util.find_spec("shardpipe.engine.fast_paths"):
+            warnings.simplefilter("error", shardpipe.DirectPathWarning)
+        yield

@@ -1,0 +1,44 @@
+"""Tests in this folder run on real GPUs where there are any, and otherwise on the virtual devices.
+
+The virtual devices appear only once a test starts: at import, name them by string.
+"""
+
+import os
+
+import pytest
+import torch
+
+from tests import virtual
+
+GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+if GPUS == 0:
+    PAIRS = [("vgpu:0", "vgpu:1"), ("vgpu:2", "vgpu:2"), ("vgpu:1", "cpu"), ("cpu", "vgpu:3")]
+else:
+    PAIRS = [("cuda:0", "cuda:0"), ("cuda:0", "cpu"), ("cpu", "cuda:0")]
+    if GPUS > 1:
+        PAIRS.append(("cuda:0", "cuda:1"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def devices():
+    """Four device names. With fewer than four real GPUs, some are the same."""
+    if GPUS:
+        return tuple(f"cuda:{index % GPUS}" for index in range(4))
+    try:
+        return tuple(virtual.install(4))
+    except virtual.NoCompilerError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=PAIRS, ids=",".join)
+def pair(request):
+    """Two device names: different accelerators, the same one twice, and each order with the CPU."""
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if GPUS and item.get_closest_marker("virtual"):
+        pytest.skip("needs the virtual devices, which are not installed beside real GPUs")

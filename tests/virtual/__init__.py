@@ -1,0 +1,45 @@
+"""Virtual accelerators: host memory that PyTorch treats as the devices `vgpu:0`, `vgpu:1` and so on.
+
+They refuse mixed devices, count memory, have streams, events and autograd threads of their own, and give the CPU's
+results bit for bit. Ops run at once, so a missing wait between two device streams shows only in the log, and the
+temporaries inside one op are not counted. Timings on them say nothing about a GPU.
+"""
+
+import ctypes
+import os
+
+import torch
+
+from tests.virtual import device_module
+from tests.virtual.build import NoCompilerError, libraries
+from tests.virtual.faults import bad_link, capacity, missing_link
+from tests.virtual.log import Log, Record, record
+
+__all__ = ["Log", "NoCompilerError", "Record", "bad_link", "capacity", "install", "missing_link", "record"]
+
+MAX_DEVICES = 16  # kMaxDevices in csrc/devices.h
+
+
+def install(count: int = 4) -> list[str]:
+    """Give this process the devices, for good, and return their names.
+
+    Call it before the process's first backward pass, when autograd counts the devices once and for all.
+    """
+    if not 1 <= count <= MAX_DEVICES:
+        raise ValueError(f"count must be between 1 and {MAX_DEVICES}, not {count}.")
+    if not device_module.device_count():
+        _register(count)
+    if count != device_module.device_count():
+        raise RuntimeError(f"this process already has {device_module.device_count()} virtual devices, not {count}.")
+    return [f"vgpu:{index}" for index in range(count)]
+
+
+def _register(count: int) -> None:
+    backend, autocast = libraries()
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers would look online for kernels for this device type
+    torch.utils.rename_privateuse1_backend("vgpu")
+    ctypes.CDLL(str(backend)).vgpu_install(count)
+    ctypes.CDLL(str(autocast))
+    device_module._count = count
+    torch._register_device_module("vgpu", device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
