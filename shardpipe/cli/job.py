@@ -1,0 +1,86 @@
+"""The process, or the processes under torchrun, that run a command; and loading the model into them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from shardpipe.cli.placement import Stages, budgets_and_stages
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def say(text: str = "") -> None:
+    if rank() == 0:
+        click.echo(text)
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Files are read and written by rank 0 alone. One process does without torch until it loads the model."""
+    if world_size() == 1:
+        return work()
+    from shardpipe.prompts import ranks
+
+    return ranks.on_first_rank(work)
+
+
+@contextmanager
+def device_mesh(dp: int, stages: Stages | None) -> Iterator[Any]:
+    """The mesh of a torchrun job, or None in one process."""
+    world = world_size()
+    if world % dp:
+        raise ValueError(f"--dp {dp} must divide the number of processes, {world}: launch with torchrun.")
+    if world == 1:
+        yield None
+        return
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device_type = "cpu"
+    if accelerator and not (isinstance(stages, list) and all(_on_cpu(stage) for stage in stages)):
+        device_type = accelerator.type
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+    shape, names = ((world,), ("pp",)) if dp == 1 else ((dp, world // dp), ("dp", "pp"))
+    yield init_device_mesh(device_type, shape, mesh_dim_names=names)
+    # Not after an error: the other ranks may be gone, and this would wait for them.
+    torch.distributed.destroy_process_group()
+
+
+def load(name: str, mesh: Any, *, stages: Stages | None, max_memory: Any, dtype: str | None, **options: Any) -> Any:
+    """The sharded model and its tokenizer."""
+    import torch
+    import transformers
+
+    from shardpipe import ShardedModel
+
+    if rank() != 0 or not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
+    if mesh is not None:
+        options["mesh"] = mesh
+    if dtype is not None:
+        options["dtype"] = getattr(torch, dtype)
+    options |= on_first_rank(lambda: budgets_and_stages(max_memory, stages))
+    model = ShardedModel.from_pretrained(name, **options)
+    # An adapter's folder seldom has a tokenizer, and the model then goes by its base model's name.
+    source = name if (Path(name) / "tokenizer_config.json").is_file() else model.name_or_path
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+        raise ValueError(f"{name} has no tokenizer: save one there with tokenizer.save_pretrained.")
+    return model, tokenizer
+
+
+def _on_cpu(stage: str | tuple[str, range]) -> bool:
+    return (stage if isinstance(stage, str) else stage[0]) == "cpu"

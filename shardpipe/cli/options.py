@@ -1,0 +1,127 @@
+"""The flags that several commands take."""
+
+import codecs
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardpipe.cli.placement import parse_max_memory, parse_stages
+
+DEFAULT_MODEL = "openai-community/gpt2"
+COUNT = click.IntRange(min=1)
+PATH = click.Path(path_type=Path)
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+class OptionGroup:
+    """Flags that are added to a command together, and taken out of its keywords together."""
+
+    def __init__(self, *options: click.Option) -> None:
+        self._options = options
+
+    def __call__(self, command: click.Command) -> click.Command:
+        command.params.extend(self._options)
+        return command
+
+    def take(self, flags: dict[str, Any]) -> dict[str, Any]:
+        return {option.name: flags.pop(option.name) for option in self._options if option.name}
+
+
+def option(*names: str, **settings: Any) -> click.Option:
+    return click.Option(names, **settings)
+
+
+def _parser(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    return lambda ctx, param, value: None if value is None else parse(value)
+
+
+@_parser
+def unescape(value: str) -> str:
+    """A shell passes "\\n" as two characters."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], value)
+
+
+@_parser
+def positive(value: float) -> float:
+    if not (math.isfinite(value) and value > 0):
+        raise click.BadParameter(f"{value} is not a positive number.")
+    return value
+
+
+@_parser
+def _labels(value: str) -> dict[str, str]:
+    pairs = [[side.strip() for side in part.split("=")] for part in value.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
+        raise click.BadParameter(f"{value!r} is not like 0=negative,1=positive, with each label once.")
+    return dict(pairs)
+
+
+@_parser
+def _delimiter(value: str) -> str:
+    value = "\t" if value in ("tab", "\\t") else value
+    if len(value) != 1 or value in '"\r\n ':
+        raise click.BadParameter(f"{value!r} cannot separate columns: give one character such as ';', or 'tab'.")
+    return value
+
+
+@_parser
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except LookupError:
+        raise click.BadParameter(f"{value!r} is not a text encoding: try utf-8, cp1252 or utf-16.") from None
+    return "utf-8-sig" if codecs.lookup(value).name == "utf-8" else value
+
+
+model_options = OptionGroup(
+    option(
+        "--stages",
+        callback=parse_stages,
+        metavar="STAGES",
+        help="cuda:0,cuda:1, or cuda:0=0-5,cuda:1=6-11 to place blocks by hand, or a saved plan. "
+        "By default every accelerator, or two CPU stages.",
+    ),
+    option(
+        "--dtype",
+        type=click.Choice([*_DTYPE_NAMES.values(), *_DTYPE_NAMES]),
+        callback=_parser(lambda name: _DTYPE_NAMES.get(name, name)),
+        metavar="DTYPE",
+        help="float32, bfloat16 or float16. By default the checkpoint's.",
+    ),
+    option(
+        "--max-memory",
+        callback=parse_max_memory,
+        metavar="SIZE",
+        help="24GiB for every device, or cuda:0=10GiB,cuda:1=24GiB.",
+    ),
+    option("--micro-batch-size", type=COUNT, metavar="N", help="Rows per micro-batch. By default the plan chooses."),
+    option("--recompute", is_flag=True, help="Trade time for activation memory."),
+)
+
+file_options = OptionGroup(
+    option("--text-column", default="text", metavar="NAME", help="Without a header, its number from 1."),
+    option("--target-column", default="target", metavar="NAME", help="Without a header, its number from 1."),
+    option("--template", default="{text}", callback=unescape, help='Such as "Review: {text}\\nSentiment:".'),
+    option("--labels", callback=_labels, metavar="MAP", help="Words for the labels: 0=negative,1=positive."),
+    option("--no-header", is_flag=True, help="The table's first row is an example."),
+    option("--delimiter", callback=_delimiter, metavar="CHAR", help="By default tab, comma, semicolon or |."),
+    option("--encoding", default="utf-8", callback=_encoding, metavar="NAME", help="Of the data files."),
+)
+
+run_options = OptionGroup(
+    option("--data", type=PATH, metavar="FILE", help="JSON Lines, JSON, CSV or TSV. By default a built-in task."),
+    option("--eval", type=PATH, metavar="FILE", help="Held-out examples, scored before and after."),
+    option("--out", type=PATH, metavar="DIR", help="Receives the results. By default a new folder under out/."),
+    option("--overwrite", is_flag=True, help="Replace the results that --out holds."),
+    option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Decides every random choice."),
+    option("--init-text", callback=unescape, metavar="TEXT", help="Start the prompt from this text."),
+    option("--chat", is_flag=True, help="Make each text a user's turn in the model's chat template."),
+    option("--eos", is_flag=True, help="End each target with the end-of-text token, so that generation stops."),
+    option("--dp", type=COUNT, default=1, metavar="N", help="Under torchrun, copies of the pipeline."),
+)

@@ -1,0 +1,33 @@
+"""shardpipe plan"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardpipe.cli.options import COUNT, PATH, model_options
+from shardpipe.cli.placement import budgets_and_stages
+
+
+@model_options
+@click.command(short_help="Show where a model's blocks would go, and the memory of a step.")
+@click.argument("model")
+@click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Rows per step.")
+@click.option("--seq-len", type=COUNT, default=512, metavar="N", help="Tokens per row.")
+@click.option("--prompt-length", type=click.IntRange(min=0), default=0, metavar="N", help="Tokens in a soft prompt.")
+@click.option("--trainable", metavar="NAMES", help="'all', or patterns of module names with commas between.")
+@click.option("--optimizer", default="adamw", metavar="NAME", help="Whose state to count for trainable weights.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@click.option("--save", type=PATH, metavar="FILE", help="Write the plan to a file that --stages accepts.")
+def plan(model: str, trainable: str | None, dtype: str | None, as_json: bool, save: Path | None, **flags: Any) -> None:
+    """Plan MODEL's stages from its config alone. With --max-memory, the devices need not be on this machine."""
+    import torch
+
+    from shardpipe import make_plan
+
+    flags |= budgets_and_stages(flags["max_memory"], flags["stages"])
+    patterns = [pattern.strip() for pattern in trainable.split(",")] if trainable else False
+    planned = make_plan(model, trainable=trainable == "all" or patterns, dtype=dtype and getattr(torch, dtype), **flags)
+    click.echo(planned.to_json() if as_json else str(planned))
+    if save is not None:
+        planned.save(save)

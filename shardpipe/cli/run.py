@@ -1,0 +1,82 @@
+"""The steps that `tune` and `search` share. Whatever can fail without the model is tried before it loads."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardpipe.cli import job
+from shardpipe.cli.options import file_options, model_options
+from shardpipe.cli.report import Report
+from shardpipe.prompts import out_folder
+from shardpipe.prompts.data.examples import Example, builtin_task, read_examples
+
+_DEFAULT_ROOT = Path("out")
+
+
+@contextmanager
+def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives the keywords for `tune_prompt` or `search_prompt`. On success, shows how to use the prompt."""
+    loading, reading = model_options.take(flags), file_options.take(flags)
+    data, held_out_data, out = flags.pop("data"), flags.pop("eval"), flags.pop("out")
+    with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
+        examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
+        with _folder(command, out, flags.get("resume", False), flags["overwrite"]) as folder, Report() as report:
+            model, tokenizer = job.load(name, mesh, **loading)
+            job.say(f"\n{model.plan}\n")
+            inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
+            yield inputs | flags | {"out": folder, "on_step": report.step, "on_eval": report.evaluation}
+    text = (held_out or examples)[0].text
+    text = text.replace("\\", "\\\\").replace("\n", "\\n") if len(text) <= 200 else "TEXT"
+    words = ["shardpipe", "generate", name, text, "--prompt", str(folder), *(["--chat"] if flags["chat"] else [])]
+    job.say(f"Saved in {folder}. Try it:\n  {shlex.join(words)}")
+
+
+def _read(
+    data: Path | None, held_out_data: Path | None, reading: dict[str, Any]
+) -> tuple[list[Example], list[Example] | None]:
+    if data is None:
+        _refuse_without_data(["eval", *reading])
+        examples, held_out = builtin_task()
+        job.say(f"Built-in task: name a sentence's topic. {len(examples)} examples, and {len(held_out)} held out.")
+        return examples, held_out
+    return _read_file(data, reading), _read_file(held_out_data, reading) if held_out_data else None
+
+
+def _refuse_without_data(names: list[str]) -> None:
+    context = click.get_current_context()
+    for name in names:
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--{name.replace('_', '-')} is for your own data: pass --data too.")
+
+
+def _read_file(path: Path, reading: dict[str, Any]) -> list[Example]:
+    examples = read_examples(path, **reading)
+    first, last = examples[0], examples[-1]
+    text = first.text if len(first.text) <= 70 else f"{first.text[:40]} ... {first.text[-25:]}"
+    job.say(f"{path}: {len(examples):,} examples on lines {first.line:,} to {last.line:,}. The first:")
+    job.say(f"  {text!r} -> {first.target[:70]!r}")
+    return examples
+
+
+@contextmanager
+def _folder(command: str, out: Path | None, resume: bool, overwrite: bool) -> Iterator[Path]:
+    def claim() -> tuple[Path, bool]:
+        is_ours = out is None or not out.exists()
+        folder = out or out_folder.numbered_folder(_DEFAULT_ROOT, command, latest=resume)
+        out_folder.claim(folder, resume=resume, overwrite=overwrite)
+        if resume:
+            found = (folder / out_folder.CHECKPOINT).exists()
+            job.say(f"Resuming the run in {folder}." if found else f"{folder} has no checkpoint yet: starting anew.")
+        return folder, is_ours
+
+    folder, is_ours = job.on_first_rank(claim)
+    try:
+        yield folder
+    except Exception:
+        if job.rank() == 0 and is_ours and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+        raise

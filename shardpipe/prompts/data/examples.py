@@ -1,0 +1,145 @@
+"""Examples, each a text and its target: from a file, from Python values, or built in."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardpipe.prompts.data.json_files import json_rows
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Row, shorten
+from shardpipe.prompts.data.table_files import table_rows
+from shardpipe.prompts.data.template import Template
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Example(NamedTuple):
+    text: str
+    target: str
+    file: str = ""
+    line: int = 0  # in the file; without one, the example's number
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}" if self.file else f"example {self.line}"
+
+
+def read_examples(
+    path: str | os.PathLike[str],
+    *,
+    text_column: str = "text",
+    target_column: str = "target",
+    template: str = "{text}",
+    labels: Mapping[Any, str] | None = None,
+    no_header: bool = False,
+    delimiter: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> list[Example]:
+    """Read JSON Lines, a JSON array, CSV or TSV. Raises `ValueError` naming the file, line and cause."""
+    path, form = Path(path), Template(template)
+    words = {_label_key(str(label)): word for label, word in (labels or {}).items()}
+    columns = [text_column if field == "text" else field for field in form.fields] + [target_column]
+    _check_file(path)
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        rows = json_rows(path, columns, encoding)
+    else:
+        rows = table_rows(
+            path, columns, encoding, delimiter=delimiter, no_header=no_header, is_label=lambda x: _label_key(x) in words
+        )
+    try:
+        examples = list(_examples(path, rows, form, words))
+    except UnicodeError:
+        raise _encoding_error(path, encoding) from None
+    if not examples:
+        raise DataError(path, None, "the file has no examples.")
+    return examples
+
+
+def builtin_task() -> tuple[list[Example], list[Example]]:
+    """Model-written, model-labelled sentences to sort into four topics: the training and the held-out part."""
+    folder = Path(__file__).parent / "builtin"
+    return read_examples(folder / "train.jsonl"), read_examples(folder / "held_out.jsonl")
+
+
+def as_examples(items: Iterable[Any]) -> list[Example]:
+    """Accept `Example`s, `(text, target)` pairs, or mappings with those two keys."""
+    if isinstance(items, str | os.PathLike):
+        return read_examples(items)
+    examples = [item if isinstance(item, Example) else _as_example(item, n) for n, item in enumerate(items, 1)]
+    if not examples:
+        raise ValueError("there are no examples: give at least one (text, target) pair.")
+    return examples
+
+
+def digest(examples: Sequence[Example]) -> str:
+    """Names the examples and their order, whichever file or format they came from."""
+    hashed = hashlib.sha256()
+    for example in examples:
+        hashed.update(f"{example.text}\0{example.target}\0".encode())
+    return f"{len(examples):,} examples ({hashed.hexdigest()[:12]})"
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise DataError(path, None, "not a file." if path.exists() else "no such file.")
+    if path.suffix.lower() not in _JSON_SUFFIXES + _TABLE_SUFFIXES:
+        raise DataError(path, None, "unknown format: save the data as .jsonl, .json, .csv or .tsv.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DataError(path, None, f"the file is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample.")
+
+
+def _examples(path: Path, rows: Iterator[Row], template: Template, words: dict[str, str]) -> Iterator[Example]:
+    file = str(path)
+    for line, (*values, target) in rows:
+        if words and target.strip():
+            if (word := words.get(_label_key(target))) is None:
+                raise DataError(path, line, f"the label {shorten(target)} is not in --labels ({', '.join(words)}).")
+            target = word
+        if cause := _fault("".join(values), target):
+            raise DataError(path, line, cause)
+        yield Example(template.fill(values), _trim(target), file, line)
+
+
+def _as_example(item: Any, number: int) -> Example:
+    match item:
+        case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
+            if cause := _fault(text, str(target)):
+                raise ValueError(f"example {number}: {cause}")
+            return Example(text, _trim(str(target)), line=number)
+    raise ValueError(f"example {number} is {shorten(str(item))}: give two strings, as (text, target) or by those keys.")
+
+
+def _fault(text: str, target: str) -> str | None:
+    for name, value in (("text", text), ("target", target)):
+        if not value or value.isspace():
+            return f"the {name} is empty: fill it in or remove the row."
+        if not value.isascii() and _SURROGATE.search(value):
+            return f"the {name} holds half of a character (a lone surrogate): it may have been cut short."
+    return None
+
+
+def _trim(target: str) -> str:
+    """Drop the space that the encoder puts before a target anyway. More than one is indentation, and stays."""
+    target = target.rstrip(" ")
+    return target if target.startswith("  ") else target.removeprefix(" ")
+
+
+def _label_key(label: str) -> str:
+    """Spreadsheets and data frames write `true` as `TRUE`, and `1` as `1.0`."""
+    label = label.strip().casefold()
+    whole, _, decimals = label.partition(".")
+    return whole if whole.lstrip("-").isdecimal() and not decimals.strip("0") else label
+
+
+def _encoding_error(path: Path, encoding: str) -> DataError:
+    # A streaming decoder's error counts from its last chunk, so only a second look gives the line.
+    text = path.read_bytes().decode(encoding, errors="replace")
+    line = text.count("\n", 0, max(text.find("\ufffd"), 0)) + 1
+    cause = (
+        f"not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16)."
+    )
+    return DataError(path, line, cause)

@@ -1,0 +1,86 @@
+"""Loss and accuracy on held-out examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.prompts.data.examples import Example
+from shardpipe.prompts.encoding import IGNORED, Encoder, collate
+
+MAX_CHOICES = 20
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # per target token
+    accuracy: float
+
+
+def target_choices(examples: Sequence[Example]) -> list[str] | None:
+    """The targets, if they are a small set of labels rather than each example's own answer."""
+    targets = {example.target for example in examples}
+    return sorted(targets) if 2 <= len(targets) <= MAX_CHOICES and len(targets) < len(examples) else None
+
+
+def evaluate(
+    model: Any,
+    encoder: Encoder,
+    examples: Sequence[Example],
+    *,
+    choices: list[str] | None,
+    batch_size: int,
+    prompt_embeds: Tensor | None = None,
+) -> Evaluation:
+    """An example is right if its target is the likeliest of `choices` or, without any, the greedy continuation."""
+    total_loss, tokens, right = 0.0, 0, 0
+    for start in range(0, len(examples), batch_size):
+        batch = examples[start : start + batch_size]
+        if choices:
+            losses, counts, hits = _score_choices(model, encoder, batch, choices, prompt_embeds)
+        else:
+            losses, counts, hits = _score_exact_match(model, encoder, batch, prompt_embeds)
+        total_loss += losses.sum().item()
+        tokens += int(counts.sum())
+        right += int(hits.sum())
+    return Evaluation(total_loss / tokens, right / len(examples))
+
+
+def evaluation_metrics(before: Evaluation | None, after: Evaluation | None) -> dict[str, float]:
+    """Their entries in metrics.json."""
+    metrics: dict[str, float] = {}
+    if before:
+        metrics |= {"eval_loss_before": before.loss, "eval_accuracy_before": before.accuracy}
+    if after:
+        metrics |= {"eval_loss": after.loss, "eval_accuracy": after.accuracy}
+    return metrics
+
+
+def _score_choices(
+    model: Any, encoder: Encoder, batch: Sequence[Example], choices: list[str], prompt_embeds: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = [encoder.encode(example._replace(target=choice)) for example in batch for choice in choices]
+    result = model.score(**collate(rows), prompt_embeds=prompt_embeds)
+    losses = result.row_losses.cpu().view(len(batch), len(choices))
+    counts = result.row_counts.cpu().view(len(batch), len(choices))
+    truth = torch.tensor([choices.index(example.target) for example in batch])
+    each = torch.arange(len(batch))
+    return losses[each, truth], counts[each, truth], losses.argmin(dim=1) == truth
+
+
+def _score_exact_match(
+    model: Any, encoder: Encoder, batch: Sequence[Example], prompt_embeds: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = collate([encoder.encode(example) for example in batch])
+    result = model.score(**inputs, prompt_embeds=prompt_embeds)
+    labels = inputs.pop("labels")
+
+    # Greedy decoding gives the target exactly when each of its tokens is the likeliest after those before it.
+    def count_misses(out: Any, rows: Tensor) -> Tensor:
+        wanted = labels[rows, 1:].to(out.logits.device)
+        return ((out.logits[:, :-1].argmax(dim=-1) != wanted) & (wanted != IGNORED)).sum(dim=1).float()
+
+    misses = model.score(**inputs, prompt_embeds=prompt_embeds, loss_fn=count_misses).row_losses
+    return result.row_losses.cpu(), result.row_counts.cpu(), misses.cpu() == 0

@@ -1,0 +1,47 @@
+"""Continuing a text under a prompt that `tune` or `search` saved."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardpipe.prompts.encoding import Encoder
+from shardpipe.prompts.out_folder import PROMPT_TEXT
+from shardpipe.prompts.soft_prompt import SoftPrompt
+from shardpipe.prompts.text_prompt import with_prompt
+
+
+def load_prompt(folder: Path) -> SoftPrompt | str:
+    """The text that `search` saved in the folder, or else its soft prompt."""
+    if (folder / PROMPT_TEXT).is_file():
+        return (folder / PROMPT_TEXT).read_text("utf-8-sig").removesuffix("\n")
+    return SoftPrompt.from_pretrained(folder)
+
+
+def continue_text(
+    model: Any, tokenizer: Any, text: str, *, prompt: SoftPrompt | str | None, chat: bool, max_new_tokens: int
+) -> str:
+    """The greedy continuation alone, of a text tokenised as in tuning."""
+    if isinstance(prompt, str):
+        text, prompt = with_prompt(prompt, text), None
+    ids = Encoder(tokenizer, chat=chat).text_ids(text)
+    if not ids:
+        raise ValueError("TEXT is empty: give the model something to continue.")
+    used = len(ids) + (0 if prompt is None else len(prompt.weight))
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    if 0 < positions < used + max_new_tokens:
+        raise ValueError(
+            f"{used:,} tokens and {max_new_tokens:,} new ones exceed the model's {positions:,} positions: "
+            "shorten TEXT or lower --max-new-tokens."
+        )
+    input_ids = torch.tensor([ids])
+    output = model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        prompt_embeds=prompt,
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+    )[0].tolist()
+    # Decoded alone, the new tokens would lose their leading space with some tokenizers.
+    start, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids, output))
+    return whole.removeprefix(start)

@@ -1,0 +1,37 @@
+"""Keeping the ranks of a torchrun job in step. In one process these do the obvious thing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone, since hosts may not share a disk. Every rank gets its result or its error."""
+    if _world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def largest(value: int) -> int:
+    """The largest of the ranks' values."""
+    if _world_size() == 1:
+        return value
+    values = [0] * _world_size()
+    dist.all_gather_object(values, value)
+    return max(values)

@@ -1,0 +1,159 @@
+"""Gradient-guided search for a prompt of readable tokens.
+
+Each step takes the gradient of a batch's loss to the prompt's one-hot tokens, which estimates what every single swap
+would gain. The estimate is rough, so it only proposes: a sample of the best swaps is scored exactly on the same batch,
+and the best is kept if it beats the current prompt.
+"""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.prompts import out_folder
+from shardpipe.prompts.atomic import write_atomically
+from shardpipe.prompts.data.examples import Example, as_examples
+from shardpipe.prompts.encoding import Encoded, Encoder, collate
+from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
+from shardpipe.prompts.ranks import on_first_rank
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, check_positive, frozen
+from shardpipe.prompts.text_prompt import TextPrompts, with_prompt
+
+_VOCABULARY_CHUNK = 8192  # embeddings made at a time
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    text: str  # goes on a line of its own before each text
+    ids: list[int]
+    losses: list[float]  # one a step, of the prompt kept, on that step's batch
+    before: Evaluation | None  # on the held-out examples, with no prompt
+    after: Evaluation | None
+
+
+def search_prompt(
+    model: Any,
+    tokenizer: Any,
+    examples: Iterable[Any],
+    *,
+    eval: Iterable[Any] | None = None,
+    prompt_length: int = 8,
+    steps: int = 20,
+    batch_size: int = 8,
+    candidates: int = 16,
+    top_k: int = 32,
+    seed: int = 0,
+    init_text: str | None = None,
+    chat: bool = False,
+    eos: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    on_step: OnStep | None = None,
+    on_eval: OnEval | None = None,
+) -> SearchResult:
+    """`shardpipe search` as a function. `examples` and `eval` are `(text, target)` pairs, such mappings, or a file.
+
+    With `init_text`, the prompt has that text's length. `out` always holds the prompt of the latest step.
+    """
+    check_positive(prompt_length=prompt_length, steps=steps, batch_size=batch_size, candidates=candidates, top_k=top_k)
+    held_out = [] if eval is None else as_examples(eval)
+    task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
+    if out is not None:
+        on_first_rank(lambda: out_folder.claim(Path(out), overwrite=overwrite))
+    search = _Search(task, prompt_length, init_text, seed)
+    task.check_lengths(steps, len(search.ids) + 1)  # and the line break
+    with frozen(model):
+        before = task.evaluate(held_out)
+        if on_eval and before:
+            on_eval("before", before)
+        for number, batch in enumerate(islice(task.order.batches(), steps), 1):
+            began = time.perf_counter()
+            tokens = search.step(batch, candidates, top_k)
+            _save(out, search.result(before), first=number == 1)
+            if on_step:
+                on_step(Step(number, steps, search.losses[-1], tokens, time.perf_counter() - began))
+        text = search.result(before).text
+        after = task.evaluate([example._replace(text=with_prompt(text, example.text)) for example in held_out])
+    result = search.result(before, after)
+    _save(out, result)
+    if on_eval and after:
+        on_eval("after", after)
+    return result
+
+
+def _save(out: str | os.PathLike[str] | None, result: SearchResult, *, first: bool = False) -> None:
+    def write(folder: Path) -> None:
+        if first:
+            out_folder.remove_results(folder)
+        write_atomically(folder / out_folder.PROMPT_TEXT, result.text + "\n")
+        metrics = evaluation_metrics(result.before, result.after)
+        out_folder.write_metrics(folder, result.losses, prompt=result.text, prompt_ids=result.ids, **metrics)
+
+    if out is not None:
+        on_first_rank(lambda: write(Path(out)))
+
+
+class _Search:
+    """The current prompt, improved by at most one swap a step."""
+
+    def __init__(self, task: Task, length: int, init_text: str | None, seed: int) -> None:
+        self._model = task.model
+        self._prompts = TextPrompts(task.encoder, task.examples[0].text)
+        self._vocabulary = torch.tensor(self._prompts.readable_ids(task.model.config.get_text_config().vocab_size))
+        self._generator = torch.Generator().manual_seed(seed)
+        self.ids = self._prompts.filler(length) if init_text is None else self._prompts.ids_of(init_text)
+        self.losses: list[float] = []
+
+    def result(self, before: Evaluation | None, after: Evaluation | None = None) -> SearchResult:
+        return SearchResult(self._prompts.text_of(self.ids), self.ids, self.losses, before, after)
+
+    def step(self, batch: Sequence[Example], candidates: int, top_k: int) -> int:
+        """Returns the number of tokens scored."""
+        rows = [self._prompts.after_prompt(self.ids, example) for example in batch]
+        loss, gradient = self._loss_and_gradient(rows)
+        if not (math.isfinite(loss) and gradient.isfinite().all()):
+            step = len(self.losses) + 1
+            raise FloatingPointError(f"the loss or gradient at step {step} is not finite: try --dtype float32.")
+        proposals = self._proposals(gradient, candidates, top_k)
+        for proposal in proposals:
+            if (proposal_loss := self._loss(proposal, rows)) < loss:
+                loss, self.ids = proposal_loss, proposal
+        self.losses.append(loss)
+        return (1 + len(proposals)) * sum(len(row.ids) for row in rows)
+
+    def _loss_and_gradient(self, rows: list[Encoded]) -> tuple[float, Tensor]:
+        """The gradient is to the prompt's embeddings, `[length, hidden]`."""
+        embeds = self._embed(torch.tensor(self._prompts.opening + self.ids)).requires_grad_()
+        with torch.enable_grad():
+            loss = self._model.forward_backward(**collate(rows), prompt_embeds=embeds).loss.item()
+        assert embeds.grad is not None
+        return loss, embeds.grad[-len(self.ids) :]
+
+    def _proposals(self, gradient: Tensor, candidates: int, top_k: int) -> list[list[int]]:
+        # By the chain rule, the gradient to one-hot tokens is the gradient to their embeddings times the table.
+        chunks = self._vocabulary.split(_VOCABULARY_CHUNK)
+        one_hot_gradient = torch.cat([gradient @ self._embed(chunk).T for chunk in chunks], dim=1)
+        best = one_hot_gradient.topk(min(top_k, len(self._vocabulary)), largest=False).indices.cpu()
+        # Devices may round a near tie differently, and every rank must score the same candidates.
+        tokens = on_first_rank(lambda: self._vocabulary[best].tolist())
+        swaps = [(at, token) for at, row in enumerate(tokens) for token in row if token != self.ids[at]]
+        shuffled = (swaps[i] for i in torch.randperm(len(swaps), generator=self._generator).tolist())
+        proposals = ([*self.ids[:at], token, *self.ids[at + 1 :]] for at, token in shuffled)
+        return list(islice(filter(self._prompts.survives, proposals), candidates))
+
+    def _loss(self, ids: list[int], rows: list[Encoded]) -> float:
+        # One call a candidate: its rows then start alike, and `score` computes that start once.
+        start = self._prompts.opening + ids
+        batch = collate([Encoded(start + row.ids, len(start) + row.target_start) for row in rows])
+        return self._model.score(**batch).loss.item()
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self._model.embed(ids[None])[0].float()

@@ -1,0 +1,79 @@
+"""What tuning and search share: the examples, the model held still, and how progress is reported."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from shardpipe.prompts.batch_order import BatchOrder
+from shardpipe.prompts.data.examples import Example
+from shardpipe.prompts.encoding import Encoder
+from shardpipe.prompts.evaluation import Evaluation, evaluate, target_choices
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step, as given to `on_step`."""
+
+    number: int  # from 1
+    steps: int
+    loss: float
+    tokens: int  # of the rows, without padding
+    seconds: float
+
+
+OnStep = Callable[[Step], None]
+OnEval = Callable[[str, Evaluation], None]  # "before" (with no prompt) or "after"
+
+
+class Task:
+    """A model, the examples to learn from, and those held out."""
+
+    def __init__(
+        self, model: Any, encoder: Encoder, examples: list[Example], held_out: list[Example], batch_size: int, seed: int
+    ) -> None:
+        self.model = model
+        self.encoder = encoder
+        self.examples = examples
+        self.held_out = held_out
+        self.order = BatchOrder(examples, batch_size, seed)
+        self._batch_size = batch_size
+        self._choices = target_choices(examples + held_out)
+
+    def check_lengths(self, steps: int, prompt_length: int) -> None:
+        self.encoder.check_lengths(self.order.visited(steps), self.model, prompt_length)
+        scored = (each._replace(target=target) for each in self.held_out for target in self._choices or [each.target])
+        self.encoder.check_lengths(scored, self.model, prompt_length)
+
+    def evaluate(self, held_out: Sequence[Example], prompt_embeds: Tensor | None = None) -> Evaluation | None:
+        if not held_out:
+            return None
+        options: dict[str, Any] = {"choices": self._choices, "batch_size": self._batch_size}
+        return evaluate(self.model, self.encoder, held_out, prompt_embeds=prompt_embeds, **options)
+
+
+@contextmanager
+def frozen(model: Any) -> Iterator[None]:
+    """Eval mode and no weight gradients, whatever the caller's model was set to; both are put back afterwards."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    was_training = model.training
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+        model.train(was_training)
+        for module, training in modes:
+            module.training = training
+
+
+def check_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 < value < float("inf"):
+            raise ValueError(f"{name} must be a positive number, not {value}.")

@@ -1,0 +1,220 @@
+"""Tuning a soft prompt through a frozen model."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardpipe.prompts import out_folder
+from shardpipe.prompts.checkpoint import Checkpoint
+from shardpipe.prompts.data.examples import as_examples, digest
+from shardpipe.prompts.encoding import Encoder, collate
+from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
+from shardpipe.prompts.ranks import on_first_rank
+from shardpipe.prompts.soft_prompt import SoftPrompt
+from shardpipe.prompts.stop_signals import Stopped, deferred_signals
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, check_positive, frozen
+
+# The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
+_MAX_GRAD_NORM = 1.0
+_BETAS = (0.9, 0.99)
+_DECAY_SHARE = 0.4  # the last steps, over which the learning rate falls to 0
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    prompt: SoftPrompt
+    losses: list[float]  # one a step
+    before: Evaluation | None  # on the held-out examples, with no prompt
+    after: Evaluation | None
+
+
+def tune_prompt(
+    model: Any,
+    tokenizer: Any,
+    examples: Iterable[Any],
+    *,
+    eval: Iterable[Any] | None = None,
+    prompt_length: int = 20,
+    steps: int = 100,
+    batch_size: int = 16,
+    lr: float = 0.02,
+    seed: int = 0,
+    init_text: str | None = None,
+    chat: bool = False,
+    eos: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    checkpoint_every: int = 20,
+    on_step: OnStep | None = None,
+    on_eval: OnEval | None = None,
+) -> TuneResult:
+    """`shardpipe tune` as a function. `examples` and `eval` are `(text, target)` pairs, such mappings, or a file.
+
+    With `out`, Ctrl-C and SIGTERM save the run and then raise `KeyboardInterrupt`. A loss that is not finite saves
+    the last good prompt and raises `FloatingPointError`. Under torchrun, every rank calls this with the same arguments.
+    """
+    check_positive(prompt_length=prompt_length, steps=steps, batch_size=batch_size, lr=lr)
+    check_positive(checkpoint_every=checkpoint_every)
+    if resume and out is None:
+        raise ValueError("resume=True needs out=, the folder of the run to continue.")
+    held_out = [] if eval is None else as_examples(eval)
+    task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
+    task.check_lengths(steps, prompt_length)
+    settings = _identity(task) | {"prompt_length": prompt_length, "steps": steps, "batch_size": batch_size, "lr": lr}
+    settings |= {"seed": seed, "init_text": init_text, "chat": chat, "eos": eos}
+    files = _RunFiles(None if out is None else Path(out))
+    with frozen(model):
+        if (checkpoint := files.open(settings, resume, overwrite)) is None:
+            checkpoint = _first_checkpoint(task, settings)
+            files.begin(checkpoint)
+        if on_eval and checkpoint.before:
+            on_eval("before", checkpoint.before)
+        result = _Run(task, checkpoint, files).finish(checkpoint_every, on_step)
+    if on_eval and result.after:
+        on_eval("after", result.after)
+    return result
+
+
+def _identity(task: Task) -> dict[str, Any]:
+    """The model and the data, as a checkpoint records them. Stages are left out: they change only rounding."""
+    name = task.model.name_or_path
+    return {
+        "model": os.path.realpath(name) if os.path.isdir(name) else name,
+        "dtype": str(task.model.dtype).removeprefix("torch."),
+        "data": digest(task.examples),
+        "eval": digest(task.held_out) if task.held_out else None,
+    }
+
+
+def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
+    if settings["init_text"] is None:
+        prompt = SoftPrompt.from_vocab(task.model, settings["prompt_length"], seed=settings["seed"])
+    else:
+        tokenizer = task.encoder.tokenizer
+        prompt = SoftPrompt.from_text(task.model, tokenizer, settings["init_text"], settings["prompt_length"])
+    # On the CPU every rank's update gives the same bits, whatever its accelerator.
+    weight = prompt.weight.detach().cpu()
+    before = task.evaluate(task.held_out)
+    if before and not math.isfinite(before.loss):
+        raise FloatingPointError(f"the held-out loss is {before.loss} with no prompt: try --dtype float32.")
+    return Checkpoint(settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before)
+
+
+@dataclass(frozen=True)
+class _RunFiles:
+    """The run's folder, which only the first rank touches. Without a folder nothing is written."""
+
+    folder: Path | None
+
+    def open(self, settings: dict[str, Any], resume: bool, overwrite: bool) -> Checkpoint | None:
+        """The checkpoint to continue from. A run killed before it wrote one simply starts again."""
+
+        def read(folder: Path) -> Checkpoint | None:
+            out_folder.claim(folder, resume=resume, overwrite=overwrite)
+            if not (resume and (folder / out_folder.CHECKPOINT).exists()):
+                return None
+            checkpoint = Checkpoint.load(folder / out_folder.CHECKPOINT)
+            checkpoint.check_settings(settings)
+            return checkpoint
+
+        return self._in_folder(read)
+
+    def begin(self, checkpoint: Checkpoint) -> None:
+        self._in_folder(out_folder.remove_results)
+        self.save_checkpoint(checkpoint)
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._in_folder(lambda folder: checkpoint.save(folder / out_folder.CHECKPOINT))
+
+    def save_results(self, checkpoint: Checkpoint, after: Evaluation | None = None) -> None:
+        def write(folder: Path) -> None:
+            checkpoint.save(folder / out_folder.CHECKPOINT)
+            SoftPrompt(checkpoint.prompt, base_model=checkpoint.settings["model"] or None).save_pretrained(folder)
+            metrics = evaluation_metrics(checkpoint.before, after)
+            out_folder.write_metrics(folder, checkpoint.losses, settings=checkpoint.settings, **metrics)
+
+        self._in_folder(write)
+
+    def _in_folder(self, work: Any) -> Any:
+        return None if self.folder is None else on_first_rank(lambda: work(self.folder))
+
+
+class _Run:
+    """Adam on the prompt, from a checkpoint to the last step."""
+
+    def __init__(self, task: Task, start: Checkpoint, files: _RunFiles) -> None:
+        self._task, self._start, self._files = task, start, files
+        self._steps: int = start.settings["steps"]
+        self._losses = list(start.losses)
+        self._prompt = SoftPrompt(start.prompt, base_model=start.settings["model"] or None)
+        self._optimizer = torch.optim.Adam(self._prompt.parameters(), betas=_BETAS)
+        self._optimizer.state[self._prompt.weight] = {
+            "step": torch.tensor(float(len(start.losses))),
+            "exp_avg": start.exp_avg.clone(),
+            "exp_avg_sq": start.exp_avg_sq.clone(),
+        }
+        self._last_good = self._state()  # the latest state whose prompt gave a finite loss
+
+    def finish(self, checkpoint_every: int, on_step: OnStep | None) -> TuneResult:
+        with deferred_signals() if self._files.folder else nullcontext(lambda: 0) as received_signal:
+            batches = self._task.order.batches(start_step=len(self._losses))
+            for number in range(len(self._losses) + 1, self._steps + 1):
+                began = time.perf_counter()
+                batch = collate([self._task.encoder.encode(example) for example in next(batches)])
+                loss = self._step(batch)
+                if number % checkpoint_every == 0 or number == self._steps:
+                    self._files.save_checkpoint(self._checkpoint(self._state()))
+                if on_step:
+                    tokens = int(batch["attention_mask"].sum())
+                    on_step(Step(number, self._steps, loss, tokens, time.perf_counter() - began))
+                if signal_number := received_signal():
+                    self._files.save_results(self._checkpoint(self._state()))
+                    message = f"stopped after step {number} and saved in {self._files.folder}: --resume continues."
+                    raise Stopped(message, signal_number)
+        after = self._task.evaluate(self._task.held_out, self._prompt.weight.detach())
+        if after and not math.isfinite(after.loss):
+            self._diverged("the held-out loss")
+        self._files.save_results(self._checkpoint(self._state()), after)
+        return TuneResult(self._prompt, self._losses, self._start.before, after)
+
+    def _step(self, batch: dict[str, Tensor]) -> float:
+        with torch.enable_grad():
+            loss = self._task.model.forward_backward(**batch, prompt_embeds=self._prompt).loss.item()
+        if not math.isfinite(loss):
+            self._diverged(f"the loss at step {len(self._losses) + 1}")
+        self._last_good = self._state()
+        torch.nn.utils.clip_grad_norm_(self._prompt.parameters(), _MAX_GRAD_NORM)
+        share_left = 1 - len(self._losses) / self._steps
+        self._optimizer.param_groups[0]["lr"] = self._start.settings["lr"] * min(share_left / _DECAY_SHARE, 1)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if not self._prompt.weight.isfinite().all():
+            self._diverged(f"the update at step {len(self._losses) + 1}")
+        self._losses.append(loss)
+        return loss
+
+    def _state(self) -> tuple[int, dict[str, Any]]:
+        """The step and a copy of the tensors. Taken every step, so it leaves out the growing list of losses."""
+        moments = self._optimizer.state[self._prompt.weight]
+        tensors = {"prompt": self._prompt.weight, "exp_avg": moments["exp_avg"], "exp_avg_sq": moments["exp_avg_sq"]}
+        return len(self._losses), {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+    def _checkpoint(self, state: tuple[int, dict[str, Any]]) -> Checkpoint:
+        step, tensors = state
+        return replace(self._start, losses=self._losses[:step], **tensors)
+
+    def _diverged(self, what: str) -> NoReturn:
+        good = self._checkpoint(self._last_good)
+        self._files.save_results(good)
+        folder = self._files.folder
+        kept = f" The last good prompt, after {len(good.losses)} steps, is in {folder}." if folder else ""
+        raise FloatingPointError(f"{what} is not finite: lower --lr, or use --dtype float32 or bfloat16.{kept}")
