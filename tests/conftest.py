@@ -20,6 +20,5 @@ def pytest_configure(config):
 def fallback_is_an_error():
     """No test may pass through the direct path unnoticed. One that means to says so with `pytest.warns`."""
     with warnings.catch_warnings():
-        if __import__("importlib.util").util.find_spec("shardpipe.engine.fast_paths"):
-            warnings.simplefilter("error", shardpipe.DirectPathWarning)
+        warnings.simplefilter("error", shardpipe.DirectPathWarning)
         yield

@@ -11,7 +11,7 @@ vector while it has the logits, and backward only scales it. Matrix products per
 Every product writes to a buffer of ours (`out=`), which also keeps autocast from changing its dtype.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardpipe.kernels.self_check import Kernel, fastest_kernel
 from shardpipe.kernels.softmax_loss import piece_tokens, precise_dtype, softmax_loss_
 
 # Forward cannot know a GradScaler's scale, and fp16 flushes small probabilities to zero. So they are lifted by what
 # a scale of 65,536 gives a mean over 256 tokens. The product with the head stays finite for weights up to 128.
 _FP16_LIFT = 256.0
+
+_ALIGNMENT = 16
+
+# Each chunk reads the whole head again, and a trained one also reads and writes its gradient.
+_CPU_CHUNK_TOKENS = 256
+_GPU_CHUNK_TOKENS = 1024  # on an H100, twice as many are no faster, and half as many slow a trained head
 
 
 def linear_cross_entropy(
@@ -58,7 +65,7 @@ def summed_linear_cross_entropy(
 
 def prepare(device: torch.device | str, dtype: torch.dtype) -> bool:
     """Check the Triton kernel now, which syncs with the host, rather than on first use. Says whether it will run."""
-    return False
+    return fastest_kernel(torch.device(device), dtype) is not softmax_loss_
 
 
 def scratch_bytes(
@@ -76,17 +83,18 @@ def scratch_bytes(
     kept = tokens * (hidden * size + 8 * precise) + 64
     if trained:
         kept += head * stored + 2 * vocab * precise
-    chunk = vocab * (rows * size + 2 * min(tokens, piece_tokens(vocab, device_type)) * precise)
+    piece = min(tokens, piece_tokens(vocab, device_type))
+    chunk = (vocab + _ALIGNMENT) * rows * size + 2 * vocab * piece * precise
     if autocast:
         chunk += (tokens * hidden + (2 if trained else 1) * head) * size
-    hidden_gradient = tokens * hidden * (precise + (stored if stored != precise else 0))
+    # A CPU multiplies mixed dtypes by way of two copies.
+    hidden_gradient = tokens * hidden * (stored + (2 * precise if device_type == "cpu" and size == 2 else 0))
     return kept + max(chunk, hidden_gradient)
 
 
 def _buffer_tokens(tokens: int, vocab: int, device_type: str) -> int:
     """The height of the logits buffer: a power of two, because many sizes would fragment an allocator."""
-    # Each chunk reads the whole head again, and a trained one also reads and writes its gradient.
-    most = 2048 if device_type == "cuda" else 256
+    most = _GPU_CHUNK_TOKENS if device_type == "cuda" else _CPU_CHUNK_TOKENS
     while most * vocab < 2**22:
         most *= 2
     return min(most, 1 << max(tokens - 1, 0).bit_length())
@@ -97,7 +105,7 @@ class _Recipe:
     scale: float
     softcap: float | None
     dtype: torch.dtype  # of the matrix products
-    kernel: Callable[..., None]
+    kernel: Kernel
     summed: bool
     grad_enabled: bool  # a Function's forward cannot see this for itself
 
@@ -115,27 +123,35 @@ def _recipe(
             f"but got {list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}."
         )
     dtype, device = weight.dtype, hidden.device
+    if targets.dtype != torch.int64 or targets.device != device:  # Triton would read them regardless
+        raise ValueError(f"expected int64 targets on {device}, but got {targets.dtype} on {targets.device}.")
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-    return _Recipe(scale, softcap, dtype, softmax_loss_, summed, torch.is_grad_enabled())
+    kernel = fastest_kernel(device, dtype) if use_triton else softmax_loss_
+    return _Recipe(scale, softcap, dtype, kernel, summed, torch.is_grad_enabled())
 
 
 class _HeadGradients:
     """The gradients of weight and bias, summed over chunks."""
 
     def __init__(self, weight: Tensor | None, bias: Tensor | None) -> None:
-        self.weight = None if weight is None else weight.new_zeros(weight.shape)
+        self.weight = None if weight is None else weight.new_empty(weight.shape)
+        self.started = False  # the first chunk overwrites `weight`: zeroing it would cost a pass over the head
         self.bias = None if bias is None else torch.zeros_like(bias, dtype=precise_dtype(bias.dtype))
 
     def add(self, logits_gradient: Tensor, hidden: Tensor) -> None:
         if self.bias is not None:
-            self.bias.add_(logits_gradient.sum(0, dtype=logits_gradient.dtype))
+            # On CUDA, sum(0) takes a workspace larger than the chunk.
+            ones = hidden.new_ones(len(hidden))
+            self.bias.add_(hidden.new_zeros(self.bias.shape).addmv_(logits_gradient.T, ones))
         if self.weight is None:
             return
         if self.weight.dtype == hidden.dtype:
-            self.weight.addmm_(logits_gradient.T, hidden)
+            self.weight.addmm_(logits_gradient.T, hidden, beta=int(self.started))
         else:  # under autocast
-            self.weight.add_(torch.mm(logits_gradient.T, hidden, out=hidden.new_empty(self.weight.shape)))
+            share = torch.mm(logits_gradient.T, hidden, out=hidden.new_empty(self.weight.shape))
+            (self.weight.add_ if self.started else self.weight.copy_)(share)
+        self.started = True
 
     def scale_(self, factor: Tensor) -> None:
         for gradient in (self.weight, self.bias):
@@ -147,12 +163,14 @@ def _chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterat
     """Each chunk's tokens and their logits, always in the same buffer."""
     tokens, vocab = hidden.shape[0], weight.shape[0]
     height = _buffer_tokens(tokens, vocab, hidden.device.type)
-    buffer = hidden.new_empty(height, vocab)
-    count = -(-tokens // height)
+    # cuBLAS's fast half-precision kernels need rows that start on 16 bytes, which GPT-2's 50,257 columns do not.
+    padding = -vocab % _ALIGNMENT if hidden.is_cuda and hidden.itemsize == 2 else 0
+    buffer = hidden.new_empty(height, vocab + padding)
+    count = max(1, -(-tokens // height))  # with no tokens, one empty chunk zeroes the head's gradients
     for index in range(count):
         # Even chunks: a last one of a few tokens would read the whole head for almost no work.
         chunk = slice(index * tokens // count, (index + 1) * tokens // count)
-        logits = buffer[: chunk.stop - chunk.start]
+        logits = buffer[: chunk.stop - chunk.start, :vocab]
         if bias is None:
             torch.mm(hidden[chunk], weight.T, out=logits)
         else:
@@ -169,7 +187,8 @@ def _sweep(
 ) -> Tensor:
     """Pass once over the chunks, fill the gradients that are given, and return the losses."""
     hidden, weight, bias, targets = inputs
-    hidden, weight = hidden.to(recipe.dtype), weight.to(recipe.dtype)
+    if not hidden.dtype == weight.dtype == recipe.dtype:
+        hidden, weight = hidden.to(recipe.dtype), weight.to(recipe.dtype)
     bias = None if bias is None else bias.to(recipe.dtype)
     losses = hidden.new_empty(targets.shape, dtype=precise_dtype(recipe.dtype))
     for chunk, logits in _chunk_logits(hidden, weight, bias):
@@ -214,15 +233,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if torch.is_grad_enabled():
             return (*_differentiable_gradients(inputs, recipe, upstream, needs), None, None)
 
-        factors = upstream * recipe.scale
+        factors = upstream if recipe.scale == 1 else upstream * recipe.scale
         if head is not None:
             head.scale_(factors)
         elif for_weight or for_bias:
             head = _HeadGradients(weight if for_weight else None, bias if for_bias else None)
             _sweep(inputs, recipe, factors.expand(targets.shape), None, head)
         if hidden_gradient is not None:
-            hidden_gradient = hidden_gradient * (factors / recipe.lift).reshape(-1, 1)
-        # Autograd casts each gradient to its input's dtype.
+            factors = factors if recipe.lift == 1 else factors / recipe.lift
+            hidden_gradient = torch.mul(hidden_gradient, factors.reshape(-1, 1), out=hidden.new_empty(hidden.shape))
         return hidden_gradient, head.weight if head else None, head.bias if head else None, None, None
 
 

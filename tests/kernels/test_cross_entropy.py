@@ -90,8 +90,9 @@ def test_one_product_without_gradients(mode):
 
 
 @pytest.mark.parametrize("loss", [linear_cross_entropy, summed])
-def test_no_tokens_give_zero_gradients(loss):
-    hidden, weight, bias, targets = random_head(0, 11, 4)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_no_tokens_give_zero_gradients(loss, dtype):
+    hidden, weight, bias, targets = random_head(0, 11, 4, dtype)
     total = loss(hidden, weight, targets, bias=bias).sum()
     assert total == 0
     assert_close(gradients(total, (hidden, weight, bias)), [torch.zeros_like(x) for x in (hidden, weight, bias)])
