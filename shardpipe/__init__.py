@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardpipe.engine.transfer import Transfer, transfer
     from shardpipe.partition.plan import Plan
     from shardpipe.partition.planner import make_plan
+    from shardpipe.prompts.data.examples import read_examples
     from shardpipe.prompts.search import search_prompt
     from shardpipe.prompts.soft_prompt import SoftPrompt
     from shardpipe.prompts.tuning import tune_prompt
@@ -23,6 +24,7 @@ __all__ = [
     "SoftPrompt",
     "Transfer",
     "make_plan",
+    "read_examples",
     "search_prompt",
     "transfer",
     "tune_prompt",
@@ -39,6 +41,7 @@ _HOMES = {
     "SoftPrompt": "prompts.soft_prompt",
     "Transfer": "engine.transfer",
     "make_plan": "partition.planner",
+    "read_examples": "prompts.data.examples",
     "search_prompt": "prompts.search",
     "transfer": "engine.transfer",
     "tune_prompt": "prompts.tuning",
