@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.utils import cached_file
 
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.placement import Placement
-from shardpipe.partition.reading import Move, read_model, stored_dtype
+from shardpipe.partition.reading import Move, outlines_in, read_model, stored_dtype
 from shardpipe.partition.sources import Source, find_source
 
 Trainable = bool | str | Iterable[str]
@@ -142,6 +143,10 @@ def _with_adapter(model: Any, source: Source, trainable: Trainable) -> Any:
 
 
 def _load_adapter(model: Any, source: Source, home: torch.device) -> Any:
+    lookup = {**source.adapter_options, "_raise_exceptions_for_missing_entries": False}
+    files = (cached_file(source.adapter, f"adapter_model.{kind}", **lookup) for kind in ("safetensors", "bin"))
+    # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
+    outlines_in(next(filter(None, files), f"{source.adapter}/adapter_model.safetensors"))
     if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
         model.prompt_encoder.to_empty(device=home)
     with warnings.catch_warnings():

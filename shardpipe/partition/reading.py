@@ -24,6 +24,18 @@ Move = Callable[[Tensor, torch.device], Tensor]
 _MAPPED_BYTES = 2**28  # Read from a `.bin` file before it is mapped afresh, which means parsing it again.
 
 
+def outlines_in(file: str, weights_only: bool = True) -> dict[str, Tensor]:
+    """A file's tensors, on `meta`."""
+    try:
+        return load_state_dict(file, map_location="meta", weights_only=weights_only)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{file} is missing from the checkpoint: copy or download it again.") from error
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise OSError(f"{file} is cut off, or is not a file of weights: copy or download it again.") from error
+
+
 class _Files:
     """Pages that were read stay resident while their file is mapped, so no mapping is kept for long."""
 
@@ -31,14 +43,6 @@ class _Files:
         self._weights_only = weights_only
         self._file, self._read_bytes = "", 0
         self._tensors: dict[str, Tensor] = {}
-
-    def contents(self, file: str) -> dict[str, Tensor]:
-        try:
-            return load_state_dict(file, map_location="meta", weights_only=self._weights_only)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"{file} is missing from the checkpoint: copy or download it again.") from error
-        except Exception as error:
-            raise OSError(f"{file} is cut off, or is not a file of weights: copy or download it again.") from error
 
     def read(self, file: str, key: str) -> Tensor:
         if file.endswith(".safetensors"):
@@ -84,7 +88,7 @@ def read_model(model_class: Any, source: Source, config: Any, devices: dict[str,
         stored = {
             key: _Stored(files, path, key, outline, move)
             for path in paths
-            for key, outline in files.contents(path).items()
+            for key, outline in outlines_in(path, settings.weights_only).items()
         }
         # With any entry on "disk" transformers reads in order. Its threads would run ahead of the merging of experts.
         settings = dataclasses.replace(settings, device_map={**devices, "no such module": "disk"})
@@ -102,7 +106,7 @@ def stored_dtype(model_class: Any, source: Source, config: Any) -> torch.dtype:
     """For an old checkpoint, whose config does not say."""
 
     def stop(_model: Any, _state: None, paths: list[str], settings: Any) -> None:
-        raise Reached(get_state_dict_dtype(_Files(settings.weights_only).contents(paths[0])))
+        raise Reached(get_state_dict_dtype(outlines_in(paths[0], settings.weights_only)))
 
     try:
         return _from_pretrained(model_class, source, config, torch.float32, stop)
