@@ -1,5 +1,6 @@
 """A user's mistake as one line and a non-zero exit."""
 
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ class OneLineErrors(click.Group):
     """Other exceptions are faults of ours, and keep their traceback. So does every one with SHARDPIPE_TRACEBACK=1."""
 
     def main(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks a character must not end a run
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = _show_warning

@@ -12,7 +12,8 @@ from shardpipe.cli import job
 from shardpipe.cli.options import file_options, model_options
 from shardpipe.cli.report import Report
 from shardpipe.prompts import out_folder
-from shardpipe.prompts.data.examples import Example, builtin_task, read_examples
+from shardpipe.prompts.data.examples import Example, builtin_task, label_counts, read_examples
+from shardpipe.prompts.data.rows import shorten
 
 _DEFAULT_ROOT = Path("out")
 
@@ -29,10 +30,15 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
             job.say(f"\n{model.plan}\n")
             inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
             yield inputs | flags | {"out": folder, "on_step": report.step, "on_eval": report.evaluation}
-    text = (held_out or examples)[0].text
-    text = text.replace("\\", "\\\\").replace("\n", "\\n") if len(text) <= 200 else "TEXT"
-    words = ["shardpipe", "generate", name, text, "--prompt", str(folder), *(["--chat"] if flags["chat"] else [])]
-    job.say(f"Saved in {folder}. Try it:\n  {shlex.join(words)}")
+    job.say(f"Saved in {folder}. Try it:")
+    job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags["chat"]))
+
+
+def _generate_command(name: str, text: str, folder: Path, chat: bool) -> str:
+    text = text.replace("\\", "\\\\").replace("\n", "\\n")
+    if len(text) > 200 or text.startswith("-") or not text.isprintable():
+        text = "TEXT"
+    return shlex.join(["shardpipe", "generate", name, text, "--prompt", str(folder), *(["--chat"] if chat else [])])
 
 
 def _read(
@@ -59,6 +65,8 @@ def _read_file(path: Path, reading: dict[str, Any]) -> list[Example]:
     text = first.text if len(first.text) <= 70 else f"{first.text[:40]} ... {first.text[-25:]}"
     job.say(f"{path}: {len(examples):,} examples on lines {first.line:,} to {last.line:,}. The first:")
     job.say(f"  {text!r} -> {first.target[:70]!r}")
+    if counts := label_counts(examples):  # a mistyped label shows here
+        job.say("  Targets: " + ", ".join(f"{shorten(label)} {count:,}" for label, count in counts.items()))
     return examples
 
 

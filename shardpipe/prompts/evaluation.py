@@ -10,8 +10,6 @@ from torch import Tensor
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import IGNORED, Encoder, collate
 
-MAX_CHOICES = 20
-
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -19,18 +17,11 @@ class Evaluation:
     accuracy: float
 
 
-def target_choices(examples: Sequence[Example]) -> list[str] | None:
-    """The targets, if they are a small set of labels rather than each example's own answer."""
-    targets = {example.target for example in examples}
-    return sorted(targets) if 2 <= len(targets) <= MAX_CHOICES and len(targets) < len(examples) else None
-
-
 def evaluate(
     model: Any,
     encoder: Encoder,
     examples: Sequence[Example],
-    *,
-    choices: list[str] | None,
+    choices: list[str],
     batch_size: int,
     prompt_embeds: Tensor | None = None,
 ) -> Evaluation:

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from shardpipe.prompts.batch_order import BatchOrder
-from shardpipe.prompts.data.examples import Example
+from shardpipe.prompts.data.examples import Example, label_counts
 from shardpipe.prompts.encoding import Encoder
-from shardpipe.prompts.evaluation import Evaluation, evaluate, target_choices
+from shardpipe.prompts.evaluation import Evaluation, evaluate
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Task:
         self.held_out = held_out
         self.order = BatchOrder(examples, batch_size, seed)
         self._batch_size = batch_size
-        self._choices = target_choices(examples + held_out)
+        self._choices = list(label_counts(examples + held_out) or [])
 
     def check_lengths(self, steps: int, prompt_length: int) -> None:
         self.encoder.check_lengths(self.order.visited(steps), self.model, prompt_length)
@@ -50,8 +50,7 @@ class Task:
     def evaluate(self, held_out: Sequence[Example], prompt_embeds: Tensor | None = None) -> Evaluation | None:
         if not held_out:
             return None
-        options: dict[str, Any] = {"choices": self._choices, "batch_size": self._batch_size}
-        return evaluate(self.model, self.encoder, held_out, prompt_embeds=prompt_embeds, **options)
+        return evaluate(self.model, self.encoder, held_out, self._choices, self._batch_size, prompt_embeds)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from shardpipe.prompts.ranks import on_first_rank
 from shardpipe.prompts.soft_prompt import SoftPrompt
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
 from shardpipe.prompts.task import OnEval, OnStep, Step, Task, check_positive, frozen
+
+T = TypeVar("T")
 
 # The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
 _MAX_GRAD_NORM = 1.0
@@ -144,8 +146,9 @@ class _RunFiles:
 
         self._in_folder(write)
 
-    def _in_folder(self, work: Any) -> Any:
-        return None if self.folder is None else on_first_rank(lambda: work(self.folder))
+    def _in_folder(self, work: Callable[[Path], T]) -> T | None:
+        folder = self.folder
+        return None if folder is None else on_first_rank(lambda: work(folder))
 
 
 class _Run:

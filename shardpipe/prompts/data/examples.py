@@ -3,17 +3,22 @@
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.prompts.data.json_files import json_rows
-from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Row, shorten
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Row, fold, shorten
 from shardpipe.prompts.data.table_files import table_rows
 from shardpipe.prompts.data.template import Template
 
+MAX_LABELS = 20
+
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -56,7 +61,8 @@ def read_examples(
         raise _encoding_error(path, encoding) from None
     if not examples:
         raise DataError(path, None, "the file has no examples.")
-    return examples
+    _refuse_total_row(path, examples, form)
+    return examples if words else _without_decimal_zeros(examples)
 
 
 def builtin_task() -> tuple[list[Example], list[Example]]:
@@ -73,6 +79,12 @@ def as_examples(items: Iterable[Any]) -> list[Example]:
     if not examples:
         raise ValueError("there are no examples: give at least one (text, target) pair.")
     return examples
+
+
+def label_counts(examples: Sequence[Example]) -> dict[str, int] | None:
+    """How often each target occurs, if they are a small set of labels rather than each example's own answer."""
+    counts = Counter(example.target for example in examples)
+    return dict(sorted(counts.items())) if 2 <= len(counts) <= MAX_LABELS and len(counts) < len(examples) else None
 
 
 def digest(examples: Sequence[Example]) -> str:
@@ -131,8 +143,23 @@ def _trim(target: str) -> str:
 def _label_key(label: str) -> str:
     """Spreadsheets and data frames write `true` as `TRUE`, and `1` as `1.0`."""
     label = label.strip().casefold()
-    whole, _, decimals = label.partition(".")
-    return whole if whole.lstrip("-").isdecimal() and not decimals.strip("0") else label
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
+
+
+def _without_decimal_zeros(examples: list[Example]) -> list[Example]:
+    """A column of whole numbers that passed through a data frame has `1.0` for `1`."""
+    targets = {example.target for example in examples}
+    if not all(map(_WHOLE_NUMBER.fullmatch, targets)) or not any("." in target for target in targets):
+        return examples
+    return [example._replace(target=_label_key(example.target)) for example in examples]
+
+
+def _refuse_total_row(path: Path, examples: list[Example], template: Template) -> None:
+    last = examples[-1]
+    if len(template.fields) == 1 and _WHOLE_NUMBER.fullmatch(last.target):
+        is_total = any(fold(last.text) == fold(template.fill([word])) for word in _TOTALS)
+        if is_total and all(example.target != last.target for example in examples[:-1]):
+            raise DataError(path, last.line, "the last row looks like a spreadsheet's total: remove it, or move it up.")
 
 
 def _encoding_error(path: Path, encoding: str) -> DataError:

@@ -3,7 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -48,8 +48,8 @@ def table_rows(
     """The wanted columns, of which the last is the target, from each row below the header."""
     with path.open(encoding=encoding) as file, _field_limit():
         lines = list(islice(file, HEAD_LINES))
-        heads = {candidate: _head(lines, candidate) for candidate in delimiter or _DELIMITERS}
-        if not any(heads.values()):
+        heads = {candidate: _head(path, lines, candidate) for candidate in delimiter or _DELIMITERS}
+        if not all(heads.values()):  # blank, or delimiters alone
             return
         layout = None if no_header else _layout_by_header(path, heads, columns)
         layout = layout or _layout_by_position(path, heads, columns, no_header, is_label)
@@ -99,14 +99,15 @@ def _quotes_are_syntax(lines: Iterable[str]) -> bool:
         return False
 
 
-def _head(lines: list[str], delimiter: str) -> list[Row]:
+def _head(path: Path, lines: list[str], delimiter: str) -> list[Row]:
     """The first rows as they would be with this delimiter."""
     rows: list[Row] = []
     quoted = delimiter != "\t" or _quotes_are_syntax(lines)
-    # The delimiter is only a guess. The full read reports a fault that is real.
-    with suppress(DataError):
-        rows.extend(_cells(Path(), lines, delimiter, quoted))
-    return rows or [(n, line.strip().split(delimiter)) for n, line in enumerate(lines, 1) if line.strip()][:1]
+    try:
+        rows.extend(_cells(path, lines, delimiter, quoted))
+    except DataError:  # the delimiter is only a guess, and the full read reports a fault that is real
+        return rows or list(_cells(path, lines, delimiter, quoted=False))
+    return rows
 
 
 def _layout_by_header(path: Path, heads: dict[str, list[Row]], columns: Sequence[str]) -> Layout | None:
@@ -127,7 +128,7 @@ def _layout_by_position(
     delimiter = _steadiest_delimiter(path, heads)
     rows = heads[delimiter]
     line, first = next((row for row in rows if len(row[1]) > 1), rows[0])
-    width = max(i for _, cells in rows for i, cell in enumerate(cells[: len(first)]) if cell) + 1
+    width = max((i for _, cells in rows for i, cell in enumerate(cells[: len(first)], 1) if cell), default=1)
     numbers = [_NUMBERS_OF_DEFAULT_COLUMNS.get(column, column) if width == 2 else column for column in columns]
     if all(number.isdecimal() and 1 <= int(number) <= min(width, len(first)) for number in numbers):
         positions = [int(number) - 1 for number in numbers]
@@ -151,7 +152,6 @@ def _steadiest_delimiter(path: Path, heads: dict[str, list[Row]]) -> str:
     votes = {
         delimiter: max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
         for delimiter, rows in heads.items()
-        if rows
     }
     most = max(votes.values())
     best = [delimiter for delimiter, count in votes.items() if count == most]

@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+
+from shardpipe.cli import job
+
+
+def assert_one_line(result, cause):
+    assert result.stderr.startswith("Error: ")
+    assert result.stderr.count("\n") == 1
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code", "cause"),
+    [
+        ("tunne", 2, "No such command"),
+        ("tune --stepz 3", 2, "--steps"),
+        ("tune --steps 0", 2, "--steps"),
+        ("tune --lr nan", 2, "not a positive number"),
+        ("tune --dtype int8", 2, "bfloat16"),
+        ("tune --stages 0,1", 2, "is not like cuda:0,cuda:1"),
+        ("tune --stages cpu=0-1,cpu", 2, "for only some stages"),
+        ("tune --max-memory cpu=1GiB,2GiB", 2, "is not like 24GiB"),
+        ("tune --labels 0,1", 2, "is not like 0=negative"),
+        ("tune --encoding rot13", 2, "not a text encoding"),
+        ("tune --eval data.jsonl", 2, "pass --data too"),
+        ("search --template {text}:", 2, "pass --data too"),
+        ("generate gpt2", 2, "TEXT"),
+        ("tune --data absent.csv", 1, "absent.csv: no such file"),
+        ("tune --data data.jsonl --text-column sentence", 1, "data.jsonl, line 1: no column 'sentence'"),
+        ("tune --out .", 1, "is not empty"),
+        ("search --out .", 1, "is not empty"),
+        ("tune --out data.jsonl/out", 1, "cannot write to the folder"),
+        ("tune --out new --resume --overwrite", 1, "pass only one"),
+        ("tune --dp 2", 1, "launch with torchrun"),
+        ("generate gpt2 text --prompt absent", 1, "absent is not a saved prompt"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_any_model_loads(run, monkeypatch, command, exit_code, cause):
+    monkeypatch.setattr(job, "load", lambda *args, **kwargs: pytest.fail("the model was loaded"))
+    assert_one_line(run(*command.split(), exit_code=exit_code), cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--stages cpu=0,cpu=0-1", "block"),
+        ("--stages cuda:99", "cuda:99"),
+        ("--stages absent.json", "absent.json"),
+        ("--stages cpu --prompt-length 95", "exceed the model's 96 positions"),
+    ],
+)
+def test_a_mistake_found_with_the_model_leaves_no_empty_folder(run, model_folder, flags, cause):
+    assert_one_line(run("tune", model_folder, *flags.split(), exit_code=1), cause)
+    assert not any(Path("out").iterdir())
+
+
+def test_a_folder_without_a_tokenizer_is_named(run, unsplit):
+    unsplit.save_pretrained("bare")
+    assert_one_line(run("generate", "bare", "text", "--stages", "cpu", exit_code=1), "tokenizer")
+
+
+def test_the_traceback_can_be_asked_for(run, monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="no such file"):
+        run("tune", "--data", "absent.csv")

@@ -1,0 +1,170 @@
+import csv
+import json
+
+import pytest
+
+from shardpipe import read_examples
+from shardpipe.prompts.data import examples as examples_module
+from shardpipe.prompts.data.examples import as_examples, builtin_task, digest, label_counts
+from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS
+
+CLEAN = [("Fine, café", "1"), ("NA", "0"), ("null", "1")]
+CSV = 'text,target\n"Fine, café",1\nNA,0\nnull,1\n'
+RECORDS = [{"text": text, "target": int(target)} for text, target in CLEAN]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [example[:2] for example in read_examples(path, **options)]
+
+    return read
+
+
+SAME_AS_CLEAN = {
+    "clean.csv": CSV,
+    "bom.csv": "\ufeff" + CSV,
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "semicolons.csv": "text;target\nFine, café;1\nNA;0\nnull;1",
+    "header-case.CSV": CSV.replace("text,target", " Text , TARGET "),
+    "spaces.csv": 'text, target\n "Fine, café", 1 \nNA , 0\nnull, 1\n',
+    "blank-rows.csv": "\n" + CSV.replace("NA", ",\n\n  \nNA") + ",,\n",
+    "title.csv": "Reviews, spring\nsep=,\n\n" + CSV,
+    "other-columns.csv": ',target,note,text,\n0,1,x,"Fine, café",\n1,0,,NA,\n2,1,y,null,\n',
+    "joined.csv": CSV.replace("NA", "text,target\nNA"),
+    "floats.csv": CSV.replace(",1", ",1.0").replace(",0", ",0.0"),
+    "clean.tsv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
+    "tabs.csv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
+    "no-header.tsv": "Fine, café\t1\nNA\t0\nnull\t1\n",
+    "no-header.csv": "Fine, café;1\nNA;0\nnull;1\n",
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "key-case.jsonl": JSONL.replace('"text"', '"Text "', 1),
+    "leading-space.jsonl": "".join(json.dumps({"target": f" {y}", "text": x}) + "\n" for x, y in CLEAN),
+    "array.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "array.jsonl": json.dumps(RECORDS),
+    "lines.json": JSONL,
+}
+
+
+@pytest.mark.parametrize("name", SAME_AS_CLEAN)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
+    assert read(name, SAME_AS_CLEAN[name]) == CLEAN
+
+
+REFUSED = {
+    "comma.csv": ("text,target\na,1\nb, c,0\n", "line 3: the row has 3 columns, not 2: quote"),
+    "short.csv": ('text,target\n"a\nb",1\nc\n', "line 4: the row 'c' has 1 of 2 columns"),
+    "open-quote.csv": ('text,target\na,1\n"b,0\nc,1\n', "line 3: a quoted value is not closed"),
+    "no-target.csv": ("text,target\na,\n", "line 2: the target is empty"),
+    "no-text.csv": ("text,target\n ,1\n", "line 2: the text is empty"),
+    "names.csv": ("sentence,label\na,1\nb,1\n", "line 1: no column 'text' among 'sentence', 'label'.*--text-column"),
+    "twice.csv": ("text,Text,target\na,b,1\n", "line 1: 2 columns are named 'text'"),
+    "total.csv": (CSV + "Total,2\n", "line 5: the last row looks like a spreadsheet's total"),
+    "header-or-not.tsv": ("Paris\tFrance\nRome\tItaly\n", "line 1: .*--no-header"),
+    "ambiguous.csv": ("a, b;1\nc, d;1\n", "both ',' and ';' could separate"),
+    "only-header.csv": ("text,target\n", "no examples"),
+    "empty.csv": ("", "no examples"),
+    "commas.csv": (",\n,\n", "no examples"),
+    "cp1252.csv": (("text,target\n" + "a,1\n" * 9000 + "é,1\n").encode("cp1252"), "line 9002: not utf-8.*--encoding"),
+    "utf16.jsonl": (JSONL.encode("utf-16"), "line 1: not utf-8"),
+    "long.csv": (f"text,target\na,1\n{'x' * (MAX_ROW_CHARS + 1)},1\n", "line 3: the row is longer than the limit"),
+    "long.jsonl": (JSONL + json.dumps({"text": "x" * MAX_ROW_CHARS}), "line 4: the row is longer than the limit"),
+    "broken.jsonl": (JSONL + '{"text": "a", target: 1}\n', "line 4: not valid JSON at column 15"),
+    "cut.json": (json.dumps(RECORDS)[:-1], "line 1: the array has no closing"),
+    "two-arrays.json": (json.dumps(RECORDS) * 2, "more follows the array"),
+    "null.json": ('[\n{"text": "a", "target": 1},\n{"text": "b", "target": null}]', "line 3: 'target' is null"),
+    "nan.jsonl": ('{"text": "b", "target": NaN}', "line 1: 'target' is NaN"),
+    "list.jsonl": ('{"text": ["a"], "target": 1}', "line 1: 'text' is a list"),
+    "key.jsonl": (JSONL + '{"text": "a"}', "line 4: no column 'target' among 'text'"),
+    "key-twice.jsonl": ('{"text": "a", "target": 1, "target": 0}', "line 1: 2 columns are named 'target'"),
+    "scalar.jsonl": (JSONL + '"a"', "line 4: expected an object"),
+    "surrogate.jsonl": ('{"text": "a\\ud83d", "target": 1}', "line 1: the text holds half of a character"),
+    "deep.jsonl": ('{"x": ' + "[" * MAX_NESTING + "]" * MAX_NESTING + "}", "line 1: the row is nested deeper"),
+    "deeper.json": ("[" * 200_000, "line 1: the row is nested deeper"),
+    "book.xlsx": (b"PK\x03\x04", "unknown format"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_faulty_file_is_refused_with_its_name_line_and_cause(read, name):
+    content, message = REFUSED[name]
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+def test_a_missing_or_huge_file_is_refused(read, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="no such file"):
+        read_examples(tmp_path / "absent.csv")
+    monkeypatch.setattr(examples_module, "MAX_FILE_BYTES", 10)
+    with pytest.raises(ValueError, match="over the limit"):
+        read("big.csv", CSV)
+
+
+def test_a_long_row_inside_the_limit_is_whole_and_the_csv_module_is_left_as_it_was(read):
+    limit = csv.field_size_limit()
+    assert read("a.csv", f"text,target\n{'x' * 900_000},y\n") == [("x" * 900_000, "y")]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('"Wow" he said\t1\nb\t0\n', ['"Wow" he said', "b"]),
+        ('"opens\t1\nb\t0\ncloses"\t1\n', ['"opens', "b", 'closes"']),
+        ('"say ""hi"""\t1\r\n"two\r\nlines"\t0\r\n', ['say "hi"', "two\nlines"]),
+    ],
+)
+def test_quotes_in_tsv_are_text_unless_a_spreadsheet_wrote_them(read, rows, texts):
+    assert [text for text, _ in read("a.tsv", "text\ttarget\n" + rows)] == texts
+
+
+def test_a_template_and_labels_turn_a_table_into_a_task(read):
+    options = {"template": "Review: {text}\nSentiment:", "labels": {0: "negative", 1: " positive"}}
+    task = [("Review: {dull}\nSentiment:", "negative"), ("Review: fun\nSentiment:", "positive")]
+    assert read("a.tsv", "{dull}\t0\nfun\t1.0\n", **options) == task
+    named = {"text_column": "sentence", "target_column": "gold_label"}
+    assert read("a.csv", "Gold Label,Sentence\n0,{dull}\n1,fun\n", **named, **options) == task
+    assert read("a.csv", "7,0,{dull}\n8,1,fun\n", text_column="3", target_column="2", **options) == task
+    with pytest.raises(ValueError, match=r"line 2: the label '2' is not in --labels \(0, 1\)"):
+        read("a.tsv", "dull\t0\nfun\t2\n", **options)
+
+
+def test_a_template_takes_any_columns_and_evaluates_nothing(read):
+    row = '{"a.b": "x", "q": 2.50, "target": true}'
+    assert read("a.jsonl", row, template="{{{a.b}}} {q}") == [("{x} 2.50", "true")]
+    for template in ("no field", "{text", "{}", "{text!r}"):
+        with pytest.raises(ValueError, match="--template"):
+            read("a.jsonl", JSONL, template=template)
+
+
+def test_options_settle_what_a_file_leaves_open(read):
+    assert read("a.tsv", "Paris\tFrance\n", no_header=True) == [("Paris", "France")]
+    assert read("a.csv", "a, b;1\nc, d;1\n", delimiter=";") == [("a, b", "1"), ("c, d", "1")]
+    assert read("a.csv", CSV.encode("utf-16"), encoding="utf-16") == CLEAN
+    with pytest.raises(ValueError, match="as numbers from 1 to 3"):
+        read("a.csv", "a,b,c\n", no_header=True)
+
+
+def test_numbers_that_are_not_all_whole_stay_as_typed(read):
+    assert read("a.csv", "text,target\na,007\nb,4.0\nc,4.50\n") == [("a", "007"), ("b", "4.0"), ("c", "4.50")]
+
+
+def test_python_values_become_examples():
+    examples = as_examples([("a", " x"), {"text": "b", "target": 1}, ["c", "    indented"]])
+    assert [example[:2] for example in examples] == [("a", "x"), ("b", "1"), ("c", "    indented")]
+    assert digest(examples) != digest(examples[::-1])
+    for items, message in [([], "no examples"), (["ab"], "example 1 is"), ([("a", "b"), ("a", "")], "example 2: ")]:
+        with pytest.raises(ValueError, match=message):
+            as_examples(items)
+
+
+def test_the_builtin_task_is_balanced_and_its_parts_are_apart():
+    train, held_out = builtin_task()
+    assert label_counts(train) == {"food": 40, "music": 40, "sports": 40, "weather": 40}
+    assert label_counts(held_out) == {"food": 15, "music": 15, "sports": 15, "weather": 15}
+    assert not {example.text for example in train} & {example.text for example in held_out}

@@ -1,0 +1,79 @@
+"""The files under tests/fixtures were saved by released versions. They must always open: never write them again."""
+
+import json
+import os
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from shardpipe import SoftPrompt
+from shardpipe.prompts import checkpoint, out_folder
+from shardpipe.prompts.atomic import write_atomically
+from shardpipe.prompts.checkpoint import Checkpoint
+from shardpipe.prompts.evaluation import Evaluation
+from shardpipe.prompts.loss_picture import loss_svg
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+CHECKPOINT = FIXTURES / "checkpoint-v1.safetensors"
+WEIGHT = torch.arange(8.0).view(2, 4)
+
+
+def test_a_prompt_saved_by_the_first_release_opens():
+    prompt = SoftPrompt.from_pretrained(FIXTURES / "prompt-v1")
+    assert torch.equal(prompt.weight, WEIGHT)
+    assert prompt.base_model == "openai-community/gpt2"
+
+
+def test_a_checkpoint_saved_by_the_first_release_opens():
+    saved = Checkpoint.load(CHECKPOINT)
+    assert torch.equal(torch.stack([saved.prompt, saved.exp_avg * 2, saved.exp_avg_sq * 4]), WEIGHT.expand(3, 2, 4))
+    assert (saved.losses, saved.before, saved.settings["steps"]) == ([2.5, 0.1], Evaluation(3.0, 0.25), 100)
+
+
+def test_a_cut_foreign_or_newer_checkpoint_is_named(tmp_path, monkeypatch):
+    path = tmp_path / "checkpoint.safetensors"
+    for content in (CHECKPOINT.read_bytes()[:-9], (FIXTURES / "prompt-v1/adapter_model.safetensors").read_bytes()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged or not a checkpoint"):
+            Checkpoint.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "VERSION", 99)
+        Checkpoint.load(CHECKPOINT).save(path)
+    with pytest.raises(ValueError, match="format version 99: upgrade"):
+        Checkpoint.load(path)
+
+
+def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "a", "old")
+
+    def disk_full(descriptor):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="disk full"):
+        write_atomically(tmp_path / "a", "new")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old"}
+
+
+def test_default_folders_count_up(tmp_path):
+    (tmp_path / "tune-9").mkdir()
+    (tmp_path / "tune-old").mkdir()
+    assert out_folder.numbered_folder(tmp_path, "tune").name == "tune-10"
+    assert out_folder.numbered_folder(tmp_path, "tune", latest=True).name == "tune-10"
+    assert out_folder.numbered_folder(tmp_path, "search", latest=True).name == "search-1"
+
+
+def test_metrics_carry_a_version(tmp_path):
+    out_folder.write_metrics(tmp_path, [2.0], eval_loss=1.0)
+    assert json.loads((tmp_path / "metrics.json").read_text()) == {"version": 1, "eval_loss": 1.0, "losses": [2.0]}
+
+
+@pytest.mark.parametrize("losses", [[0.0], [9.5, 3.0, 1e-9], [1e30, 1.0], [1 / n for n in range(1, 20_001)]])
+def test_the_picture_holds_the_curve_within_its_frame(losses):
+    svg = ElementTree.fromstring(loss_svg(losses))
+    points = [[float(value) for value in point.split(",")] for point in svg.find("{*}polyline").get("points").split()]
+    assert len(points) == min(len(losses), 1000)
+    assert all(0 < x < int(svg.get("width")) and 0 < y < int(svg.get("height")) for x, y in points)
+    assert [y for _, y in points] == sorted(y for _, y in points)  # the loss falls, and y counts downwards
