@@ -38,6 +38,11 @@ def test_training_gives_the_cpu_s_bits():
     assert all(map(same, on_cpu.parameters(), copy.deepcopy(on_device).parameters()))
 
 
+def test_integers_can_be_counted_as_on_cuda():
+    counts = torch.histc(torch.tensor([0, 2, 2], device="vgpu:1"), bins=3, min=0, max=2)
+    assert_close(counts.cpu(), torch.tensor([1, 0, 2]))
+
+
 @pytest.mark.parametrize("other", ["vgpu:1", "cpu"])
 def test_mixed_devices_are_refused(other):
     with pytest.raises(RuntimeError, match="same device"):

@@ -19,6 +19,12 @@ struct Hooks : at::PrivateUse1HooksInterface {
   at::Generator getNewGenerator(DeviceIndex index) const override {
     return at::make_generator<DeviceGenerator>(resolve(index));
   }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
+    auto host = c10::GetCPUAllocator()->allocate(nbytes);
+    if (size_t kept = std::min(nbytes, storage.nbytes())) std::memcpy(host.get(), storage.data(), kept);
+    storage.set_data_ptr_noswap(forever<DeviceMemory>().adopt(std::move(host), nbytes, storage.device().index()));
+    storage.set_nbytes(nbytes);
+  }
 };
 
 void register_controls() {

@@ -3,6 +3,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
 #include <torch/library.h>
 
 #include "copies.h"
@@ -25,6 +26,13 @@ inline int64_t choose_attention(const Tensor& query, const Tensor& key, const Te
   auto host_mask = masked ? std::optional(host_alias(*mask)) : std::nullopt;
   return at::_fused_sdp_choice(host_alias(query), host_alias(key), host_alias(value), host_mask, dropout_rate, causal,
                                scale, grouped);
+}
+
+// Unlike the CPU, CUDA counts integers, which is how transformers counts each expert's tokens on any accelerator.
+inline Tensor histc(const Tensor& input, int64_t bins, const at::Scalar& min, const at::Scalar& max) {
+  Tensor values = input.is_floating_point() ? input : input.to(at::kDouble);
+  Tensor counts = values.new_empty({0});
+  return at::histc_out(counts, values, bins, min, max).to(input.scalar_type());
 }
 
 // Without this, `Module.to` makes new parameters and so unties tied weights, which it does not on CUDA.
@@ -59,9 +67,11 @@ inline void register_ops() {
   auto& aten = *new Library(Library::IMPL, "aten", key, __FILE__, __LINE__);
   aten.impl("_copy_from", copy_from);
   aten.impl("_has_compatible_shallow_copy_type", can_swap_data);
+  aten.impl("histc", histc);
   aten.impl("native_dropout", dropout);
   aten.impl("record_stream", record_stream);
-  aten.impl("convolution", host_call());  // these two choose their algorithm by device
+  aten.impl("_grouped_mm", host_call());  // these three choose their algorithm by device
+  aten.impl("convolution", host_call());
   aten.impl("convolution_backward", host_call());
 
   // The fallback alone would lose to an op's generic decomposition, which rounds differently from its CPU kernel.
