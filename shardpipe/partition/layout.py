@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 
@@ -20,6 +21,11 @@ class Demand:
     may_chunk: bool = False
     may_pad: bool = True  # Otherwise only rows of equal length go together.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
+
+    @cached_property
+    def own_tokens(self) -> int:
+        """Those that are not shared, without padding."""
+        return sum(length - self.shared for length in self.lengths if length)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class MicroBatch:
 class Layout:
     micro_batches: tuple[MicroBatch, ...]  # In forward order.
     lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
+    recompute: bool = False  # Though it was not asked for: a row is too long for the budgets without it.
 
 
 def rounded_width(width: int, limit: int) -> int:

@@ -53,6 +53,14 @@ class Plan:
     def placement(self) -> Placement:
         return Placement(tuple(stage.device for stage in self.stages), tuple(stage.blocks for stage in self.stages))
 
+    @property
+    def blocks(self) -> int:
+        return self.stages[-1].blocks.stop
+
+    @property
+    def budgets(self) -> dict[torch.device, int]:
+        return {stage.device: stage.budget_bytes for stage in self.stages}
+
     def to_json(self) -> str:
         fields = asdict(self)
         for stage in fields["stages"]:
@@ -84,7 +92,7 @@ class Plan:
             rows.append(
                 (str(i), str(stage.device), f"{stage.blocks[0]}-{stage.blocks[-1]}", *sizes, f"{stage.busy:.0%}")
             )
-        bars = [self._bar(device) for device in dict.fromkeys(self.placement.devices)]
+        bars = [self._bar(device) for device in self.budgets]
         legend = "# weights   + the rest of the step   . unused"
         return "\n".join([self._title(), "", *_table(rows), "", *_table(bars), legend, *self.notes])
 

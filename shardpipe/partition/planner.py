@@ -1,24 +1,180 @@
-"""Choosing the cuts."""
+"""Choosing the cuts for a step, and saying what to change when none fits."""
 
-from itertools import pairwise
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.placement import check_ranges, read_stages
-from shardpipe.partition.plan import Plan, StagePlan, Step
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.budgets import check_free, read_devices
+from shardpipe.partition.loading import Trainable, load_config, set_trainable
+from shardpipe.partition.memory import OPTIMIZER_COPIES
+from shardpipe.partition.placement import check_present
+from shardpipe.partition.plan import Plan, Step
+from shardpipe.partition.problem import Problem
+from shardpipe.partition.sizing import describe_excess
+from shardpipe.partition.tracing import on_meta
+
+_NOMINAL_LENGTHS = (512, 128, 32)
+_LEAST_STEP = Step(batch_size=1, seq_len=4)
+
+
+def make_plan(
+    model: Any,
+    *,
+    stages: Any = None,
+    max_memory: Any = None,
+    batch_size: int = 8,
+    seq_len: int = 512,
+    prompt_length: int = 0,
+    labels_per_row: int | None = None,
+    dtype: torch.dtype | str | None = None,
+    trainable: Trainable = False,
+    optimizer: str | None = "adamw",
+    recompute: bool = False,
+    micro_batch_size: int | None = None,
+    **hf_kwargs: Any,
+) -> Plan:
+    """Plan a step of a model, a config, a Hub name or a folder. No weight is read, and a model is left as it is.
+
+    `labels_per_row=None` means that every token is labelled. A PEFT model's adapters count as trained if their flags
+    say so. With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
+    """
+    step = Step(batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower())
+    _check(step, micro_batch_size)
+    outline = _outline(model, _as_dtype(dtype), hf_kwargs)
+    if trainable is not False or not hasattr(outline, "active_peft_config"):
+        set_trainable(outline, trainable)
+    anatomy = find_anatomy(outline)
+    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), step, recompute, micro_batch_size)
+    return problem.solve() or _refuse(problem)
 
 
 def plan_for(anatomy: Anatomy, *, stages: Any, max_memory: Any, recompute: bool, micro_batch_size: int | None) -> Plan:
-    count = len(anatomy.blocks)
+    """The plan of a model that is about to be placed. Its calls are not known, so the largest usual one that fits."""
+    _check(Step(), micro_batch_size)
+    if isinstance(stages, Plan) and (stages.model, stages.blocks) != (
+        type(anatomy.model).__name__,
+        len(anatomy.blocks),
+    ):
+        raise ValueError(
+            f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a "
+            f"{type(anatomy.model).__name__} with {len(anatomy.blocks)}: make a plan for this model."
+        )
+    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), _LEAST_STEP, recompute, micro_batch_size)
+    check_present(problem.devices)
     if isinstance(stages, Plan):
-        check_ranges(stages.placement.blocks, count)
-        return stages
-    devices, blocks = read_stages(stages, anatomy)
-    cuts = [count * i // len(devices) for i in range(len(devices) + 1)]
-    blocks = blocks or tuple(range(*pair) for pair in pairwise(cuts))
-    planned = tuple(StagePlan(device, each, 0, 0, 2**60, 1.0) for device, each in zip(devices, blocks, strict=True))
-    return Plan(planned, type(anatomy.model).__name__, str(anatomy.dtype), Step(), 1, recompute, micro_batch_size)
+        plan = _adopt(stages, problem)
+    else:
+        for attempt in _usual_steps(problem):
+            if found := attempt.solve(labels_unknown=True):
+                break
+        plan = found or _refuse(attempt)
+    check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
+    return plan
 
 
-def make_plan(model: Any, **options: Any) -> Plan:
-    raise NotImplementedError
+def _usual_steps(problem: Problem) -> Iterator[Problem]:
+    """A new model has every flag set even if it is never trained, so training is assumed only while it fits."""
+    anatomy, rows = problem.anatomy, max(Step.batch_size, problem.micro_batch_size or 0)
+    lengths = dict.fromkeys(min(length, anatomy.max_positions or length) for length in _NOMINAL_LENGTHS)
+    steps = [*(Step(rows, length) for length in lengths), _LEAST_STEP]
+    yield from (problem.with_step(step) for step in steps)
+    if problem.costs.weights[1].any():
+        notes = ("Planned without an optimizer's state, which would not fit.",)
+        yield from (problem.with_step(replace(step, optimizer=None), notes) for step in steps)
+        frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
+        notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)
+        yield from (frozen.with_step(step, notes) for step in steps)
+
+
+def _adopt(plan: Plan, problem: Problem) -> Plan:
+    """The plan itself, unless the weights or the settings differ from those that its figures are for."""
+    settings = problem.recompute or plan.recompute, problem.micro_batch_size or plan.micro_batch_size
+    problem = replace(problem, step=plan.step, recompute=settings[0], micro_batch_size=settings[1])
+    has_same_weights = problem.forecast(plan.placement).weight_bytes.tolist() == [s.weight_bytes for s in plan.stages]
+    if has_same_weights and settings == (plan.recompute, plan.micro_batch_size) and problem.budgets == plan.budgets:
+        return plan
+    return problem.solve() or _refuse(problem)
+
+
+def _refuse(problem: Problem) -> Plan:
+    step = problem.step
+    excess = problem.least_excess()
+    changes = next((" and ".join(words) for words, changed in _remedies(problem) if changed.solve()), None)
+    raise ValueError(
+        f"a step of {step.batch_size} x {step.seq_len} tokens does not fit: at best it passes the budget of "
+        f"{describe_excess(excess)}. It fits with {changes or 'that much more in `max_memory`'}."
+    )
+
+
+def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
+    """Each change alone, then more and more of them together, and then further devices."""
+    changes: dict[str, dict[str, Any]] = {}
+    if (problem.micro_batch_size or 1) > 1:
+        changes["micro_batch_size=1"] = {"micro_batch_size": 1}
+    if problem.blocks is not None and len(problem.devices) > 1:
+        changes["the planner's cuts (name only the devices in `stages`)"] = {"blocks": None}
+    if not problem.recompute:
+        changes["recompute=True"] = {"recompute": True}
+    if problem.anatomy.dtype.itemsize > 2:
+        halved = replace(problem.anatomy, model=on_meta(problem.anatomy.model, torch.bfloat16))
+        changes["dtype=torch.bfloat16"] = {"anatomy": halved}
+    yield from (([words], replace(problem, **change)) for words, change in changes.items())
+    yield from _with_more_devices([], problem, 1)
+    for count, change in enumerate(changes.values(), 1):
+        problem = replace(problem, **change)
+        if count > 1:
+            yield list(changes)[:count], problem
+    yield from _with_more_devices(list(changes), problem, 8)
+
+
+def _with_more_devices(words: list[str], problem: Problem, most: int) -> Iterator[tuple[list[str], Problem]]:
+    last = problem.devices[-1]
+    first = 1 + max(device.index or 0 for device in problem.devices)
+    for count in range(
+        1, min(most, len(problem.anatomy.blocks) - len(problem.devices)) + 1 if last.index is not None else 0
+    ):
+        added = {torch.device(last.type, first + i): problem.budgets[last] for i in range(count)}
+        changed = replace(problem, devices=(*problem.devices, *added), budgets=problem.budgets | added, blocks=None)
+        yield [*words, f"{count} more device{'s' if count > 1 else ''} like {last}"], changed
+
+
+def _check(step: Step, micro_batch_size: int | None) -> None:
+    least = {"batch_size": 1, "seq_len": 1, "prompt_length": 0, "labels_per_row": 1, "micro_batch_size": 1}
+    for name, value in {**vars(step), "micro_batch_size": micro_batch_size}.items():
+        is_unset = value is None and name in ("labels_per_row", "micro_batch_size")
+        if name in least and not is_unset and (type(value) is not int or value < least[name]):
+            raise ValueError(f"`{name}` is {value!r}, but must be a whole number of at least {least[name]}.")
+    if step.optimizer not in OPTIMIZER_COPIES:
+        raise ValueError(f"`optimizer` is {step.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
+
+
+def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if found is None or dtype == "auto":
+        return None
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"`dtype` is {dtype!r}, but must be a floating type, such as torch.bfloat16.")
+    return found
+
+
+def _outline(model: Any, dtype: torch.dtype | None, hf_kwargs: dict[str, Any]) -> Any:
+    """The model on `meta`."""
+    if isinstance(model, str | os.PathLike):
+        model = load_config(model, **hf_kwargs)
+    elif hf_kwargs:
+        raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
+    if isinstance(model, nn.Module):
+        return on_meta(model, dtype)
+    options = {
+        "dtype": dtype or model.dtype or torch.float32,
+        "trust_remote_code": hf_kwargs.get("trust_remote_code", False),
+    }
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(model), **options).eval()

@@ -1,0 +1,75 @@
+"""The most memory that a stage holds during a call."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from shardpipe.kernels.cross_entropy import scratch_bytes
+from shardpipe.partition.costs import Load, Options
+from shardpipe.partition.schedule import Action
+
+OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
+_MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
+_BYTES_PER_POSITION = 64  # Ids, labels, positions and losses.
+_CUDA_WORKSPACE_BYTES = 64 * 2**20  # cuBLAS takes up to 32 MiB for each thread and stream that it is called on.
+
+
+class Memory:
+    """Each result has an entry for each option."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        costs, trace, mode, graph = options.costs, options.trace, options.mode, options.in_graph
+        has_replica = options.is_last and options.device != options.devices[0]
+        self.weight_bytes, self.trained_bytes = costs.weights @ options.owns + costs.tied[:, None] * has_replica
+
+        saved, (size, buffers, unsaved) = trace.saved.copy(), trace.keys_values
+        if mode.autocast:  # Each product saves a half-size copy of its weight.
+            saved[1:-1, [0, 8]] += costs.weights[0, 1:-1, None] / 2
+        if mode.recompute:
+            saved[1:-1] = trace.passed
+        # Every stage has an input, and its own masks and rotary tables. [term, option]
+        self._held = saved[0, :, None] + saved[1:].T @ graph[1:]
+        self._held += trace.passed[:, None] * (1 - graph[1:-1].any(0) * mode.recompute)  # The output.
+        self._kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
+        is_plain = mode.graph_from <= costs.blocks and not mode.recompute
+        self._moments = trace.running if is_plain else trace.recomputing
+        self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
+
+    def call_bytes(self, load: Load, actions: Sequence[Action]) -> np.ndarray:
+        """The peak above the weights, their gradients and the optimizer's state."""
+        options, demand = self._options, load.demand
+        order = np.array([action.micro_batch for action in actions])
+        is_forward = np.array([[action.kind == "F"] for action in actions])
+        head_held, head_running = self._head_bytes(load)
+        held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept + head_held[:, None]
+        running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_running)
+
+        after = np.where(is_forward, held[order], -held[order]).cumsum(0)  # [action, option]
+        peak = (after + held[order] * ~is_forward + running[order, None]).max(0)
+        if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
+            embedding = (load.terms @ options.trace.embedding.T).max(1)
+            peak = np.maximum(peak, (after + embedding[order, None])[~is_forward[:, 0]].max(0))
+        fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths) + demand.input_bytes * options.is_first
+        return peak * _MARGIN + fixed + _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+
+    def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
+        """For each micro-batch, what the head and the loss hold until its backward, and what more they need to run."""
+        head, mode, demand = self._options.head, self._options.mode, load.demand
+        if head is None:
+            return np.zeros_like(load.tokens), np.zeros_like(load.tokens)
+        size, is_trained = head.dtype.itemsize, head.is_trained and demand.backward
+        gradient = head.vocab * head.width * size * is_trained
+        if demand.has_logits:  # As made and in the caller's columns; then a loss's fp32 copy, softmax and gradient.
+            logits = load.tokens * head.vocab
+            return logits * (2 * size + 4), logits * 8 + gradient
+        tokens = np.minimum(load.tokens * (load.head_tokens > 0), demand.head_positions)  # All the labels may be here.
+        dtype, kind = torch.bfloat16 if mode.autocast else head.dtype, self._options.device.type
+        scratch = {
+            count: scratch_bytes(int(count), head.vocab, head.width, dtype, is_trained, kind, autocast=mode.autocast)
+            for count in set(tokens.tolist())
+        }
+        picked = tokens * head.width * size
+        held = (2 * picked + gradient) * (tokens > 0) * (1 - load.late_head) * demand.backward
+        return held, (np.array([scratch[count] for count in tokens.tolist()]) + picked) * (tokens > 0) - held

@@ -1,0 +1,135 @@
+"""Counting the memory and work of code that runs on `meta`, for every shape at once.
+
+The traced rows, width and keys are primes that divide none of the model's sizes. So a tensor's size shows which of them
+it grows with, and one run gives a cost as coefficients of the eight products of the three: its *terms*.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
+ROWS, TOKENS = 0b001, 0b011
+FLOPS, MADE_BYTES, READ_BYTES, OPS = range(4)  # READ_BYTES are the weights that matrix products stream.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0}  # Where each one's left factor is.
+
+
+class Meter(TorchDispatchMode):
+    """Charges each op to `part` and `phase` (0 forward, 1 backward), which its user moves along."""
+
+    def __init__(self, rows: int, width: int, keys: int) -> None:
+        super().__init__()
+        self.primes = rows, width, keys
+        self.part = self.phase = 0
+        self.work: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 4, TERMS)))  # By part: [phase, kind, term]
+        self.levels: dict[int, list[np.ndarray]] = defaultdict(list)  # By part: what was live after each allocation.
+        self._level = np.zeros(TERMS)
+        self._live: dict[weakref.ref, tuple[int, int, float]] = {}
+
+    def live_bytes(self, parts: int) -> np.ndarray:
+        """[part, term], by the part that allocated them."""
+        result = np.zeros((parts, TERMS))
+        for part, term, size in list(self._live.values()):
+            result[part, term] += size
+        return result
+
+    def factor(self, count: int) -> tuple[int, int]:
+        """A count as its term and coefficient."""
+        term = 0
+        for bit, prime in enumerate(self.primes):
+            if count % prime == 0:
+                term, count = term | 1 << bit, count // prime
+        return term, count
+
+    def charge(self, kind: int, count: int) -> None:
+        term, coefficient = self.factor(count)
+        self.work[self.part][self.phase, kind, term] += coefficient
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.work[self.part][self.phase, OPS, 0] += 1
+        if name == "_local_scalar_dense" and args[0].is_meta:  # Mask code asks whether all is as usual.
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        result = _grouped_product(*args, **(kwargs or {})) if name == "_grouped_mm" else func(*args, **(kwargs or {}))
+        if name in _PRODUCTS:
+            left, right = args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1]
+            self.charge(FLOPS, 2 * left.numel() * right.shape[-1])
+            self.charge(READ_BYTES, sum(x.nbytes for x in (left, right, result) if not self.factor(x.numel())[0]))
+        if not func.is_view:
+            inputs = [x.untyped_storage() for x in args if isinstance(x, Tensor)]
+            for x in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(x, Tensor) and x.is_meta and x.untyped_storage() not in inputs:
+                    self._allocate(x)
+        return result
+
+    def _allocate(self, x: Tensor) -> None:
+        size, keys = x.untyped_storage().nbytes(), self.primes[2]
+        if x.ndim == 4 and x.shape[-2:] == (self.primes[1], keys + 1):  # Attention with a sink has one key more.
+            size = size // (keys + 1) * keys
+        term, coefficient = self.factor(size)
+        self.work[self.part][self.phase, MADE_BYTES, term] += coefficient
+        self._live[weakref.ref(x.untyped_storage(), self._free)] = self.part, term, coefficient
+        self._level[term] += coefficient
+        self.levels[self.part].append(self._level.copy())
+
+    def _free(self, storage: weakref.ref) -> None:
+        _, term, coefficient = self._live.pop(storage)
+        self._level[term] -= coefficient
+
+
+def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_args: Any, **_kwargs: Any) -> Tensor:
+    """The experts' product, which `meta` has only for bf16. Two flat factors give the experts' gradient."""
+    return left.new_empty(*([len(offs)] if left.ndim == right.ndim == 2 else []), left.shape[-2], right.shape[-1])
+
+
+class FusedAttention(TorchFunctionMode):
+    """On `meta`, attention makes and keeps every score. This does as the device's own kernel would, where it has one."""
+
+    def __init__(self, meter: Meter, is_cuda: bool) -> None:
+        super().__init__()
+        self._meter, self._is_cuda = meter, is_cuda
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | (kwargs or {})
+            query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+            if self._has_kernel(query, key, value) and not given.get("dropout_p"):
+                if mask is not None and mask.dtype == torch.bool:
+                    mask = query.new_empty(mask.shape)
+                return _Attention.apply(query, key, value, mask, self._meter, self._is_cuda)
+        return func(*args, **(kwargs or {}))
+
+    def _has_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        if self._is_cuda:
+            return query.itemsize == 2 or (query.itemsize == 4 and query.shape[1] == key.shape[1])
+        return query.shape[-1] == value.shape[-1]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, meter: Meter, is_cuda: bool) -> Tensor:
+        rows, heads, width, size = query.shape
+        output = query.new_empty(rows, width, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(rows, heads, width, dtype=torch.float32))
+        ctx.meter, ctx.is_cuda = meter, is_cuda
+        ctx.flops = rows * heads * width * key.shape[2] * (size + value.shape[-1])
+        meter.charge(FLOPS, 2 * ctx.flops)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.meter.charge(FLOPS, 5 * ctx.flops)
+        query, key, value = inputs = ctx.saved_tensors[:3]
+        # CUDA's kernels sum the query's gradient in fp32, and first give each query head its own key and value's.
+        shapes = [query.shape, (*query.shape[:2], *key.shape[2:])] if ctx.is_cuda else []
+        _scratch = [value.new_empty(shape, dtype=torch.float32) for shape in shapes]
+        gradients = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs]
+        return *gradients, None, None, None
