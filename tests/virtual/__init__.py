@@ -5,8 +5,10 @@ results bit for bit. Ops run at once, so a missing wait between two device strea
 temporaries inside one op are not counted. Timings on them say nothing about a GPU.
 """
 
+import atexit
 import ctypes
 import os
+import time
 
 import torch
 
@@ -43,3 +45,6 @@ def _register(count: int) -> None:
     device_module._count = count
     torch._register_device_module("vgpu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # backward() returns before a device's autograd thread has dropped the graph, for which that thread needs the GIL.
+    # If Python is already shutting down by then, the process aborts. Torch offers no way to join those threads.
+    atexit.register(time.sleep, 0.2)
