@@ -17,7 +17,7 @@ def best_cuts(
     The search is best-first. Its bound gives each stage a whole budget, so it goes straight to the answer unless
     stages compete for one.
     """
-    stages, count = len(devices), seconds.shape[-1] - 1
+    stages = len(devices)
     limits = np.array([budgets[device] for device in devices])[:, None, None]
     seconds = np.where((memory <= limits) & np.triu(np.ones(seconds.shape[1:], bool), 1), seconds, math.inf)
     slowest, squares, least_memory = _bounds(seconds, memory)

@@ -30,9 +30,10 @@ class Forecast:
         """Of each stage. In training, a gradient and the optimizer's state are there before the call."""
         load = Load.of(self.costs, demand, layout.micro_batches)
         schedule = one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead)
-        calls = [memory.call_bytes(load, schedule.stages[i]) for i, memory in enumerate(self._memories)]
-        copies = demand.backward + (1 + self._optimizer_copies) * is_training
-        return self.weight_bytes + copies * self._trained_bytes + np.concatenate(calls)
+        copies = (1 + self._optimizer_copies) * is_training
+        return np.concatenate(
+            [each.peak_bytes(load, schedule.stages[i], copies) for i, each in enumerate(self._memories)]
+        )
 
     def excess_bytes(self, peaks: np.ndarray) -> dict[torch.device, int]:
         """For each device that would pass its budget, by how much."""

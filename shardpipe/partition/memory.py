@@ -21,8 +21,10 @@ class Memory:
     def __init__(self, options: Options) -> None:
         self._options = options
         costs, trace, mode, graph = options.costs, options.trace, options.mode, options.in_graph
-        has_replica = options.is_last and options.device != options.devices[0]
-        self.weight_bytes, self.trained_bytes = costs.weights @ options.owns + costs.tied[:, None] * has_replica
+        self.weight_bytes, self.trained_bytes = costs.weights @ options.owns
+        tied, tied_trained = costs.tied * options.is_last
+        self.weight_bytes += tied * (options.device != options.devices[0])  # A replica.
+        self._gradient_bytes = self.trained_bytes + tied_trained * (not options.is_first)
 
         saved, (size, buffers, unsaved) = trace.saved.copy(), trace.keys_values
         if mode.autocast:  # Each product saves a half-size copy of its weight.
@@ -37,8 +39,8 @@ class Memory:
         self._moments = trace.running if is_plain else trace.recomputing
         self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
 
-    def call_bytes(self, load: Load, actions: Sequence[Action]) -> np.ndarray:
-        """The peak above the weights, their gradients and the optimizer's state."""
+    def peak_bytes(self, load: Load, actions: Sequence[Action], copies: int) -> np.ndarray:
+        """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state."""
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
         is_forward = np.array([[action.kind == "F"] for action in actions])
@@ -52,7 +54,9 @@ class Memory:
             embedding = (load.terms @ options.trace.embedding.T).max(1)
             peak = np.maximum(peak, (after + embedding[order, None])[~is_forward[:, 0]].max(0))
         fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths) + demand.input_bytes * options.is_first
-        return peak * _MARGIN + fixed + _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+        fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+        state = self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
+        return state + peak * _MARGIN + fixed
 
     def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
         """For each micro-batch, what the head and the loss hold until its backward, and what more they need to run."""

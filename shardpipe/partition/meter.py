@@ -91,7 +91,7 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_args: Any,
 
 
 class FusedAttention(TorchFunctionMode):
-    """On `meta`, attention makes and keeps every score. This does as the device's own kernel would, where it has one."""
+    """On `meta`, attention makes and keeps every score. This does as the device's kernel would, if it has one."""
 
     def __init__(self, meter: Meter, is_cuda: bool) -> None:
         super().__init__()

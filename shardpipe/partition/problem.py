@@ -23,6 +23,7 @@ from shardpipe.partition.simulator import Clock
 from shardpipe.partition.sizing import best_layout, fixed_layout, layouts
 
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
+_LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,9 @@ class Problem:
 
     def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
         seconds = self._seconds(layout, self.demand)
-        if labels_unknown:  # Each stage's time against the best that there is, with a full head or with a light one.
+        if labels_unknown:  # Least time lost against the best cuts for a full head, and for a light one.
             light = self._seconds(layout, replace(self.demand, head_positions=self.demand.head_positions // 16))
-            seconds = np.maximum(seconds / self._slowest(seconds), light / self._slowest(light))
+            seconds = np.maximum(seconds, self._slowest(seconds) + _LIGHT_SHARE * (light - self._slowest(light)))
         return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
 
     def _unbounded_cut(self, table: np.ndarray) -> tuple[range, ...]:
@@ -156,10 +157,9 @@ class Problem:
         micro_batches = layout.micro_batches[:_WEIGHED_MICRO_BATCHES]
         load = Load.of(self.costs, self.demand, micro_batches)
         schedule = one_f_one_b(len(self.devices), micro_batches, layout.lookahead)
-        copies = 2 + OPTIMIZER_COPIES[self.step.optimizer]
         return self._table(
             [
-                memory.weight_bytes + copies * memory.trained_bytes + memory.call_bytes(load, actions)
+                memory.peak_bytes(load, actions, 1 + OPTIMIZER_COPIES[self.step.optimizer])
                 for (_, _, memory), actions in zip(self._options, schedule.stages, strict=True)
             ]
         )

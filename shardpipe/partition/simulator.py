@@ -24,7 +24,8 @@ class Speed(NamedTuple):
     is_queued: bool  # The host runs ahead of the device, so the slower of the two sets the pace.
 
 
-CORE = Speed(flops=110e9, made_bytes=8e9, read_bytes=12e9, most_tokens=192, is_queued=False)
+# A core's figures fit GPT-2's blocks and head in fp32 on an AMD EPYC. A GPU's are rough, between an A100 and an H100.
+CORE = Speed(flops=66e9, made_bytes=15e9, read_bytes=8e9, most_tokens=160, is_queued=False)
 HALF_PRECISION_GPU = Speed(flops=300e12, made_bytes=700e9, read_bytes=2e12, most_tokens=4096, is_queued=True)
 FULL_PRECISION_GPU = HALF_PRECISION_GPU._replace(flops=30e12)
 _CORES = 2
