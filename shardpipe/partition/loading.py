@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
-from transformers.utils import cached_file
 
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.reading import Move, outlines_in, read_model, stored_dtype
-from shardpipe.partition.sources import Source, find_source
+from shardpipe.partition.sources import Source, find_file, find_source
 
 Trainable = bool | str | Iterable[str]
 
@@ -107,7 +106,7 @@ def _exceptions(
     for part, device in devices.items():
         if device != _META:
             owners.update({weight: device for weight in model.get_submodule(part).parameters() if weight not in owners})
-    exceptions = {}
+    exceptions: dict[str, torch.device] = {}
     for part, device in devices.items():
         module = model.get_submodule(part)
         weights = module.named_parameters(part, remove_duplicate=False)
@@ -143,10 +142,10 @@ def _with_adapter(model: Any, source: Source, trainable: Trainable) -> Any:
 
 
 def _load_adapter(model: Any, source: Source, home: torch.device) -> Any:
-    lookup = {**source.adapter_options, "_raise_exceptions_for_missing_entries": False}
-    files = (cached_file(source.adapter, f"adapter_model.{kind}", **lookup) for kind in ("safetensors", "bin"))
     # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
-    outlines_in(next(filter(None, files), f"{source.adapter}/adapter_model.safetensors"))
+    name, usual = str(source.adapter), "adapter_model.safetensors"
+    files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))
+    outlines_in(next(filter(None, files), f"{name}/{usual}"))
     if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
         model.prompt_encoder.to_empty(device=home)
     with warnings.catch_warnings():

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from huggingface_hub import errors
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import cached_file
 
 _HUB_KEYWORDS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
 _WEIGHT_KEYWORDS = {"variant", "use_safetensors", "weights_only", "key_mapping", "generation_config", "use_kernels"}
 _WEIGHT_KEYWORDS |= {"kernel_config", "quantization_config", "low_cpu_mem_usage", "disable_mmap"}
 
 # The first that fits is used: a gated repository is also "not found".
-_CAUSES = {
+_CAUSES: dict[Any, str] = {
     errors.GatedRepoError: "is gated: accept its terms on its Hub page, then run `hf auth login` or pass `token`.",
     errors.RevisionNotFoundError: "has no such `revision`: name one of its branches, tags or commits.",
     (errors.RepositoryNotFoundError, errors.HFValidationError): (
@@ -52,11 +52,17 @@ def clear_hub_errors(name: str) -> Iterator[None]:
         raise
 
 
+def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+    """None also if the Hub refuses or cannot be reached: a model in the cache must still load then."""
+    kinds = ("missing_entries", "gated_repo", "connection_errors")
+    return cached_file(name, file, **hub, **{f"_raise_exceptions_for_{kind}": False for kind in kinds})
+
+
 def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: Any) -> Source:
     name, adapter = os.path.expanduser(name_or_path), None
     hub = adapter_hub = {key: hf_kwargs.pop(key) for key in _HUB_KEYWORDS & set(hf_kwargs)}
     with clear_hub_errors(name):
-        adapter_file = find_adapter_config_file(name, **hub)
+        adapter_file = find_file(name, "adapter_config.json", hub)
     if adapter_file is not None:
         adapter = name
         # As in transformers, an adapter that was saved beside a model belongs to that model.
