@@ -1,6 +1,5 @@
 """Copies of modules that share the real weights, so that parts can be swapped without touching the model."""
 
-import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -26,7 +25,9 @@ class StandIn:
 
 def shallow_copy(module: nn.Module) -> nn.Module:
     """A copy without hooks whose children and tensors can be replaced."""
-    result = copy.copy(module)
+    result = object.__new__(type(module))  # Not `copy.copy`, which parametrized modules refuse.
+    vars(result).update(vars(module))
+    vars(result).pop("_compiled_call_impl", None)  # It would call the original.
     for table in ("_modules", "_parameters", "_buffers"):
         vars(result)[table] = dict(vars(module)[table])
     for table in HOOK_TABLES:

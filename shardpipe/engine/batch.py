@@ -1,0 +1,254 @@
+"""One call's arguments, read to the host once and checked before any stage runs."""
+
+import difflib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.utils import TransformersKwargs
+
+from shardpipe.partition.anatomy import Anatomy
+
+IGNORED = -100
+_CACHES = ("cache", "past_key_values", "cache_params")
+_ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
+_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays are [rows, columns], in the caller's order."""
+
+    ids: np.ndarray | None
+    embeds: Tensor | None
+    prompt: Tensor | None
+    mask: Any  # As given.
+    real: np.ndarray  # False at padding.
+    positions: np.ndarray | None  # `position_ids`.
+    labels: np.ndarray | None  # IGNORED wherever the one rule ignores them.
+    kept: np.ndarray  # The columns whose logits are wanted.
+    keywords: dict[str, Any]  # What else is for the model; only the direct path passes these on.
+    cache: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.real.shape
+
+    @property
+    def prompt_length(self) -> int:
+        return 0 if self.prompt is None else len(self.prompt)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.real.sum(1)
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        """Each row's first real column."""
+        return self.real.argmax(1)
+
+    @cached_property
+    def predictors(self) -> np.ndarray:
+        """For each column, the real column before it, whose logits predict its label; -1 if there is none."""
+        return previous_real(self.real)
+
+    @cached_property
+    def has_holes(self) -> bool:
+        return bool((self.real & (self.predictors >= 0) & (self.predictors != np.arange(self.shape[1]) - 1)).any())
+
+    @cached_property
+    def is_packed(self) -> bool:
+        if self.positions is None:
+            return False
+        steps = self.positions - np.take_along_axis(self.positions, self.predictors.clip(0), 1)
+        return bool((self.real & (self.predictors >= 0) & (steps != 1)).any())
+
+    @property
+    def has_custom_mask(self) -> bool:
+        return self.mask is not None and not (isinstance(self.mask, Tensor) and self.mask.ndim == 2)
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.cache is not None or bool(self.keywords.get("use_cache"))
+
+    @property
+    def longest(self) -> int:
+        """One more than the last position in any row."""
+        if self.positions is None:
+            return self.prompt_length + int(self.counts.max())
+        return self.prompt_length + int(self.positions[self.real].max()) + 1
+
+    def irregularity(self) -> str | None:
+        """What about this batch only the model's own forward can take."""
+        if self.has_custom_mask:
+            return "the attention mask is not [rows, tokens]"
+        if self.has_holes:
+            return "the attention mask has holes"
+        if self.is_packed:
+            return "`position_ids` are packed"
+        if self.positions is not None and self.prompt is not None:
+            return "`position_ids` are given together with a prompt"
+        return next((f"`{name}` is set" for name in self.keywords), None)
+
+    def finite_embeds(self) -> Tensor:
+        """NaN under padding would spread through a masked attention, or into the gradients of weights."""
+        assert self.embeds is not None
+        if self.real.all():
+            return self.embeds
+        real = torch.from_numpy(self.real).to(self.embeds.device)
+        return torch.where(real[..., None] | self.embeds.isfinite(), self.embeds, 0)
+
+
+def previous_real(real: np.ndarray) -> np.ndarray:
+    latest = np.maximum.accumulate(np.where(real, np.arange(real.shape[1]), -1), axis=1)
+    return np.concatenate([np.full((len(real), 1), -1), latest[:, :-1]], axis=1)
+
+
+def read_batch(
+    anatomy: Anatomy,
+    *,
+    input_ids: Any = None,
+    attention_mask: Any = None,
+    inputs_embeds: Any = None,
+    position_ids: Any = None,
+    labels: Any = None,
+    prompt_embeds: Any = None,
+    logits_to_keep: Any = 0,
+    **hf_kwargs: Any,
+) -> Batch:
+    keywords = _read_keywords(anatomy, hf_kwargs)
+    cache = next((keywords.pop(name) for name in _CACHES if name in keywords), None)
+    prompt = read_prompt(anatomy, prompt_embeds)
+    shape = _read_shape(anatomy, input_ids, inputs_embeds)
+    real = _read_mask(attention_mask, shape, cache)
+    ids = (
+        None
+        if input_ids is None
+        else _read_ids("input_ids", read_integers("input_ids", input_ids, shape), real, anatomy.vocab_size)
+    )
+    positions = None if position_ids is None else read_integers("position_ids", position_ids, shape, broadcast=True)
+    if prompt is not None and positions is not None and (positions == real.cumsum(1) - 1)[real].all():
+        positions = None
+    targets = None
+    if labels is not None:
+        targets = read_integers("labels", labels, shape)
+        is_predicted = real if prompt is not None else real & (previous_real(real) >= 0)
+        targets = np.where(is_predicted, targets, IGNORED)
+        head = anatomy.module(anatomy.head or anatomy.embedding)
+        _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
+    kept = _read_kept(logits_to_keep, shape[1])
+    batch = Batch(ids, inputs_embeds, prompt, attention_mask, real, positions, targets, kept, keywords, cache)
+    _check_positions(anatomy, batch)
+    return batch
+
+
+def _read_keywords(anatomy: Anatomy, given: dict[str, Any]) -> dict[str, Any]:
+    """Those that ask for something. transformers would swallow a misspelt one."""
+    known = anatomy.keywords | _ALWAYS_KNOWN
+    for name in given.keys() - known:
+        options = [*known, "prompt_embeds", "return_logits", "micro_batch_size", "row_seeds", "loss_fn"]
+        near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, options, 1))
+        raise TypeError(f"`{name}` is not an argument of this call or of {type(anatomy.model).__name__}.{near}")
+    config = anatomy.model.config.get_text_config()
+    defaults = {name: True for name in _EXTRA_OUTPUTS if getattr(config, name, False)}
+    keywords = defaults | {name: value for name, value in given.items() if value is not None}
+    is_idle = {name for name in (*_EXTRA_OUTPUTS, "use_cache") if keywords.get(name) is False and name not in defaults}
+    return {name: value for name, value in keywords.items() if name not in is_idle}
+
+
+def read_prompt(anatomy: Anatomy, prompt: Any) -> Tensor | None:
+    if prompt is None:
+        return None
+    weight = getattr(prompt, "weight", None) if isinstance(prompt, nn.Module) else prompt
+    if not isinstance(weight, Tensor) or not weight.is_floating_point():
+        raise TypeError(
+            "`prompt_embeds` must be a SoftPrompt or a float tensor; for token ids, use `model.embed(ids)`."
+        )
+    if weight.ndim != 2 or weight.shape[1] != anatomy.width:
+        raise ValueError(
+            f"`prompt_embeds` has shape {tuple(weight.shape)} but must be [length, {anatomy.width}], the width of "
+            "this model's embeddings: use a prompt made for this model, without a batch axis."
+        )
+    return weight if len(weight) else None
+
+
+def _read_shape(anatomy: Anatomy, ids: Any, embeds: Any) -> tuple[int, int]:
+    if (ids is None) == (embeds is None):
+        raise ValueError("pass exactly one of `input_ids` and `inputs_embeds`.")
+    name, given = ("input_ids", ids) if embeds is None else ("inputs_embeds", embeds)
+    if not isinstance(given, Tensor):
+        raise TypeError(f'`{name}` is a {type(given).__name__}: pass a tensor, as from return_tensors="pt".')
+    last_axis = () if embeds is None else (anatomy.width,)
+    if given.ndim < 2 or given.shape[2:] != last_axis or 0 in given.shape:
+        wanted = ", ".join(["rows", "tokens", *map(str, last_axis)])
+        raise ValueError(f"`{name}` has shape {tuple(given.shape)} but must be [{wanted}], and not empty.")
+    return given.shape[0], given.shape[1]
+
+
+def read_integers(name: str, given: Any, shape: tuple[int, ...], *, broadcast: bool = False) -> np.ndarray:
+    if not isinstance(given, Tensor) or given.is_floating_point() or given.dtype == torch.bool:
+        raise TypeError(f"`{name}` must be a tensor of integers, not {getattr(given, 'dtype', type(given).__name__)}.")
+    if given.shape != shape and not (broadcast and given.shape == (1, *shape[1:])):
+        raise ValueError(f"`{name}` has shape {tuple(given.shape)} but must have the inputs' shape, {shape}.")
+    return np.broadcast_to(given.cpu().numpy(), shape).astype(np.int64)
+
+
+def _read_mask(mask: Any, shape: tuple[int, int], cache: Any) -> np.ndarray:
+    if isinstance(mask, list) or (isinstance(mask, Tensor) and mask.ndim < 2):
+        raise ValueError(f"`attention_mask` must be a tensor with the inputs' shape, {shape}.")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return np.ones(shape, dtype=bool)
+    own = mask.detach() if cache is None else mask[:, -shape[1] :]
+    if own.shape != shape:
+        raise ValueError(
+            f"`attention_mask` has shape {tuple(mask.shape)} but must have the inputs' shape, {shape}, "
+            "without columns for the prompt."
+        )
+    values = own.cpu().float().numpy()
+    if not ((values == 0) | (values == 1)).all():
+        raise ValueError("`attention_mask` must hold 1 at tokens and 0 at padding, and nothing else.")
+    if not values.any():
+        raise ValueError("`attention_mask` is 0 everywhere: the batch has no token.")
+    return values == 1
+
+
+def _read_ids(name: str, ids: np.ndarray, used: np.ndarray, size: int) -> np.ndarray:
+    is_outside = (ids < 0) | (ids >= size)
+    for row, column in np.argwhere(is_outside & used)[:1]:
+        remedy = f"use {IGNORED} to ignore a label" if name == "labels" else "use this model's tokenizer"
+        raise ValueError(
+            f"`{name}` has {ids[row, column]} in row {row}, column {column}, outside the vocabulary "
+            f"(0 to {size - 1}): {remedy}, or call `resize_token_embeddings` after adding tokens."
+        )
+    return np.where(is_outside, 0, ids)
+
+
+def _read_kept(keep: Any, width: int) -> np.ndarray:
+    if isinstance(keep, Tensor):
+        columns = read_integers("logits_to_keep", keep, (keep.numel(),))
+        if len(columns) and -width <= columns.min() and columns.max() < width:
+            return columns % width
+    elif isinstance(keep, int) and keep >= 0:
+        return np.arange(width)[-keep:]
+    raise ValueError(
+        f"`logits_to_keep` is {keep!r}: give a count of last columns, or a tensor of columns below {width}."
+    )
+
+
+def _check_positions(anatomy: Anatomy, batch: Batch) -> None:
+    if batch.positions is not None and batch.positions[batch.real].min() < 0:
+        raise ValueError("`position_ids` has a negative number at a real token: positions start at 0.")
+    if anatomy.max_positions is not None and batch.longest > anatomy.max_positions:
+        prompt = f", the prompt's {batch.prompt_length} included" if batch.prompt_length else ""
+        raise ValueError(
+            f"a row needs {batch.longest} positions{prompt}, but this model's position table has "
+            f"{anatomy.max_positions}: shorten the row{' or the prompt' if prompt else ''}."
+        )
+    if batch.prompt is not None and (batch.has_custom_mask or batch.is_packed or batch.cache is not None):
+        raise ValueError(
+            "a prompt cannot be placed before rows that come with a 4-D mask, packed `position_ids` or a cache: "
+            "put it into `inputs_embeds` yourself."
+        )

@@ -1,0 +1,176 @@
+"""Calls on hand-built stages: any modules, chained, with rows on axis 0."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.assembly import check_routes
+from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
+from shardpipe.engine.frames import Call, Frame
+from shardpipe.engine.gates import Gate, moved
+from shardpipe.engine.gradients import Gradients
+from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
+from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runner import Runner
+from shardpipe.engine.survey import survey
+from shardpipe.engine.ties import Ties
+from shardpipe.engine.transfer import arrive, move_weight
+from shardpipe.partition.layout import Layout, MicroBatch
+from shardpipe.partition.placement import as_device, check_present, place
+
+Value = Tensor | tuple[Tensor, ...]
+_MICRO_BATCHES_A_STAGE = 4  # Nothing is known of these modules' costs. This keeps the stages at least 80% busy.
+
+
+class ChainRunner(Runner):
+    def __init__(self, stages: Any, fast_paths: FastPaths) -> None:
+        is_pair = [isinstance(each, tuple | list) and len(each) == 2 for each in stages or ()]
+        if not is_pair or not all(is_pair) or not all(isinstance(module, nn.Module) for _, module in stages):
+            raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
+        self.stages: dict[int, nn.Module] = {i: module for i, (_, module) in enumerate(stages)}
+        if len(set(self.stages.values())) < len(stages):
+            raise ValueError("one module is given as two stages: wrap each use in its own `nn.Sequential`.")
+        super().__init__(nn.Sequential(*self.stages.values()), [as_device(device) for device, _ in stages], fast_paths)
+        check_present(self.devices)
+        check_routes(self.devices)
+        self._assemble()
+
+    def _assemble(self) -> None:
+        parts = [(module, i, self.devices[i]) for i, module in self.stages.items()]
+        with torch.inference_mode(False):
+            place([(module, device) for module, _, device in parts], move_weight)
+            self.ties = Ties(parts)
+        for module, stage, device in parts:
+            Gate(module, stage, device, self.ties)
+        self._weights, self._survey = list(self.model.parameters()), survey(self.model)
+
+    def stage_of(self, name: str) -> int | None:
+        return int(name.partition(".")[0])
+
+    def forward(self, inputs: dict[str, Any], options: Options) -> Value:
+        with self.turn() as is_nested, self._job(inputs, options, is_nested, None) as (job, device):
+            self._run(job, is_nested)
+            joined = tuple(arrive(torch.cat(pieces), device) for pieces in zip(*job.outputs, strict=True))
+            return joined if job.is_tuple[-1] else joined[0]
+
+    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+        if options.loss_fn is None:
+            raise ValueError("hand-built stages have no built-in loss: pass a `loss_fn`.")
+        with (
+            self.turn() as is_nested,
+            self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
+            torch.set_grad_enabled(backward),
+            self._job(inputs, options, is_nested, gradients) as (job, device),
+        ):
+            counts = options.counts(job.rows, None)
+            divisor = options.divisor(counts)
+            job.loss_gradient = options.loss_gradient(divisor, self.devices[-1], torch.float64) if backward else None
+            self._run(job, is_nested)
+            return loss_output(job.losses.whole(), counts, divisor, device)
+
+    @contextmanager
+    def _job(
+        self, inputs: dict[str, Any], options: Options, is_nested: bool, gradients: Gradients | None
+    ) -> Iterator[tuple["_ChainJob", torch.device]]:
+        x = inputs.pop("input_ids")
+        for name in (name for name, value in inputs.items() if isinstance(value, Tensor) or value):
+            raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
+        tensors = _as_tuple(x, "the input", None)
+        seen = survey(self.model)
+        if seen.structure != self._survey.structure and not is_nested:
+            self._assemble()
+        rows, size = len(tensors[0]), options.micro_batch_size
+        mixes_rows = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
+        reason = (
+            "batch norm in train mode mixes rows"
+            if mixes_rows
+            else "a module has a plain hook"
+            if seen.user_hooked
+            else None
+        )
+        if is_nested or (reason and not options.sets_micro_batch_size):
+            size = rows
+            if not is_nested:
+                self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)
+        size = size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
+        layout = Layout(tuple(MicroBatch(tuple(range(i, min(i + size, rows))), 0, 1) for i in range(0, rows, size)))
+        has_dropout = options.row_seeds is not None or any(
+            isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in self.model.modules()
+        )
+        device = self.output_device(options.output_device, tensors[0])
+        with nullcontext([]) if is_nested else self.taps(self.ties, rows, device) as taps:
+            stand_ins = {i: self.ties.stand_ins(i, gradients) for i in self.stages}
+            seeds = options.seeds(rows, has_dropout)
+            call = Call(self.ties, stand_ins, self.recompute, seeds, taps=taps, has_user_code=True)
+            yield _ChainJob(self.stages, self.devices, call, layout, x, options, gradients), device
+
+    def _run(self, job: "_ChainJob", is_nested: bool) -> None:
+        if not is_nested:
+            self.execute(job)
+            return
+        outputs: tuple[Tensor, ...] = ()
+        for stage, device in enumerate(self.devices):
+            outputs = job.forward(stage, 0, moved(outputs, device))
+        job.finish(0, outputs)
+
+
+class _ChainJob:
+    def __init__(
+        self,
+        stages: dict[int, nn.Module],
+        devices: Sequence[torch.device],
+        call: Call,
+        layout: Layout,
+        x: Value,
+        options: Options,
+        gradients: Gradients | None,
+    ) -> None:
+        self.call, self.layout, self.gradients = call, layout, gradients
+        self._stages, self._devices, self._loss_fn = stages, devices, options.loss_fn
+        self.is_tuple = [isinstance(x, tuple)] * (len(stages) + 1)  # Before each stage, and after the last.
+        self._inputs = []
+        for whole in x if isinstance(x, tuple) else (x,):
+            pieces = whole.split(len(layout.micro_batches[0].rows))
+            self._inputs.append([piece if gradients is None else gradients.stand_in(piece, piece) for piece in pieces])
+        self.rows = sum(len(piece.rows) for piece in layout.micro_batches)
+        # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
+        self._keys = [call.dropout_keys(np.array(piece.rows)) for piece in layout.micro_batches]
+        self.outputs: list[tuple[Tensor, ...]] = []
+        self.losses = Losses((self.rows,), devices[-1])
+        self.loss_gradient: Tensor | None = None
+
+    def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        rows = np.array(self.layout.micro_batches[micro_batch].rows)
+        if stage == 0:  # Copies, since a module may change its input in place.
+            inputs = tuple(arrive(pieces[micro_batch], self._devices[0]).clone() for pieces in self._inputs)
+        with Frame(self.call, stage, rows, dropout=self._keys[micro_batch]).entered():
+            output = self._stages[stage](inputs if self.is_tuple[stage] else inputs[0])
+        self.is_tuple[stage + 1] = isinstance(output, tuple)
+        return _as_tuple(output, f"the output of stage {stage}", len(rows))
+
+    def finish(self, micro_batch: int, outputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
+        if self._loss_fn is None:
+            self.outputs.append(outputs)
+            return []
+        rows = np.array(self.layout.micro_batches[micro_batch].rows)
+        losses = call_loss_fn(self._loss_fn, outputs if self.is_tuple[-1] else outputs[0], rows, self._devices[-1])
+        self.losses.add(rows, losses.detach())
+        return [] if self.loss_gradient is None else [(losses.sum(), self.loss_gradient.to(losses.dtype))]
+
+    def release(self, stage: int, micro_batch: int) -> list[tuple[Tensor, Tensor]]:
+        return []  # No micro-batch reads another.
+
+
+def _as_tuple(value: Any, what: str, rows: int | None) -> tuple[Tensor, ...]:
+    tensors = value if isinstance(value, tuple) else (value,)
+    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError(f"{what} is {type(value).__name__}, but must be a tensor or a tuple of tensors.")
+    sizes = {len(x) if x.ndim else 0 for x in tensors}
+    if 0 in sizes or len(sizes | ({rows} if rows else set())) > 1:
+        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
+        raise ValueError(f"{what} has shape {shapes}: every tensor must have the same rows on axis 0.")
+    return tensors

@@ -1,0 +1,67 @@
+"""What the modules that are running now, in this thread, are working on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.engine.ties import StandIns, Ties
+from shardpipe.engine.transfer import arrive
+from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+
+
+@dataclass
+class Call:
+    """What holds on every stage throughout one call."""
+
+    ties: Ties  # Also tells one model's calls from another's.
+    stand_ins: Mapping[int, StandIns] = field(default_factory=dict)  # By stage.
+    recompute: bool = False
+    seeds: Tensor | None = None  # One a row, if dropout is active.
+    replays_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
+    taps: Sequence[Any] = ()
+    has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
+    is_cancelled: bool = False
+
+    def dropout_keys(
+        self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None
+    ) -> DropoutKeys | None:
+        return None if self.seeds is None else DropoutKeys(self.seeds[rows], arrive, tokens, positions)
+
+
+@dataclass(frozen=True)
+class Frame:
+    call: Call
+    stage: int | None = None  # None on the direct path.
+    rows: np.ndarray | None = None  # The caller's; None where taps must not fire.
+    columns: np.ndarray | None = None  # [rows, tokens]: the caller's column, or -1 for the prompt and padding.
+    caller_width: int = 0
+    dropout: DropoutKeys | None = None
+    is_replay: bool = False  # Backward is recomputing a block.
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _FRAME.set(self)
+        try:
+            with nullcontext() if self.dropout is None else KeyedDropout(self.dropout):
+                yield
+        finally:
+            _FRAME.reset(token)
+
+
+_FRAME: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+
+def current_frame(ties: Ties) -> Frame | None:
+    frame = _FRAME.get()
+    return frame if frame is not None and frame.call.ties is ties else None
+
+
+def upload(indices: np.ndarray, device: torch.device) -> Tensor:
+    """Indices are worked out on the host, so that no stage waits for its device."""
+    return arrive(torch.from_numpy(np.ascontiguousarray(indices)), device)

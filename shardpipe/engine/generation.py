@@ -1,0 +1,110 @@
+"""transformers' own `generate` on the direct path, with taps and a soft prompt that it need not know about."""
+
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.engine.batch import read_batch, read_prompt
+from shardpipe.engine.direct import real_slots, with_prompt
+from shardpipe.engine.frames import Call, Frame, upload
+from shardpipe.engine.gates import moved
+from shardpipe.engine.language import LanguageRunner
+from shardpipe.engine.transfer import arrive
+from shardpipe.partition.copies import shallow_copy
+from shardpipe.partition.rope import reset_rope
+
+
+def generate(
+    runner: LanguageRunner,
+    ids: Tensor | None,
+    prompt: Any,
+    output_device: torch.device | None,
+    keywords: dict[str, Any],
+) -> Any:
+    with runner.turn() as is_nested, torch.no_grad():
+        assembly = runner.assembly if is_nested else runner.refresh()
+        anatomy, first = assembly.anatomy, runner.devices[0]
+        prompt = read_prompt(anatomy, runner.prompt_for(prompt))
+        given = keywords.get("inputs_embeds") if ids is None else ids
+        if given is not None and all(keywords.get(name) is None for name in ("cache", "past_key_values")):
+            inputs = {"inputs_embeds" if ids is None else "input_ids": given}
+            read_batch(anatomy, **inputs, attention_mask=keywords.get("attention_mask"), prompt_embeds=prompt)
+            reset_rope(anatomy.model)
+        elif prompt is not None:
+            raise ValueError("to generate after a soft prompt, pass `input_ids` and no cache of your own.")
+        device = output_device or (first if given is None else runner.output_device(None, given))
+        stand_ins = {stage: assembly.ties.stand_ins(stage) for stage in runner.stages}
+        step = _Step(runner, Call(assembly.ties, stand_ins), prompt, device, is_nested)
+
+        @wraps(anatomy.model.forward)  # `generate` reads the signature.
+        def forward(**inputs: Any) -> Any:
+            return step(inputs)
+
+        model = shallow_copy(anatomy.model)
+        vars(model).update(forward=forward, hf_device_map=assembly.device_map)
+        vars(model).pop("prepare_inputs_for_generation", None)  # PEFT's, which would add its prompt a second time.
+        keywords = {name: arrive(x, first) if isinstance(x, Tensor) else x for name, x in keywords.items()}
+        with runner.explained():
+            output = model.generate(None if ids is None else arrive(ids, first), **keywords)
+        return moved(output, device)
+
+
+class _Step:
+    """One forward of `generate`."""
+
+    def __init__(
+        self, runner: LanguageRunner, call: Call, prompt: Tensor | None, output_device: torch.device, is_nested: bool
+    ) -> None:
+        self._runner, self._call, self._prompt, self._output_device = runner, call, prompt, output_device
+        self._anatomy = runner.assembly.anatomy
+        self._is_tapped = bool(runner.watchers) and not is_nested
+        self._model = runner.direct_model
+        self._has_begun = False
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        if self._prompt is None and not self._is_tapped:
+            with Frame(self._call).entered():
+                return self._returned(self._model(**inputs), None)
+        given = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+        (count, width), mask = given.shape[:2], inputs.get("attention_mask")
+        is_plain = isinstance(mask, Tensor) and mask.ndim == 2
+        if self._prompt is not None and not (is_plain or mask is None):
+            raise ValueError("a soft prompt needs the default, dynamic cache: leave out `cache_implementation`.")
+        real = mask.bool().cpu().numpy() if is_plain else np.ones((count, width), dtype=bool)
+        rows, columns = np.arange(count), np.where(real[:, -width:], np.arange(width), -1)
+        ties, device = self._call.ties, self._output_device
+        with self._runner.taps(ties, count, device) if self._is_tapped else nullcontext([]) as taps:
+            call = Call(ties, self._call.stand_ins, taps=taps)
+            with Frame(call, None, rows, columns, width).entered():
+                added = 0 if self._prompt is None else self._add_prompt(self._prompt, inputs, real)
+            columns = np.pad(columns, ((0, 0), (added, 0)), constant_values=-1)
+            with Frame(call, None, rows, columns, width).entered():
+                return self._returned(self._model(**inputs), width)
+
+    def _add_prompt(self, prompt: Tensor, inputs: dict[str, Any], real: np.ndarray) -> int:
+        """Returns how many columns were added: none once the prompt is in the cache."""
+        device, anatomy = self._runner.devices[0], self._anatomy
+        is_cached = self._has_begun and inputs.get(anatomy.cache_keyword) is not None
+        self._has_begun = True
+        slots = real_slots(real, len(prompt))
+        if inputs.get("attention_mask") is not None:
+            inputs["attention_mask"] = upload(slots.astype(np.int64), device)
+        if is_cached:
+            if inputs.get("position_ids") is not None:
+                inputs["position_ids"] = inputs["position_ids"] + len(prompt)
+            return 0
+        ids = inputs.pop("input_ids", None)
+        embeds = inputs["inputs_embeds"] if ids is None else anatomy.module(anatomy.embedding)(ids)
+        inputs["inputs_embeds"] = with_prompt(prompt, embeds, real.argmax(1))
+        if inputs.get("position_ids") is not None:
+            inputs["position_ids"] = upload((slots.cumsum(1) - 1).clip(0), device)
+        return len(prompt)
+
+    def _returned(self, output: Any, width: int | None) -> Any:
+        """On the first device, where `generate` keeps its ids, and without the prompt's columns."""
+        output.logits = arrive(output.logits if width is None else output.logits[:, -width:], self._runner.devices[0])
+        return output

@@ -1,0 +1,88 @@
+"""Passing for the wrapped model. With a plain wrapper, `Trainer` runs, and silently miscounts labels and keys."""
+
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+# What the base class defines would hide the wrapped model's own, and `__getattr__` would never be asked.
+_INHERITED = frozenset(name for name in dir(PreTrainedModel) if name[:2] != "__" and not hasattr(nn.Module, name))
+
+
+class WrappedModel(PreTrainedModel):
+    """Shares the wrapped model's children and weights under their own names, and forwards all other attributes."""
+
+    _OWN: tuple[str, ...] = ()  # Attributes that stay with the wrapper.
+
+    def __init__(self, module: nn.Module) -> None:
+        nn.Module.__init__(self)
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(module)[name] for name in shared}, module=module)
+        del vars(self)["training"]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        defined = {name for base in cls.__mro__ if issubclass(base, WrappedModel) for name in vars(base)}
+        for name in _INHERITED - (defined - {"config_class"}) - {"_abc_impl"}:
+            setattr(cls, name, _Forwarded(name))
+
+    def __getattr__(self, name: str) -> Any:
+        if "module" not in vars(self) or name[:2] == "__":
+            raise AttributeError(name)
+        return getattr(vars(self)["module"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # accelerate puts its own `forward` on what it is given, which must not reach the wrapped model.
+        is_own = (
+            name in self._OWN or name in vars(self) or name in ("forward", "_original_forward", "_compiled_call_impl")
+        )
+        if "module" not in vars(self) or is_own:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.module, name)
+
+    def _get_name(self) -> str:
+        return self.module._get_name()
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        if torch._C._nn._parse_to(*args, **kwargs)[0] is not None:
+            raise RuntimeError(
+                "a ShardedModel cannot be moved to one device: its stages are placed already, and it takes inputs "
+                "from any device. To place it otherwise, call ShardedModel(model.module, stages=...)."
+            )
+        self.module.to(*args, **kwargs)
+        return self
+
+    def cuda(self, *_args: Any, **_kwargs: Any) -> Self:
+        return self.to("cuda")
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+
+class _Forwarded:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: WrappedModel | None, owner: type) -> Any:
+        return getattr(PreTrainedModel if wrapper is None else wrapper.module, self._name)

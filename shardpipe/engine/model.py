@@ -1,0 +1,339 @@
+"""`ShardedModel`: the front. The work is done by a runner."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine import generation, inspection
+from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.gradients import Replicas
+from shardpipe.engine.identity import WrappedModel
+from shardpipe.engine.language import LanguageRunner
+from shardpipe.engine.outputs import LossFunction, LossOutput
+from shardpipe.engine.profile import Profile
+from shardpipe.engine.request import Options, check_micro_batch_size
+from shardpipe.engine.taps import Capture, Intervention, TapFunction
+from shardpipe.engine.transfer import arrive, move_weight
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.loading import load_model
+from shardpipe.partition.placement import Placement, as_device, check_present
+from shardpipe.partition.plan import Plan
+from shardpipe.partition.planner import plan_for
+from shardpipe.partition.saving import save_model
+
+Device = torch.device | str | int
+
+
+class ShardedModel(WrappedModel):
+    """A model whose blocks run as stages on several devices, with the unsplit model's result for every row.
+
+    `model` is a transformers causal LM or a PEFT model over one, and is moved in place. `stages` is a list of
+    devices, of (device, blocks) pairs, or a `Plan`; without `model`, of (device, module) pairs.
+    """
+
+    _OWN = ("recompute", "fast_paths", "micro_batch_size", "output_device", "return_logits")
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        stages: Any = None,
+        max_memory: Any = None,
+        micro_batch_size: int | None = None,
+        recompute: bool = False,
+        output_device: Device | None = None,
+        return_logits: bool = True,
+        fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        check_micro_batch_size(micro_batch_size)
+        check_present([] if output_device is None else [as_device(output_device)])
+        runner: LanguageRunner | ChainRunner
+        if isinstance(model, str | os.PathLike):
+            raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
+        if model is None:
+            runner = ChainRunner(stages, fast_paths)
+        else:
+            model = model.module if isinstance(model, ShardedModel) else model
+            anatomy = find_anatomy(model)
+            plan = _plan(anatomy, stages, max_memory, recompute, micro_batch_size)
+            micro_batch_size, recompute = micro_batch_size or plan.micro_batch_size, recompute or plan.recompute
+            runner = LanguageRunner(model, anatomy, plan, fast_paths)
+        super().__init__(runner.model)
+        vars(self)["_runner"] = runner
+        runner.recompute |= recompute
+        self.micro_batch_size, self.output_device, self.return_logits = micro_batch_size, output_device, return_logits
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        *,
+        trainable: bool | str | Iterable[str] = False,
+        stages: Any = None,
+        max_memory: Any = None,
+        micro_batch_size: int | None = None,
+        recompute: bool = False,
+        output_device: Device | None = None,
+        return_logits: bool = True,
+        fast_paths: FastPaths = FastPaths(),  # noqa: B008
+        **hf_kwargs: Any,
+    ) -> "ShardedModel":
+        """Load each weight straight onto its stage. The model is in eval mode, and frozen but for `trainable`."""
+        check_micro_batch_size(micro_batch_size)
+        plans: list[Plan] = []
+
+        def choose(anatomy: Anatomy) -> Placement:
+            plans.append(_plan(anatomy, stages, max_memory, recompute, micro_batch_size))
+            return plans[0].placement
+
+        model = load_model(name_or_path, choose, trainable=trainable, move=move_weight, **hf_kwargs)
+        return cls(
+            model,
+            stages=plans[0],
+            micro_batch_size=micro_batch_size,
+            recompute=recompute,
+            output_device=output_device,
+            return_logits=return_logits,
+            fast_paths=fast_paths,
+        )
+
+    # Running
+
+    def forward(
+        self,
+        input_ids: Any = None,
+        *,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        prompt_embeds: Tensor | nn.Module | None = None,
+        logits_to_keep: int | Tensor = 0,
+        return_logits: bool | None = None,
+        num_items_in_batch: float | Tensor | None = None,
+        micro_batch_size: int | None = None,
+        row_seeds: Tensor | None = None,
+        **hf_kwargs: Any,
+    ) -> Any:
+        """Logits, and with `labels` also `loss` and `row_losses`, as one connected autograd graph."""
+        as_tuple = hf_kwargs.pop("return_dict", None) is False
+        inputs = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "inputs_embeds": inputs_embeds,
+            "position_ids": position_ids,
+            "labels": labels,
+            "prompt_embeds": prompt_embeds,
+            "logits_to_keep": logits_to_keep,
+        }
+        options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
+        output = self._runner.forward(inputs | hf_kwargs, options)
+        return output.to_tuple() if as_tuple else output
+
+    def forward_backward(
+        self, input_ids: Any = None, *, loss_fn: LossFunction | None = None, grad_scaler: Any = None, **arguments: Any
+    ) -> LossOutput:
+        """Forward and backward in bounded memory, adding to `.grad`. If it raises, no `.grad` has changed.
+
+        Takes the arguments of `forward`. `loss_fn(out, rows)` gives one loss a row. With a `torch.amp.GradScaler`
+        the gradients are scaled, as by `grad_scaler.scale(loss).backward()`.
+        """
+        return self._losses(input_ids, loss_fn, grad_scaler, True, **arguments)
+
+    def score(self, input_ids: Any = None, *, loss_fn: LossFunction | None = None, **arguments: Any) -> LossOutput:
+        """`forward_backward` without gradients. Leading tokens common to all rows are computed once."""
+        return self._losses(input_ids, loss_fn, None, False, **arguments)
+
+    def generate(self, input_ids: Tensor | None = None, *, prompt_embeds: Any = None, **hf_generate_kwargs: Any) -> Any:
+        """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt."""
+        ids = hf_generate_kwargs.pop("inputs", input_ids)
+        return generation.generate(self._language, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
+
+    def _losses(
+        self,
+        input_ids: Any,
+        loss_fn: LossFunction | None,
+        grad_scaler: Any,
+        backward: bool,
+        /,
+        *,
+        micro_batch_size: int | None = None,
+        return_logits: bool | None = None,
+        num_items_in_batch: Any = None,
+        row_seeds: Tensor | None = None,
+        return_dict: bool | None = None,
+        **inputs: Any,
+    ) -> LossOutput:
+        options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
+        options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler)
+        return self._runner.losses({"input_ids": input_ids, **inputs}, options, backward=backward)
+
+    def _options(self, micro_batch_size: int | None, return_logits: bool | None, items: Any, seeds: Any) -> Options:
+        size = self.micro_batch_size if micro_batch_size is None else micro_batch_size
+        check_micro_batch_size(size)
+        return Options(
+            micro_batch_size=size,
+            sets_micro_batch_size=micro_batch_size is not None,
+            output_device=self._output_device,
+            return_logits=self.return_logits if return_logits is None else return_logits,
+            num_items_in_batch=items,
+            row_seeds=seeds,
+        )
+
+    @property
+    def _output_device(self) -> torch.device | None:
+        return None if self.output_device is None else as_device(self.output_device)
+
+    @property
+    def _language(self) -> LanguageRunner:
+        if not isinstance(self._runner, LanguageRunner):
+            raise TypeError("this needs a transformers causal LM, and these stages are hand-built.")
+        return self._runner
+
+    # Looking inside
+
+    def capture(
+        self, *patterns: str, fn: TapFunction | None = None, grad: bool = False, device: Device | None = None
+    ) -> AbstractContextManager[Capture]:
+        """Keep the outputs of the matching modules, or `fn(x, rows)` of them, for each call in the `with` block."""
+        names = inspection.watchable(self._runner, patterns)
+        return _listed(self._runner.watchers, Capture(names, fn, grad, None if device is None else as_device(device)))
+
+    def intervene(self, pattern: str | Iterable[str], fn: TapFunction) -> AbstractContextManager[Intervention]:
+        """Replace the output of the matching modules by `fn(x, rows)`, for each call in the `with` block."""
+        return _listed(self._runner.watchers, Intervention(inspection.watchable(self._runner, pattern), fn))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """What `inputs_embeds` would be for `ids`, of any shape."""
+        return inspection.embed(self._language, ids, self._output_device)
+
+    def unembed(self, hidden: Tensor, norm: bool = True) -> Tensor:
+        """Logits for a hidden state `[..., hidden]`: the final norm if `norm`, the head, and any scale or soft-cap."""
+        return inspection.unembed(self._language, hidden, norm, self._output_device)
+
+    def device_of(self, name: str) -> torch.device:
+        """The device of the modules that match `name`."""
+        return inspection.device_of(self._runner, name)
+
+    def replicate(self, tensor: Tensor) -> Replicas:
+        """`tensor` by device, for functions that run on the stages. Its gradient is gathered and sent once."""
+        return Replicas(tensor, self._runner.devices)
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Record when each stage works, for the calls in the `with` block."""
+        return _listed(self._runner.profiles, Profile(self._runner.devices))
+
+    def memory_stats(self) -> dict[str, dict[str, int]]:
+        """`current_bytes` and `peak_bytes` by device. For the CPU they are the whole process's."""
+        return {str(device): inspection.memory_of(device) for device in self._runner.devices}
+
+    # The model and its parts
+
+    @property
+    def plan(self) -> Plan | None:
+        """None for hand-built stages."""
+        return self._runner.plan if isinstance(self._runner, LanguageRunner) else None
+
+    @property
+    def stages(self) -> list[nn.Module]:
+        return list(self._runner.stages.values())
+
+    @property
+    def block_names(self) -> list[str]:
+        return inspection.full_names(self._language, self._language.assembly.anatomy.blocks)
+
+    @property
+    def device(self) -> torch.device:
+        return self._runner.devices[0]
+
+    @property
+    def hf_device_map(self) -> dict[str, int | str]:
+        return self._language.assembly.device_map
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return self._runner.fast_paths
+
+    @fast_paths.setter
+    def fast_paths(self, value: FastPaths) -> None:
+        self._runner.fast_paths = value
+
+    @property
+    def recompute(self) -> bool:
+        return self._runner.recompute
+
+    @recompute.setter
+    def recompute(self, value: bool) -> None:
+        self._runner.recompute = value
+
+    # transformers' checkpointing drops the cache and does nothing in eval mode, so ours takes its place.
+
+    def gradient_checkpointing_enable(self, *_args: Any, **_kwargs: Any) -> None:
+        self.recompute = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.recompute = False
+
+    activation_checkpointing_enable = gradient_checkpointing_enable
+    activation_checkpointing_disable = gradient_checkpointing_disable
+    is_gradient_checkpointing = is_activation_checkpointing = property(lambda self: self.recompute)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As `torch.nn.utils.clip_grad_norm_` on the model's weights. Returns the norm before clipping."""
+        weights = [weight for weight in self.parameters() if weight.grad is not None]
+        norms = (
+            torch.linalg.vector_norm(w.grad, norm_type, dtype=torch.promote_types(w.dtype, torch.float32))
+            for w in weights
+        )
+        gathered = [arrive(norm, self.device) for norm in norms] or [torch.zeros((), device=self.device)]
+        total = torch.linalg.vector_norm(torch.stack(gathered), norm_type)
+        factor = Replicas((max_norm / (total + 1e-6)).clamp(max=1), self._runner.devices)
+        factors = {device: factor[device] for device in {weight.device for weight in weights}}
+        for weight in weights:
+            weight.grad.mul_(factors[weight.device])
+        return total
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **hf_kwargs: Any) -> None:
+        """Write safetensors that transformers, or PEFT, loads. If it fails, the earlier files are whole."""
+        save_model(self._language.model, save_directory, **hf_kwargs)
+
+    def close(self) -> None:
+        """End the stages' threads now. A later call starts new ones."""
+        with self._runner.turn():
+            self._runner.workers.close()
+
+    def __repr__(self) -> str:
+        return f"ShardedModel({self.module!r})" + ("" if self.plan is None else f"\n{self.plan}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is sharded anew from a copy of the wrapped model."""
+        stages = self.plan or list(zip(self._runner.devices, self.stages, strict=True))
+        options = {name: getattr(self, name) for name in self._OWN}
+        return _rebuilt, (None if self.plan is None else self.module, stages, options)
+
+
+def _rebuilt(model: nn.Module | None, stages: Any, options: dict[str, Any]) -> ShardedModel:
+    return ShardedModel(model, stages=stages, **options)
+
+
+def _plan(anatomy: Anatomy, stages: Any, max_memory: Any, recompute: bool, micro_batch_size: int | None) -> Plan:
+    plan = plan_for(
+        anatomy, stages=stages, max_memory=max_memory, recompute=recompute, micro_batch_size=micro_batch_size
+    )
+    check_present(plan.placement.devices)
+    return plan
+
+
+@contextmanager
+def _listed(entries: list[Any], entry: Any) -> Iterator[Any]:
+    entries.append(entry)
+    try:
+        yield entry
+    finally:
+        entries[:] = [other for other in entries if other is not entry]

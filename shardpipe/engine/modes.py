@@ -1,0 +1,61 @@
+"""The caller's thread-local settings, carried into the workers, which would otherwise lose them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _python_dispatch
+
+
+class Modes:
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+        self._streams = [torch.accelerator.current_stream(device) for device in accelerators]
+        self._inference = torch.is_inference_mode_enabled()
+        self._grad = torch.is_grad_enabled()
+        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in _autocast_kinds()}
+        self._autocast_cache = torch.is_autocast_cache_enabled()
+        self._function_modes = _get_current_function_mode_stack()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+        self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+    @contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        # Setting a stream sets its device, and this comes first so that no unnamed device gets a context.
+        for stream in sorted(self._streams, key=lambda stream: stream.device == device):
+            torch.accelerator.set_device_index(stream.device_index)
+            torch.accelerator.set_stream(stream)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))  # It resets grad mode, so it goes first.
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            # Each worker runs its own backward: autograd's threads are one a device, and the CPU has none.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            # Entered once a call: autocast keeps a copy of each trained weight every time.
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._autocast_cache))
+            if self._saved_tensor_hooks is not None:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks))
+            # Pushed and not entered: entering resets some modes, such as torch's counter of operations.
+            for function_mode in self._function_modes:
+                _push_mode(function_mode)
+                stack.callback(_pop_mode)
+            for dispatch_mode in self._dispatch_modes:
+                _python_dispatch._push_mode(dispatch_mode)
+                stack.callback(_python_dispatch._pop_mode, getattr(dispatch_mode, "_mode_key", None))
+            yield
+
+
+def _autocast_kinds() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [kind for kind in kinds if torch.is_autocast_enabled(kind)]
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """For backward, which must run in the dtypes that forward chose."""
+    with ExitStack() as stack:
+        for kind in _autocast_kinds():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

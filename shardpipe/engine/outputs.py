@@ -1,0 +1,88 @@
+"""What a call returns, and the gathering of micro-batches' results into the caller's rows and columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardpipe.engine.frames import upload
+from shardpipe.engine.transfer import arrive
+
+LossFunction = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """All detached, and fp32 or integer."""
+
+    loss: Tensor
+    row_losses: Tensor  # [rows], sums.
+    row_counts: Tensor  # [rows], labelled tokens; 1 with a `loss_fn`.
+    token_losses: Tensor | None  # [rows, tokens], in the columns of `labels`; None with a `loss_fn`.
+
+
+def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(
+        logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="none"
+    )
+
+
+def call_loss_fn(loss_fn: LossFunction, out: Any, rows: np.ndarray, device: torch.device) -> Tensor:
+    losses = loss_fn(out, torch.from_numpy(rows.copy()))
+    if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise ValueError(f"`loss_fn` returned {found} for {len(rows)} rows: return one loss a row, not their mean.")
+    return arrive(losses, device).to(torch.promote_types(losses.dtype, torch.float32))
+
+
+class Losses:
+    """Losses by token or by row, which arrive in pieces on one device."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        self._shape, self._device = shape, device
+        self._places: list[np.ndarray] = [np.empty(0, dtype=np.int64)]
+        self._pieces: list[Tensor] = []
+
+    def add(self, flat_places: np.ndarray, losses: Tensor) -> None:
+        self._places.append(flat_places)
+        self._pieces.append(losses)
+
+    def whole(self) -> Tensor:
+        losses = torch.cat(self._pieces) if self._pieces else torch.zeros(0, device=self._device)
+        places = upload(np.concatenate(self._places), self._device)
+        return losses.new_zeros(int(np.prod(self._shape))).index_copy_(0, places, losses).view(self._shape)
+
+
+class Logits:
+    """[rows, columns, vocabulary], 0 wherever nothing is written."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self._shape = (rows, columns)
+        self._flat: Tensor | None = None
+
+    def add(self, flat_places: np.ndarray, logits: Tensor) -> None:
+        if self._flat is None:
+            self._flat = logits.new_zeros(self._shape[0] * self._shape[1], logits.shape[-1])
+        self._flat = _Write.apply(self._flat, upload(flat_places, logits.device), logits)
+
+    def whole(self) -> Tensor:
+        assert self._flat is not None
+        return self._flat.view(*self._shape, -1)
+
+
+class _Write(torch.autograd.Function):
+    """`index_copy_` into rows that held nothing, whose backward thus need not copy the whole gradient to clear them."""
+
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+        ctx.places = places
+        ctx.mark_dirty(flat)
+        return flat.index_copy_(0, places, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+        return grad, None, grad.index_select(0, ctx.places)

@@ -1,0 +1,77 @@
+"""What a call is asked to produce."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.engine.batch import IGNORED, read_integers
+from shardpipe.engine.outputs import LossFunction, LossOutput
+from shardpipe.engine.transfer import arrive
+
+
+@dataclass(frozen=True)
+class Options:
+    """A call's arguments other than the batch itself, with the model's settings filled in."""
+
+    micro_batch_size: int | None = None
+    sets_micro_batch_size: bool = False  # The call did, and so agrees to plain hooks firing for each micro-batch.
+    output_device: torch.device | None = None
+    return_logits: bool = True
+    num_items_in_batch: Any = None
+    row_seeds: Any = None
+    loss_fn: LossFunction | None = None
+    grad_scaler: Any = None
+
+    def counts(self, rows: int, labels: np.ndarray | None) -> np.ndarray:
+        """How much each row counts towards the divisor of the loss."""
+        if self.loss_fn is not None:
+            return np.ones(rows, dtype=np.int64)
+        if labels is None:
+            raise ValueError("there is no loss to compute: pass `labels`, or a `loss_fn`.")
+        return (labels != IGNORED).sum(1)
+
+    def divisor(self, counts: np.ndarray) -> float:
+        if self.num_items_in_batch is None:
+            if not counts.any():
+                raise ValueError(
+                    f"the batch has no labelled token: each label is {IGNORED}, under padding, or on a row's first "
+                    "token, which nothing predicts. Label a token, or pass `num_items_in_batch` to let it add 0."
+                )
+            return float(counts.sum())
+        items = float(self.num_items_in_batch)
+        if not (items > 0 or (items == 0 and not counts.any())):
+            raise ValueError(f"`num_items_in_batch` is {items:g}: it divides the loss, so it must be positive.")
+        return items or 1.0
+
+    def seeds(self, rows: int, has_dropout: bool) -> Tensor | None:
+        given = (
+            None if self.row_seeds is None else torch.from_numpy(read_integers("row_seeds", self.row_seeds, (rows,)))
+        )
+        if not has_dropout:
+            return None
+        return torch.randint(2**62, (rows,), device="cpu") if given is None else given
+
+    def loss_gradient(self, divisor: float, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The gradient of the call's loss to a sum of its parts."""
+        gradient = torch.full((), 1 / divisor, dtype=torch.promote_types(dtype, torch.float32), device=device)
+        return gradient if self.grad_scaler is None else self.grad_scaler.scale(gradient)
+
+
+def check_micro_batch_size(size: Any) -> None:
+    if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
+        raise ValueError(f"`micro_batch_size` is {size!r}: give a number of rows from 1 up, or None to have it chosen.")
+
+
+def loss_output(losses: Tensor, counts: np.ndarray, divisor: float, device: torch.device) -> LossOutput:
+    """From losses by token, [rows, tokens], or by row."""
+    losses = arrive(losses.detach(), device)
+    by_row = losses.sum(1) if losses.ndim == 2 else losses
+    return LossOutput(
+        loss=(by_row.sum() / divisor).float(),
+        row_losses=by_row.float(),
+        row_counts=arrive(torch.from_numpy(counts), device),
+        token_losses=losses.float() if losses.ndim == 2 else None,
+    )

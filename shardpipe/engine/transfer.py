@@ -1,0 +1,128 @@
+"""Moving tensors between devices, on side streams so that a copy overlaps compute."""
+
+import threading
+import warnings
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.fast_paths import SlowPathWarning
+from shardpipe.partition.placement import as_device
+
+_CHECKING = threading.Lock()
+
+
+def transfer(x: Tensor, device: torch.device | str | int) -> Tensor:
+    """`x` on `device`. The gradient makes the same move back, to any order."""
+    target = torch.device(device)
+    if target.type != "cpu" and target.index is None:
+        target = torch.device(target.type, torch.accelerator.current_device_index())
+    return arrive(x, as_device(target))
+
+
+class Transfer(nn.Module):
+    """`transfer` as a module."""
+
+    def __init__(self, device: torch.device | str | int) -> None:
+        super().__init__()
+        self.device = torch.device(device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return transfer(x, self.device)
+
+    def extra_repr(self) -> str:
+        return str(self.device)
+
+
+def arrive(x: Tensor, device: torch.device, ready: torch.Event | None = None) -> Tensor:
+    """`transfer`, waiting only for the event `ready` and not for all that its device was asked to do since."""
+    if x.device == device:
+        return x
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Transfer.apply(x, device, ready)
+    return route(x.device, device).copy(x, ready)
+
+
+def move_weight(x: Tensor, device: torch.device) -> Tensor:
+    """For large one-off moves: pinned memory is never given back to the system, so none is used."""
+    return x.to(device) if "cpu" in (x.device.type, device.type) else arrive(x, device)
+
+
+def mark_ready(device: torch.device) -> torch.Event | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
+
+
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, device: torch.device, ready: torch.Event | None) -> Tensor:
+        ctx.source = x.device
+        return route(x.device, device).copy(x, ready)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return arrive(grad, ctx.source), None, None
+
+
+class Route:
+    """Copies from one device to another. Only a copy to the CPU makes the host wait."""
+
+    def __init__(self, source: torch.device, target: torch.device) -> None:
+        self._source, self._target = source, target
+        # A peer copy waits on the current streams of both devices, so it needs a side stream on each.
+        self._sending = None if source.type == "cpu" else torch.Stream(source)
+        self._receiving = None if target.type == "cpu" else torch.Stream(target)
+        self.through_host = source.type == "cpu"
+
+    def copy(self, x: Tensor, ready: torch.Event | None = None, out: Tensor | None = None) -> Tensor:
+        x = x.detach()
+        if self._sending is not None:
+            self._sending.wait_event(ready or mark_ready(self._source))
+            x.record_stream(self._sending)  # The allocator could reuse this buffer while the copy still reads it.
+        # Leaving a stream restores the current device, which would give an unnamed cuda:0 a context.
+        index = (self._source if self._receiving is None else self._target).index
+        with torch.accelerator.device_index(index):
+            if self._receiving is None:
+                with self._sending or nullcontext():
+                    return x.cpu() if out is None else out.copy_(x)
+            computing = torch.accelerator.current_stream(self._target)
+            if out is not None:
+                self._receiving.wait_stream(computing)
+            with self._sending or nullcontext(), self._receiving:
+                if self.through_host:
+                    x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x, non_blocking=True)
+                    if self._sending is not None:
+                        self._receiving.wait_stream(self._sending)
+                result = torch.empty(x.shape, dtype=x.dtype, device=self._target) if out is None else out
+                result.copy_(x, non_blocking=True)
+            computing.wait_stream(self._receiving)
+            result.record_stream(computing)
+        return result
+
+    def fault(self) -> str | None:
+        """Some hosts corrupt peer copies without an error, at times only the first."""
+        can_reach = getattr(torch.get_device_module(self._source), "can_device_access_peer", None)
+        if can_reach is not None and not can_reach(self._source.index, self._target.index):
+            return "is missing"
+        pattern = torch.arange(1, 1 << 14, dtype=torch.int32, device="cpu")
+        return None if torch.equal(self.copy(pattern.to(self._source)).cpu(), pattern) else "corrupts data"
+
+
+def route(source: torch.device, target: torch.device) -> Route:
+    with _CHECKING:
+        return _checked_routes(frozenset((source, target)))[source]
+
+
+@cache  # A link belongs to the machine, so it is checked once a process, both ways.
+def _checked_routes(pair: frozenset[torch.device]) -> dict[torch.device, Route]:
+    a, b = sorted(pair, key=str)
+    routes = {a: Route(a, b), b: Route(b, a)}
+    faults = [] if a.type == "cpu" else [fault for each in routes.values() if (fault := each.fault())]
+    if faults:
+        message = f"the direct link between {a} and {b} {faults[0]}: copies go through host memory, which is slower."
+        warnings.warn(message, SlowPathWarning, stacklevel=2)
+        for each in routes.values():
+            each.through_host = True
+    return routes

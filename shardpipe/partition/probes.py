@@ -1,0 +1,184 @@
+"""Tries each fast path on a few tokens, against the model's own forward, before it is trusted.
+
+Probes run on a twin of the model, so they fire no hook, change no mode and leave the generators as they were.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.copies import twin
+from shardpipe.partition.past import KeysValues, Past
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.rope import reset_rope
+from shardpipe.partition.stage import Move, Shell
+from shardpipe.partition.structure import trace_structure
+
+# The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
+_LONG, _SHORT, _COMMON = (5, 9, 4, 12, 7, 13, 6), (5, 9, 4, 11), 3
+# Rounding moves logits by less than this share of their norm; a wrong position or mask moves them by far more.
+_TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2}
+_FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
+
+
+@dataclass(frozen=True)
+class HeadForm:
+    """What follows the head: `softcap * tanh(scale * x / softcap)`, or `scale * x`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class Randomness:
+    dropout: bool = False
+    other: bool = False  # Draws that keyed dropout does not cover, such as LayerDrop or a router's jitter.
+
+
+class Probes:
+    """Each `*_objection` says why a fast path is off, or is None. `wire` makes a twin callable across devices."""
+
+    def __init__(self, anatomy: Anatomy, placement: Placement, wire: Callable[[Anatomy], None], move: Move) -> None:
+        self._anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
+        self._devices = placement.devices
+        self._padding: dict[str, bool] = {}
+        self.may_pad = False  # On the right, with no mask.
+        self.head_form: HeadForm | None = None
+        with self._twin() as copy:
+            self.structure, long = trace_structure(copy, self._ids(_LONG))
+        with self._twin() as copy:
+            self._expected = (long[0].cpu(), self._direct(copy, input_ids=self._ids(_SHORT))[0].cpu())
+            self.stage_objection = next(iter(self.structure.objections), None) or _attempt(self._try_stages, copy)
+            self.embeds_objection = self.stage_objection and _attempt(self._try_embeds, copy)
+            self.stage_objection = self.embeds_objection or self.stage_objection
+            self.sharing_objection = self.stage_objection or _attempt(self._try_sharing, copy)
+            if self.stage_objection is None:
+                self.head_form = self._find_head_form(copy)
+
+    def keeps_rows_apart(self, padding: str) -> bool:
+        """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding."""
+        if padding not in self._padding:
+            with self._twin() as copy:
+                self._padding[padding] = _attempt(self._try_padding, copy, padding) is None
+        return self._padding[padding]
+
+    def randomness(self) -> Randomness:
+        """What the model draws in its present mode."""
+        mode = KeyedDropout(DropoutKeys(torch.zeros(1, dtype=torch.long), self._move, tokens=len(_SHORT)))
+        with self._twin(keep_mode=True) as copy:
+            before = self._generator_states()
+            with mode:
+                self._direct(copy, input_ids=self._ids(_SHORT))
+            has_drawn = not all(map(torch.equal, before, self._generator_states()))
+        drops_layers = any(module.training and vars(module).get("layerdrop") for module in copy.model.modules())
+        return Randomness(dropout=mode.was_used, other=has_drawn or drops_layers)
+
+    @contextmanager
+    def _twin(self, *, keep_mode: bool = False) -> Iterator[Anatomy]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for kind in {device.type for device in self._devices} | {"cpu"}:
+                indices = [device.index for device in self._devices if device.type == kind != "cpu"]
+                stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            model = twin(self._anatomy.model, lambda x: x if isinstance(x, nn.Parameter) else x.clone())
+            for module in model.modules():
+                module.training &= keep_mode
+            reset_rope(model)
+            copy = replace(self._anatomy, model=model)
+            self._wire(copy)
+            yield copy
+
+    def _generator_states(self) -> list[Tensor]:
+        accelerators = (device for device in self._devices if device.type != "cpu")
+        return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in accelerators)]
+
+    def _ids(self, *rows: tuple[int, ...]) -> Tensor:
+        return torch.tensor(rows, device=self._devices[0]) % self._anatomy.vocab_size
+
+    def _direct(self, copy: Anatomy, **inputs: Any) -> Tensor:
+        return copy.model(**inputs, use_cache=False, return_dict=True).logits
+
+    def _staged(self, copy: Anatomy, ids: Tensor, pasts: list[Past] | None = None) -> Tensor:
+        x = copy.module(copy.embedding)(ids)
+        for stage, (device, blocks) in enumerate(zip(self._devices, self._placement.blocks, strict=True)):
+            shell = Shell(copy, self.structure.arities, blocks, device, self._move)
+            x = shell(self._move(x, device), pasts[stage] if pasts else None)
+        assert copy.head is not None
+        return self._after_head(copy)(copy.module(copy.head)(x))
+
+    def _after_head(self, copy: Anatomy) -> Shell:
+        none = range(len(copy.blocks), len(copy.blocks))
+        return Shell(copy, self.structure.arities, none, self._devices[-1], self._move, after_head=True)
+
+    def _agree(self, logits: Tensor, expected: Tensor) -> bool:
+        uses_tf32 = self._devices[0].type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tolerance = _TOLERANCE.get(self._anatomy.dtype, _TF32_TOLERANCE if uses_tf32 else _FP32_TOLERANCE)
+        actual, wanted = (x.cpu().float().log_softmax(-1).clamp(min=-1e4) for x in (logits, expected))
+        spread = (wanted - wanted.mean(-1, keepdim=True)).norm()
+        return actual.shape == wanted.shape and bool((actual - wanted).norm() <= tolerance * spread + 1e-5)
+
+    def _try_stages(self, copy: Anatomy) -> str | None:
+        logits = self._staged(copy, self._ids(_LONG, _SHORT + (8,) * (len(_LONG) - len(_SHORT))))
+        self.may_pad = self._agree(logits[1, : len(_SHORT)], self._expected[1])
+        return None if self._agree(logits[0], self._expected[0]) else "its stages give other logits than it does whole"
+
+    def _try_embeds(self, copy: Anatomy) -> str | None:
+        logits = self._direct(copy, inputs_embeds=copy.module(copy.embedding)(self._ids(_LONG)))
+        return None if self._agree(logits[0], self._expected[0]) else "it treats ids and their embeddings differently"
+
+    def _try_sharing(self, copy: Anatomy) -> str | None:
+        """Three tokens once, then several for two rows, and one alone: models have special code for that."""
+        producers = [Past(keep=True) for _ in self._devices]
+        start = self._staged(copy, self._ids(_LONG[:_COMMON]), producers)[0]
+        shared: list[KeysValues] = [past.take() for past in producers]
+        long, short = (
+            self._staged(copy, ids, [Past(_COMMON, [keys_values]) for keys_values in shared])[-1]
+            for ids in (self._ids(_LONG[:_COMMON:-1] + (8,), _LONG[_COMMON:]), self._ids(_SHORT[_COMMON:]))
+        )
+        agree = self._agree(torch.cat([start, long]), self._expected[0])
+        agree = agree and self._agree(short, self._expected[1][_COMMON:])
+        return None if agree else "it gives other logits when given the keys and values of earlier tokens"
+
+    def _try_padding(self, copy: Anatomy, padding: str) -> str | None:
+        pads = (8,) * (len(_LONG) - len(_SHORT))
+        real = slice(len(pads), None) if padding == "left" else slice(len(_SHORT))
+        inputs = {"input_ids": self._ids(pads + _SHORT if padding == "left" else _SHORT + pads, _LONG)}
+        if padding != "no":
+            mask = inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            mask[0] = 0
+            mask[0, real] = 1
+            if padding == "left" and "position_ids" in copy.keywords:
+                inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        logits = self._direct(copy, **inputs)
+        agree = self._agree(logits[1], self._expected[0])
+        return None if agree and (padding == "no" or self._agree(logits[0, real], self._expected[1])) else "rows differ"
+
+    def _find_head_form(self, copy: Anatomy) -> HeadForm | None:
+        """Feed a tiny value, a huge one and a ramp through what follows the head."""
+        head = copy.module(copy.head or "")
+        if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
+            return None
+        ramp = torch.linspace(-100, 100, head.out_features)
+        fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
+        tiny, huge, result = self._after_head(copy)(self._move(fed[None], self._devices[-1]))[0].cpu().float()
+        scale, largest = float(tiny[0]) * 2**10, float(huge[0])
+        form = HeadForm(scale, largest if largest < 2**39 * scale else None)
+        fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
+        return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
+
+
+def _attempt(probe: Callable[..., str | None], *args: Any) -> str | None:
+    """An error in a probe is its result, and reaches the user as the reason for the slower path."""
+    try:
+        return probe(*args)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"a trial raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -1,0 +1,81 @@
+"""One traced forward: is the model a plain chain of blocks, joined by the hidden state alone?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.copies import StandIn, with_parts
+from shardpipe.partition.stage import hidden_of
+
+
+@dataclass
+class Structure:
+    arities: list[int | None] = field(default_factory=list)
+    token_shaped: set[str] = field(default_factory=set)  # Modules whose output is [rows, tokens, ...].
+    objections: list[str] = field(default_factory=list)  # To running it as stages.
+
+
+def first_output(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
+    """The structure and the logits. `anatomy.model` must be a throw-away twin: hooks are left on it."""
+    tracer = _Tracer(anatomy, ids)
+    for part in anatomy.parts:
+        for name, module in anatomy.module(part).named_modules(prefix=part):
+            module.register_forward_hook(partial(tracer.saw_output, part, name))
+    blocks = [StandIn(block, partial(tracer.run_block, i, block)) for i, block in enumerate(tracer.blocks)]
+    model = with_parts(anatomy.model, {anatomy.block_list: blocks})
+    logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    structure = tracer.structure
+    if tracer.order != list(range(len(blocks))):
+        structure.objections.append("its blocks do not run once each, in order")
+    if anatomy.head not in structure.token_shaped:
+        structure.objections.append("its logits do not come from one output layer")
+    in_parts = {weight for part in anatomy.parts for weight in anatomy.module(part).parameters()}
+    for name, weight in anatomy.model.named_parameters():
+        if weight not in in_parts:
+            structure.objections.append(f"its weight {name} belongs to no one stage")
+    return structure, logits
+
+
+class _Tracer:
+    def __init__(self, anatomy: Anatomy, ids: Tensor) -> None:
+        self.structure = Structure()
+        self.blocks = [anatomy.module(name) for name in anatomy.blocks]
+        self.order: list[int] = []
+        self._anatomy = anatomy
+        self._shape = ids.shape
+        self._side_outputs: list[Any] = []
+
+    def saw_output(self, part: str, name: str, module: nn.Module, _args: Any, output: Any) -> None:
+        x = first_output(output)
+        if isinstance(x, Tensor) and x.ndim >= 3 and x.shape[:2] == self._shape:
+            self.structure.token_shaped.add(name)
+        is_early = part in self._anatomy.epilogue and len(self.order) < len(self.blocks)
+        is_late = part in self._anatomy.prelude and self.order
+        if (is_early or is_late) and next(module.parameters(), None) is not None:
+            self.structure.objections.append(f"{part} runs between or after its blocks")
+
+    def run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        objections = self.structure.objections
+        self.order.append(index)
+        hidden = hidden_of(args, kwargs)
+        if not isinstance(hidden, Tensor) or hidden.shape[:2] != self._shape:
+            objections.append("its hidden state is not [rows, tokens, ...]")
+        if any(x is side for x in tree_leaves((args, kwargs)) for side in self._side_outputs):
+            objections.append("its blocks pass on more than the hidden state")
+        sizes = [(x, len(x)) for x in (*args, *kwargs.values()) if isinstance(x, Mapping | list)]
+        output = block(*args, **kwargs)
+        if any(len(container) != size for container, size in sizes):
+            objections.append("its blocks leave state for later blocks")
+        if isinstance(output, tuple | list):
+            self._side_outputs += [x for x in tree_leaves(output[1:]) if isinstance(x, Tensor)]
+        self.structure.arities.append(len(output) if isinstance(output, tuple | list) else None)
+        return output
