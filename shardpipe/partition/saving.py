@@ -188,11 +188,18 @@ def _publish(staging: Path, folder: Path, variant: str | None) -> None:
         tag = re.escape(f".{variant}") if variant else ""
         weights = re.compile(rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json")
         old.update(file for file in folder.iterdir() if weights.fullmatch(file.name))
-    renames = [(file, staging / f"{i}.old") for i, file in enumerate(old)]
-    renames += [(staging / file, folder / file) for file in new]
+    # Not into the staging folder, which is removed even if undoing fails.
+    aside = {file: file.with_name(f"{staging.name}-{file.name}") for file in old}
     with ExitStack() as undo:
-        for before, after in renames:
+        for before, after in [*aside.items(), *((staging / file, folder / file) for file in new)]:
             after.parent.mkdir(parents=True, exist_ok=True)
+            undo.callback(_rename_back, before, after)  # First, because Ctrl-C can land just after the rename.
             os.replace(before, after)
-            undo.callback(os.replace, after, before)
         undo.pop_all()
+    for file in aside.values():
+        file.unlink()
+
+
+def _rename_back(before: Path, after: Path) -> None:
+    if not os.path.lexists(before):
+        os.replace(after, before)

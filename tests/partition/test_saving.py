@@ -104,6 +104,8 @@ def test_a_save_that_fails_at_any_step_leaves_the_earlier_files(tmp_path, monkey
     def failing(*args, **kwargs):
         countdown[0] -= 1
         if countdown[0] == 0:
+            if isinstance(error, KeyboardInterrupt):  # It arrives once the call has done its work.
+                real(*args, **kwargs)
             raise error
         return real(*args, **kwargs)
 
