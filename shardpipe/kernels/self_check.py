@@ -64,12 +64,13 @@ def compare_with_twin(
     targets = torch.tensor([0, vocab // 2, vocab - 1], device=device)
     factors = torch.tensor([1.0, -0.5, 256.0], dtype=torch.float32, device=device) if gradient else None
 
-    def run(function: Kernel) -> tuple[torch.Tensor, torch.Tensor]:
-        logits, losses = raw.to(device, dtype, copy=True), torch.empty(3, dtype=torch.float32, device=device)
+    def run(function: Kernel, padding: int) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = torch.empty(3, vocab + padding, dtype=dtype, device=device)[:, :vocab].copy_(raw)
+        losses = torch.empty(3, dtype=torch.float32, device=device)
         function(logits, targets, losses, factors, scale, softcap)
         return losses, logits
 
-    (losses, logits), (twin_losses, twin_logits) = run(kernel), run(softmax_loss_)
+    (losses, logits), (twin_losses, twin_logits) = run(kernel, padding=16), run(softmax_loss_, padding=0)
     torch.testing.assert_close(losses, twin_losses, rtol=1e-5, atol=1e-5)
     if gradient:
         torch.testing.assert_close(logits, twin_logits, rtol=max(2 * torch.finfo(dtype).eps, 1e-4), atol=1e-7)
