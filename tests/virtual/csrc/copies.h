@@ -56,7 +56,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
     return target;
   }
 
-  note({.kind = "copy", .stream = to, .source = from, .nbytes = int64_t(target.nbytes()), .non_blocking = non_blocking});
+  const int64_t nbytes = target.nbytes();
+  note({.kind = "copy", .stream = to, .source = from, .nbytes = nbytes, .non_blocking = non_blocking});
   if (source.is_cpu()) {
     host_alias(target).copy_(order().seen_by(to, source));
   } else if (!target.is_cpu()) {

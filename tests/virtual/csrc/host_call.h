@@ -48,8 +48,9 @@ class HostCall {
     if (call.mixes_in_cpu_) call.expect(Device(at::kCPU));
     const Device device = call.device_.value_or(Device(kType, current_device));
     for (size_t i = 0; i < parameters.size(); i++) {
+      if (parameters[i].name() != "generator") continue;
       auto& value = (*stack)[first + i];
-      if (parameters[i].name() == "generator") value = host_generator(value.toOptional<at::Generator>(), device.index());
+      value = host_generator(value.toOptional<at::Generator>(), device.index());
     }
 
     note({"op", current_stream(device), schema.name()});
@@ -77,8 +78,8 @@ class HostCall {
   explicit HostCall(const std::string& op) : op_(op) {}
 
   void expect(Device device) {
-    TORCH_CHECK(!device_ || *device_ == device, "Expected all tensors to be on the same device, but found at least two ",
-                "devices, ", *device_, " and ", device, "! (", op_, ")");
+    TORCH_CHECK(!device_ || *device_ == device, "Expected all tensors to be on the same device, but found at least ",
+                "two devices, ", *device_, " and ", device, "! (", op_, ")");
     device_ = device;
   }
 
@@ -122,7 +123,8 @@ class HostCall {
     for (const auto& alias : aliases_) {
       if (alias.host.storage().is_alias_of(result.storage())) return laid_over(alias.device.storage(), result);
     }
-    c10::Storage storage(c10::Storage::use_byte_size_t(), result.storage().nbytes(), take_bytes(result.storage(), index),
+    const auto& host = result.storage();
+    c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), take_bytes(host, index),
                          &forever<DeviceMemory>(), /*resizable=*/true);
     aliases_.push_back({laid_over(storage, result), result, false});
     return aliases_.back().device;
