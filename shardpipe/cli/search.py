@@ -15,9 +15,9 @@ from shardpipe.cli.run import prepared_run
 @click.command(short_help="Search for a prompt of readable tokens.")
 @click.argument("model", default=DEFAULT_MODEL)
 @click.option("--prompt-length", type=COUNT, default=8, metavar="N", help="Tokens, unless --init-text is given.")
-@click.option("--steps", type=COUNT, default=20, metavar="N", help="Each swaps at most one token.")
+@click.option("--steps", type=COUNT, default=12, metavar="N", help="Each swaps at most one token.")
 @click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Examples per step.")
-@click.option("--candidates", type=COUNT, default=16, metavar="N", help="Swaps scored per step.")
+@click.option("--candidates", type=COUNT, default=12, metavar="N", help="Swaps scored per step.")
 @click.option("--top-k", type=COUNT, default=32, metavar="N", help="Tokens per position that swaps are drawn from.")
 def search(model: str, **flags: Any) -> None:
     """Search for readable tokens that make MODEL (by default GPT-2) give each text's target."""

@@ -14,7 +14,7 @@ from shardpipe.cli.run import prepared_run
 @click.command(short_help="Tune a soft prompt on examples.")
 @click.argument("model", default=DEFAULT_MODEL)
 @click.option("--prompt-length", type=COUNT, default=20, metavar="N", help="Tokens in the prompt.")
-@click.option("--steps", type=COUNT, default=100, metavar="N", help="Batches to train on.")
+@click.option("--steps", type=COUNT, default=50, metavar="N", help="Batches to train on.")
 @click.option("--batch-size", type=COUNT, default=16, metavar="N", help="Examples per step.")
 @click.option("--lr", default=0.02, callback=positive, metavar="X", help="Adam's learning rate, before it decays.")
 @click.option("--checkpoint-every", type=COUNT, default=20, metavar="N", help="Steps between checkpoints.")

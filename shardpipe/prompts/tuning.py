@@ -45,7 +45,7 @@ def tune_prompt(
     *,
     eval: Iterable[Any] | None = None,
     prompt_length: int = 20,
-    steps: int = 100,
+    steps: int = 50,
     batch_size: int = 16,
     lr: float = 0.02,
     seed: int = 0,

@@ -90,4 +90,5 @@ def test_a_saved_plan_is_accepted_as_stages(run, model_folder):
     plan = Plan.load("plan.json")
     assert printed == f"{plan}\n"
     assert "bfloat16" in plan.dtype
-    assert str(plan) in run("tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--stages", "plan.json").stdout
+    tune = ["tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--dtype", "bf16", "--stages", "plan.json"]
+    assert str(plan) in run(*tune).stdout

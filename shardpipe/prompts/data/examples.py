@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,9 +107,10 @@ def _check_file(path: Path) -> None:
 
 def _examples(path: Path, rows: Iterator[Row], template: Template, words: dict[str, str]) -> Iterator[Example]:
     file = str(path)
+    key_of = lru_cache(maxsize=1024)(_label_key)  # a million rows have few labels
     for line, (*values, target) in rows:
         if words and target.strip():
-            if (word := words.get(_label_key(target))) is None:
+            if (word := words.get(key_of(target))) is None:
                 raise DataError(path, line, f"the label {shorten(target)} is not in --labels ({', '.join(words)}).")
             target = word
         if cause := _fault("".join(values), target):
