@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
+    from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
     from shardpipe.engine.model import ShardedModel
     from shardpipe.engine.outputs import LossOutput
     from shardpipe.engine.transfer import Transfer, transfer
@@ -21,6 +21,7 @@ __all__ = [
     "LossOutput",
     "Plan",
     "ShardedModel",
+    "SlowPathWarning",
     "SoftPrompt",
     "Transfer",
     "make_plan",
@@ -38,6 +39,7 @@ _HOMES = {
     "LossOutput": "engine.outputs",
     "Plan": "partition.plan",
     "ShardedModel": "engine.model",
+    "SlowPathWarning": "engine.fast_paths",
     "SoftPrompt": "prompts.soft_prompt",
     "Transfer": "engine.transfer",
     "make_plan": "partition.planner",

@@ -83,6 +83,7 @@ def rows_alone(
         else:
             embed = model.get_input_embeddings()
             embeds = inputs_embeds[row, columns][None] if input_ids is None else embed(input_ids[row, columns][None])
+            embeds = embeds.to(model.dtype)
             prompt = [] if prompt_embeds is None else [prompt_embeds.to(embeds.dtype)[None]]
             inputs["inputs_embeds"] = torch.cat([*prompt, embeds], 1)
         logits = model(**inputs, use_cache=False).logits[0]

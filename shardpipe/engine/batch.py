@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
 _CACHES = ("cache", "past_key_values", "cache_params")
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
-_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 @dataclass(frozen=True)
@@ -152,10 +151,9 @@ def _read_keywords(anatomy: Anatomy, given: dict[str, Any]) -> dict[str, Any]:
         options = [*known, "prompt_embeds", "return_logits", "micro_batch_size", "row_seeds", "loss_fn"]
         near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, options, 1))
         raise TypeError(f"`{name}` is not an argument of this call or of {type(anatomy.model).__name__}.{near}")
-    config = anatomy.model.config.get_text_config()
-    defaults = {name: True for name in _EXTRA_OUTPUTS if getattr(config, name, False)}
+    defaults = dict.fromkeys(extra_outputs(anatomy.model), True)
     keywords = defaults | {name: value for name, value in given.items() if value is not None}
-    is_idle = {name for name in (*_EXTRA_OUTPUTS, "use_cache") if keywords.get(name) is False and name not in defaults}
+    is_idle = {name for name in (*EXTRA_OUTPUTS, "use_cache") if keywords.get(name) is False and name not in defaults}
     return {name: value for name, value in keywords.items() if name not in is_idle}
 
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.rope import rope_limit
 
+EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _OTHER_MEDIA = ("vision", "visual", "audio", "image", "projector")
 _TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for positions.
 
@@ -57,6 +58,17 @@ class Anatomy:
 
     def module(self, name: str) -> nn.Module:
         return self.model.get_submodule(name)
+
+
+def extra_outputs(model: Any) -> list[str]:
+    """The keywords for outputs beside the logits that the model's config switches on."""
+    config = model.config.get_text_config()
+    return [name for name in EXTRA_OUTPUTS if getattr(config, name, False)]
+
+
+def logits_only(model: Any) -> dict[str, Any]:
+    """Keywords for a forward that makes no cache and collects nothing, whatever the config says."""
+    return {"use_cache": False, "return_dict": True, **dict.fromkeys(extra_outputs(model), False)}
 
 
 def base_model(model: nn.Module) -> Any:
@@ -164,7 +176,7 @@ def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str
         try:
             width = parts[embedding](ids).shape[-1]
             with suppress(Reached):
-                with_parts(hollowed, parts)(input_ids=ids, use_cache=False)
+                with_parts(hollowed, parts)(input_ids=ids, **logits_only(model))
         except Exception as error:
             raise ValueError(f"{type(model).__name__} cannot be split: it fails on plain ids ({error}).") from error
     return called, width, min(tables.sizes, default=None)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.anatomy import Anatomy, logits_only
 from shardpipe.partition.copies import twin
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
@@ -103,7 +103,7 @@ class Probes:
         return torch.tensor(rows, device=self._devices[0]) % self._anatomy.vocab_size
 
     def _direct(self, copy: Anatomy, **inputs: Any) -> Tensor:
-        return copy.model(**inputs, use_cache=False, return_dict=True).logits
+        return copy.model(**inputs, **logits_only(copy.model)).logits
 
     def _staged(self, copy: Anatomy, ids: Tensor, pasts: list[Past] | None = None) -> Tensor:
         x = copy.module(copy.embedding)(ids)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpipe.partition.anatomy import Anatomy, Reached
+from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.past import Past
 from shardpipe.partition.rope import reset_rope
@@ -43,6 +43,7 @@ class Shell:
         after_head: bool = False,
     ) -> None:
         self._anatomy = anatomy
+        self._keywords = logits_only(anatomy.model)
         self._is_first = 0 in blocks
         self._incoming: list[Tensor] = []  # Not an attribute that stand-ins read: they would keep `self` in a cycle.
         # NaN spreads to the result if a model uses its embeddings past the first block, and the probe sees that.
@@ -79,7 +80,7 @@ class Shell:
 
     def __call__(self, x: Tensor, past: Past | None = None, position_ids: Tensor | None = None) -> Tensor:
         # No mask is passed: padding is on the right, where causality hides it, and mask code syncs with the host.
-        kwargs: dict[str, Any] = {"use_cache": past is not None, "return_dict": True}
+        kwargs = self._keywords | {"use_cache": past is not None}
         if past is not None:
             kwargs[self._anatomy.cache_keyword] = past
         if position_ids is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.anatomy import Anatomy, logits_only
 from shardpipe.partition.copies import StandIn, with_parts
 from shardpipe.partition.stage import hidden_of
 
@@ -32,7 +32,7 @@ def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
             module.register_forward_hook(partial(tracer.saw_output, part, name))
     blocks = [StandIn(block, partial(tracer.run_block, i, block)) for i, block in enumerate(tracer.blocks)]
     model = with_parts(anatomy.model, {anatomy.block_list: blocks})
-    logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    logits = model(input_ids=ids, **logits_only(model)).logits
     structure = tracer.structure
     if tracer.order != list(range(len(blocks))):
         structure.objections.append("its blocks do not run once each, in order")

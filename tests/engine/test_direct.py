@@ -1,0 +1,110 @@
+"""What only the model's own forward can take goes to it, with a warning that says why."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
+from tests.oracle import (
+    assert_close,
+    assert_exact,
+    assert_same_gradients,
+    make_batch,
+    make_prompt,
+    rows_alone,
+    sharded_pair,
+    take_gradients,
+)
+from tests.tiny_models import tiny_model
+
+
+def test_a_mask_with_holes_warns_once():
+    sharded, unsplit = sharded_pair("gpt2")
+    batch = make_batch(labelled=1)
+    batch["attention_mask"][2, 3:5] = 0
+    with pytest.warns(DirectPathWarning, match="holes") as caught:
+        assert_exact(sharded, unsplit, batch)
+        assert_exact(sharded, unsplit, {**batch, "prompt_embeds": make_prompt(unsplit)})
+    assert len(caught) == 1
+
+
+def test_four_dimensional_masks_and_packed_positions_go_as_they_are():
+    sharded, unsplit = sharded_pair("llama")
+    ids = make_batch((8, 8))["input_ids"]
+    cases = {
+        "not .rows, tokens.": {"attention_mask": torch.ones(2, 1, 8, 8, dtype=torch.bool)},
+        "packed": {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])},
+    }
+    for reason, given in cases.items():
+        expected = unsplit(ids, labels=ids, use_cache=False, **given)
+        with pytest.warns(DirectPathWarning, match=reason):
+            out = sharded(ids, labels=ids, **given)
+        assert_close(out.logits, expected.logits)
+        assert_close(out.loss, expected.loss)
+
+
+def test_a_cache_is_returned_only_when_asked_for_and_can_be_continued():
+    sharded, unsplit = sharded_pair("gpt2")
+    batch = make_batch((9, 5), "left")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    assert list(sharded(ids)) == ["logits"]
+    _, cache = sharded(ids[:, :7], attention_mask=mask[:, :7], use_cache=True).to_tuple()
+    out = sharded(ids[:, 7:], attention_mask=mask, past_key_values=cache)
+    assert_close(out.logits, rows_alone(unsplit, **batch).logits[:, 7:])
+
+
+def test_hidden_states_are_the_unsplit_models():
+    sharded, unsplit = sharded_pair("llama")
+    ids = make_batch((6, 6))["input_ids"]
+    with pytest.warns(DirectPathWarning, match="output_hidden_states"):
+        out = sharded(ids, output_hidden_states=True)
+    assert_close(torch.stack(out.hidden_states), torch.stack(unsplit(ids, output_hidden_states=True).hidden_states))
+    assert_close(sharded(ids).logits, out.logits)  # The hooks that transformers left do not count as the user's.
+
+
+def test_the_auxiliary_loss_of_experts_is_added():
+    sharded, unsplit = sharded_pair("mixtral", config={"output_router_logits": True, "router_aux_loss_coef": 0.5})
+    batch = make_batch()
+    batch["labels"][batch["attention_mask"] == 0] = -100
+    expected = unsplit(**batch).loss
+    expected.backward()
+    with pytest.warns(DirectPathWarning, match="output_router_logits"):
+        assert_close(sharded(**batch).loss, expected)
+    assert_close(sharded.forward_backward(**batch).loss, expected)
+    assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
+
+
+def test_a_model_whose_blocks_share_state_takes_the_direct_path():
+    sharded, unsplit = sharded_pair("gemma4_text")
+    with pytest.warns(DirectPathWarning, match="cannot run as stages"):
+        assert_exact(sharded, unsplit, make_batch(side="left"))
+
+
+def test_a_model_that_left_padding_misleads_runs_its_rows_apart():
+    sharded, unsplit = sharded_pair("roberta")
+    sharded.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.warns(SlowPathWarning) as caught:
+        assert_exact(sharded, unsplit, make_batch((7, 4, 7), "left"))
+    assert any("run apart" in str(warning.message) for warning in caught)
+
+
+def test_the_wrapped_model_stays_callable():
+    sharded, unsplit = sharded_pair("gpt2")
+    ids = make_batch()["input_ids"]
+    assert_close(sharded.module(ids).logits, unsplit(ids).logits)
+
+
+def test_building_fires_no_hook_moves_no_generator_and_keeps_the_mode():
+    model, fired = tiny_model("gpt2").train(), []
+    model.transformer.h[1].eval().requires_grad_(False)
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: fired.append(1))
+    before, state = copy.deepcopy(model), torch.get_rng_state()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SlowPathWarning)
+        ShardedModel(model, stages=["cpu", "cpu"])
+    assert not fired and torch.equal(state, torch.get_rng_state())
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in before.parameters()]

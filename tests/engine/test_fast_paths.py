@@ -1,0 +1,153 @@
+"""Each fast path removes the work that it claims to, and changes no result."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+
+from shardpipe import FastPaths, ShardedModel, SlowPathWarning
+from shardpipe.partition import sizing
+from shardpipe.partition.layout import Layout, group_rows, lay_out
+from tests.oracle import (
+    assert_close,
+    assert_exact,
+    assert_same_gradients,
+    make_batch,
+    make_prompt,
+    rows_alone,
+    sharded_pair,
+    take_gradients,
+    with_embeds,
+)
+from tests.tiny_models import tiny_model
+
+
+def count_tokens(sharded):
+    """The shapes of the last stage's inputs. A hook on a stage, unlike one inside it, turns no fast path off."""
+    shapes = []
+    sharded.stages[-1].register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
+    return shapes
+
+
+@pytest.mark.parametrize("switch", [field.name for field in dataclasses.fields(FastPaths)])
+def test_each_switch_keeps_the_result(switch):
+    sharded, unsplit = sharded_pair("gemma2", fast_paths=FastPaths(**{switch: False}))
+    assert_exact(sharded, unsplit, {**make_batch(side="left"), "prompt_embeds": make_prompt(unsplit)})
+
+
+def test_the_prompt_is_computed_once_and_rows_end_at_their_last_label():
+    sharded, unsplit = sharded_pair("llama")
+    shapes = count_tokens(sharded)
+    batch = make_batch((4, 9, 3, 8), "left", extra_pads=5, labelled=1)
+    sharded.forward_backward(**batch, prompt_embeds=make_prompt(unsplit, 20), micro_batch_size=2)
+    assert shapes == [(1, 20), (2, 8), (2, 3)]
+
+
+def test_a_model_that_cannot_share_says_so():
+    sharded, unsplit = sharded_pair("qwen3_next")
+    shapes = count_tokens(sharded)
+    with pytest.warns(SlowPathWarning, match="computed for each row"):
+        sharded.score(**make_batch((4, 4), labelled=1), prompt_embeds=make_prompt(unsplit, 5), micro_batch_size=2)
+    assert shapes == [(2, 8)]
+
+
+@pytest.mark.parametrize("as_embeds", [False, True])
+@pytest.mark.parametrize("prompt_length", [0, 3])
+def test_score_computes_a_common_start_once(as_embeds, prompt_length):
+    sharded, unsplit = sharded_pair("mistral")
+    shapes = count_tokens(sharded)
+    batch = make_batch((12, 10, 12), labelled=1)
+    batch["input_ids"][:, :7] = batch["input_ids"][0, :7]
+    batch["labels"][:, :4] = batch["labels"][0, :4]
+    batch = with_embeds(unsplit, batch) if as_embeds else batch
+    batch["prompt_embeds"] = make_prompt(unsplit, prompt_length) if prompt_length else None
+    expected = rows_alone(unsplit, **batch)
+    first, second = (sharded.score(**batch, micro_batch_size=3) for _ in range(2))
+    assert shapes[:2] == [(1, prompt_length + 7), (3, 4)]
+    assert_close(first.token_losses, expected.token_losses)
+    assert torch.equal(first.token_losses, second.token_losses)
+    custom = sharded.score(**batch, loss_fn=lambda out, rows: out.logits.square().sum((1, 2)))
+    assert_close(custom.row_losses, expected.logits.square().sum((1, 2)))
+    with torch.no_grad():
+        assert_close(sharded(**batch).logits, expected.logits)
+
+
+def test_identical_rows_and_a_row_that_starts_another():
+    sharded, unsplit = sharded_pair("gpt2")
+    batch = make_batch((8, 8, 3))
+    batch["input_ids"][:] = batch["input_ids"][0]
+    assert_exact(sharded, unsplit, batch)
+
+
+@pytest.fixture
+def chunks_of_three(monkeypatch):
+    """Tiny models gain nothing from chunks, so they would never be chosen."""
+
+    def layout(_self, demand, **_settings):
+        assert demand.may_chunk
+        pieces = lay_out(demand, group_rows(demand, max_rows=2), lambda start, stop: range(start, stop, 3))
+        return Layout(tuple(dataclasses.replace(each, late_head=i % 2 == 1) for i, each in enumerate(pieces)), 1)
+
+    monkeypatch.setattr(sizing.Sizer, "layout", layout)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "bloom", "gpt_oss"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_token_chunks_are_exact(chunks_of_three, model_type, recompute):
+    sharded, unsplit = sharded_pair(model_type, ["cpu"] * 3, recompute=recompute)
+    assert_exact(sharded, unsplit, with_embeds(unsplit, make_batch((14,))))
+    assert_exact(sharded, unsplit, {**make_batch((11, 4, 8), "left"), "prompt_embeds": make_prompt(unsplit, 4)})
+
+
+@pytest.mark.parametrize("lengths", [(11,), (11, 4, 8)])
+def test_loss_fn_sees_whole_rows_under_token_chunks(chunks_of_three, lengths):
+    sharded, unsplit = sharded_pair("llama")
+    prompt = make_prompt(unsplit, 4)
+    batch = {**make_batch(lengths, "left"), "prompt_embeds": prompt}
+    rows_alone(unsplit, **batch).logits.cumsum(1).square().sum((1, 2)).mean().backward()
+    expected = take_gradients(unsplit, prompt=prompt)
+    sharded.forward_backward(**batch, loss_fn=lambda out, rows: out.logits.cumsum(1).square().sum((1, 2)))
+    assert_same_gradients(take_gradients(sharded, prompt=prompt), expected)
+
+
+def test_backward_stops_at_the_first_stage_with_something_to_train():
+    sharded, _ = sharded_pair("llama", ["cpu"] * 3)
+    sharded.requires_grad_(False).lm_head.requires_grad_(True)
+    needs_gradient = []
+    sharded.stages[-1].register_forward_hook(lambda _, args, output: needs_gradient.append(output.requires_grad))
+    sharded.forward_backward(**make_batch())
+    assert needs_gradient and not any(needs_gradient)
+    assert list(take_gradients(sharded)) == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [5.0] * 8},
+    ],
+)
+def test_rope_that_depends_on_the_length_of_a_call(rope):
+    rope = {**rope, "rope_theta": 100.0, "original_max_position_embeddings": 8}
+    fresh = tiny_model("llama", rope_parameters=rope, max_position_embeddings=8)
+    sharded = ShardedModel(copy.deepcopy(fresh), stages=["cpu", "cpu"])
+    batch = make_batch((14, 5, 11, 11), "left")
+    # Dynamic RoPE remembers its longest call, so each row gets a model that has seen none.
+    alone = [rows_alone(copy.deepcopy(fresh), **{k: x[row, None] for k, x in batch.items()}) for row in range(4)]
+    for _ in range(2):
+        assert_close(sharded.score(**batch).token_losses, torch.cat([each.token_losses for each in alone]))
+    sharded.model.norm.register_forward_hook(lambda *_: None)
+    with pytest.warns(SlowPathWarning):
+        assert_close(sharded(**batch).logits, torch.cat([each.logits for each in alone]))
+
+
+def test_changes_to_the_model_are_seen_by_the_next_call():
+    sharded, unsplit = sharded_pair("gemma2")
+    assert_exact(sharded, unsplit, make_batch())
+    for model in (sharded, unsplit):
+        model.config.final_logit_softcapping = 0.5
+    assert_exact(sharded, unsplit, make_batch())
+    head = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Tanh())
+    sharded.lm_head, unsplit.lm_head = head, copy.deepcopy(head)
+    assert_exact(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit)})
