@@ -2,10 +2,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from shardpipe import ShardedModel
 from shardpipe.partition.anatomy import find_anatomy
 from shardpipe.partition.saving import save_model
 from tests import virtual
-from tests.partition.checkpoints import assert_same_model, assert_same_weights, load, with_adapter
+from tests.partition.checkpoints import IDS, assert_same_model, assert_same_weights, load, with_adapter
 from tests.tiny_models import tiny_model
 
 
@@ -59,3 +60,19 @@ def test_each_weight_is_copied_once_in_its_final_dtype_to_a_named_device(tmp_pat
         held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if str(tensor.device) == device)
         assert sum(record.nbytes for record in log.of("copy", device=device, source="cpu")) == held
         assert sum(record.nbytes for record in log.of("allocation", device=device)) == held
+
+
+def test_a_tied_model_trains_across_devices_and_saves_over_its_source(tmp_path, pair):
+    model = tiny_model("gpt2")
+    model.save_pretrained(tmp_path)
+    stages = [(pair[0], range(2)), (pair[1], range(2, 4))]
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=stages, trainable=True)
+    assert_placed(sharded.module, pair)
+    model(IDS, labels=IDS).loss.backward()
+    sharded.forward_backward(IDS, labels=IDS)
+    for each in (model, sharded):
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    sharded.save_pretrained(tmp_path)
+    reopened = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert reopened.lm_head.weight is reopened.transformer.wte.weight
+    torch.testing.assert_close(reopened.state_dict(), model.state_dict())
