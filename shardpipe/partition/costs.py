@@ -6,18 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout import Demand, MicroBatch
 from shardpipe.partition.tracing import TRACED_WIDTH, trace
 
+_SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
 
 class Head(NamedTuple):
     vocab: int
     width: int
-    dtype: torch.dtype
     is_trained: bool
+    is_fused: bool
+    is_capped: bool
 
 
 class Costs:
@@ -37,10 +40,14 @@ class Costs:
         self.weights = np.array(sizes, dtype=float).T  # [all or trained, part]
         self.tied = np.array(_sizes(tied), dtype=float)  # Those that the last part borrows.
         self.first_trained = next((part for part, (_, trained) in enumerate(sizes) if trained), self.blocks + 2)
-        head = list(anatomy.module(anatomy.head).parameters()) if anatomy.head else []
-        table = max(head, key=torch.numel, default=torch.empty(0, 0, device="meta"))
-        self.head = Head(len(table), table.shape[-1], anatomy.dtype, table.requires_grad) if head else None
-        self._window = getattr(anatomy.model.config.get_text_config(), "sliding_window", None) or 0
+        config = anatomy.model.config.get_text_config()
+        self._window = getattr(config, "sliding_window", None) or 0
+        self.head = None
+        if anatomy.head is not None:
+            module = anatomy.module(anatomy.head)
+            table = max(module.parameters(), key=torch.numel)
+            is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
+            self.head = Head(len(table), table.shape[-1], table.requires_grad, type(module) is nn.Linear, is_capped)
 
     def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
@@ -93,8 +100,8 @@ class Load:
 
     demand: Demand
     terms: np.ndarray
-    tokens: np.ndarray
     head_tokens: np.ndarray  # Expected: a demand does not say where its labels are.
+    most_head_tokens: np.ndarray
     is_read: np.ndarray
     late_head: np.ndarray
 
@@ -105,7 +112,11 @@ class Load:
 
     @classmethod
     def of_table(cls, costs: Costs, demand: Demand, table: Sequence[Sequence[float]]) -> "Load":
-        rows, width, keys, has_head, is_read, late_head = np.array(table, dtype=float).T
-        tokens = rows * width
-        share = 1.0 if demand.has_logits else min(demand.head_positions / demand.own_tokens, 1.0)
-        return cls(demand, costs.terms(rows, width, keys), tokens, tokens * has_head * share, is_read, late_head)
+        rows, width, keys, is_own, is_read, late_head = np.array(table, dtype=float).T
+        if demand.has_logits:  # A `loss_fn` is given whole rows, with their last chunk and in the caller's columns.
+            expected = most = rows * (max(demand.lengths) - demand.shared + 1) * (1 - is_read)
+        else:  # The last shared position predicts a token of every row.
+            expected = rows * width * is_own * min(demand.head_positions / demand.own_tokens, 1.0)
+            shared = len(demand.lengths) + width * (not demand.backward)
+            most = np.minimum(np.where(is_own, rows * width, shared), demand.head_positions)
+        return cls(demand, costs.terms(rows, width, keys), expected, most, is_read, late_head)

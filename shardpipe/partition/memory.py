@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from shardpipe.kernels.cross_entropy import scratch_bytes
+from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.costs import Load, Options
 from shardpipe.partition.schedule import Action
 
@@ -33,7 +34,8 @@ class Memory:
             saved[1:-1] = trace.passed
         # Every stage has an input, and its own masks and rotary tables. [term, option]
         self._held = saved[0, :, None] + saved[1:].T @ graph[1:]
-        self._held += trace.passed[:, None] * (1 - graph[1:-1].any(0) * mode.recompute)  # The output.
+        is_output_saved = graph[1:-1].any(0) * (mode.recompute or trace.saves_output or options.is_last)
+        self._held += trace.passed[:, None] * ~is_output_saved
         self._kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
         is_plain = mode.graph_from <= costs.blocks and not mode.recompute
         self._moments = trace.running if is_plain else trace.recomputing
@@ -44,9 +46,9 @@ class Memory:
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
         is_forward = np.array([[action.kind == "F"] for action in actions])
-        head_held, head_running = self._head_bytes(load)
+        head_held, head_peak = self._head_bytes(load)
         held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept + head_held[:, None]
-        running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_running)
+        running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_peak) - head_held
 
         after = np.where(is_forward, held[order], -held[order]).cumsum(0)  # [action, option]
         peak = (after + held[order] * ~is_forward + running[order, None]).max(0)
@@ -59,21 +61,24 @@ class Memory:
         return state + peak * _MARGIN + fixed
 
     def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
-        """For each micro-batch, what the head and the loss hold until its backward, and what more they need to run."""
-        head, mode, demand = self._options.head, self._options.mode, load.demand
+        """For each micro-batch, what the head and the loss hold until its backward, and their peak."""
+        head, mode, dtype = self._options.head, self._options.mode, self._options.costs.dtype
+        tokens, backward = load.most_head_tokens, load.demand.backward
         if head is None:
-            return np.zeros_like(load.tokens), np.zeros_like(load.tokens)
-        size, is_trained = head.dtype.itemsize, head.is_trained and demand.backward
-        gradient = head.vocab * head.width * size * is_trained
-        if demand.has_logits:  # As made and in the caller's columns; then a loss's fp32 copy, softmax and gradient.
-            logits = load.tokens * head.vocab
-            return logits * (2 * size + 4), logits * 8 + gradient
-        tokens = np.minimum(load.tokens * (load.head_tokens > 0), demand.head_positions)  # All the labels may be here.
-        dtype, kind = torch.bfloat16 if mode.autocast else head.dtype, self._options.device.type
+            return np.zeros_like(tokens), np.zeros_like(tokens)
+        is_trained, is_early = head.is_trained and backward, (1 - load.late_head) * backward
+        picked = tokens * head.width * dtype.itemsize
+        gradient = (tokens > 0) * head.vocab * head.width * dtype.itemsize * is_trained
+        if load.demand.has_logits or not head.is_fused:
+            logits = tokens * head.vocab  # Held as a softmax in fp32; at the peak, beside two gradients of that size.
+            return (picked + 4 * logits) * is_early, picked + gradient + logits * (12 + dtype.itemsize)
+        dtype, kind = torch.bfloat16 if mode.autocast else dtype, self._options.device.type
         scratch = {
             count: scratch_bytes(int(count), head.vocab, head.width, dtype, is_trained, kind, autocast=mode.autocast)
             for count in set(tokens.tolist())
         }
-        picked = tokens * head.width * size
-        held = (2 * picked + gradient) * (tokens > 0) * (1 - load.late_head) * demand.backward
-        return held, (np.array([scratch[count] for count in tokens.tolist()]) + picked) * (tokens > 0) - held
+        peak = picked + np.array([scratch[count] for count in tokens.tolist()])
+        # That allows for two fp32 copies of a piece of logits: one is for half precision, and one for a soft-cap.
+        piece, copies = piece_tokens(head.vocab, kind), (dtype.itemsize < 4) + head.is_capped
+        peak -= (2 - copies) * np.minimum(tokens, piece) * head.vocab * 4 * ((tokens <= piece) | (copies == 0))
+        return (2 * picked + gradient) * is_early, peak

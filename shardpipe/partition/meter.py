@@ -99,9 +99,9 @@ class FusedAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | (kwargs or {})
+            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
             query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
-            if self._has_kernel(query, key, value) and not given.get("dropout_p"):
+            if self._has_kernel(query, key, value):
                 if mask is not None and mask.dtype == torch.bool:
                     mask = query.new_empty(mask.shape)
                 return _Attention.apply(query, key, value, mask, self._meter, self._is_cuda)

@@ -68,13 +68,15 @@ def plan_for(anatomy: Anatomy, *, stages: Any, max_memory: Any, recompute: bool,
         )
     problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), _LEAST_STEP, recompute, micro_batch_size)
     check_present(problem.devices)
+    plan = None
     if isinstance(stages, Plan):
-        plan = _adopt(stages, problem)
-    else:
-        for attempt in _usual_steps(problem):
-            if found := attempt.solve(labels_unknown=True):
-                break
-        plan = found or _refuse(attempt)
+        rows = micro_batch_size or stages.micro_batch_size
+        problem = replace(problem, step=stages.step, recompute=recompute or stages.recompute, micro_batch_size=rows)
+        plan = stages if problem.is_described_by(stages) else problem.solve()
+    for attempt in () if plan else _usual_steps(problem):
+        if plan := attempt.solve(labels_unknown=True):
+            break
+    plan = plan or _refuse(attempt)
     check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
     return plan
 
@@ -91,16 +93,6 @@ def _usual_steps(problem: Problem) -> Iterator[Problem]:
         frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
         notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)
         yield from (frozen.with_step(step, notes) for step in steps)
-
-
-def _adopt(plan: Plan, problem: Problem) -> Plan:
-    """The plan itself, unless the weights or the settings differ from those that its figures are for."""
-    settings = problem.recompute or plan.recompute, problem.micro_batch_size or plan.micro_batch_size
-    problem = replace(problem, step=plan.step, recompute=settings[0], micro_batch_size=settings[1])
-    has_same_weights = problem.forecast(plan.placement).weight_bytes.tolist() == [s.weight_bytes for s in plan.stages]
-    if has_same_weights and settings == (plan.recompute, plan.micro_batch_size) and problem.budgets == plan.budgets:
-        return plan
-    return problem.solve() or _refuse(problem)
 
 
 def _refuse(problem: Problem) -> Plan:

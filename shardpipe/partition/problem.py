@@ -1,6 +1,7 @@
 """One step of one model on given devices, and the best plan for it."""
 
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +9,6 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from torch import nn
 
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.costs import Costs, Load, Mode, Options
@@ -50,22 +50,35 @@ class Problem:
     def demand(self) -> Demand:
         """What the engine will ask of the sizer for this step."""
         step, anatomy, costs = self.step, self.anatomy, self.costs
-        may_share = costs.any_trace.takes_past and step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
         is_to_inputs = not step.prompt_length and not costs.weights[1].any()
-        positions = step.prompt_length + step.seq_len * step.batch_size * is_to_inputs
-        labels = step.seq_len if step.prompt_length else max(step.seq_len - 1, 1)
+        embeds_bytes = step.batch_size * step.seq_len * anatomy.width * anatomy.dtype.itemsize
+        labels = max(step.seq_len - (step.prompt_length == 0), 1)
+        may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
+        may_share = may_pad and costs.any_trace.takes_past
+        limit = min(anatomy.max_positions or sys.maxsize, anatomy.rope_limit or sys.maxsize)
         return Demand(
-            lengths=(step.prompt_length + step.seq_len,) * step.batch_size,
-            shared=step.prompt_length * may_share,
+            lengths=(step.prompt_length + max(step.seq_len - may_pad, 1),) * step.batch_size,  # The last predicts none.
+            shared=step.prompt_length * (may_share and step.batch_size > 1),
             head_positions=step.batch_size * min(step.labels_per_row or labels, labels),
-            has_logits=anatomy.head is None or type(anatomy.module(anatomy.head)) is not nn.Linear,
-            inputs_need_gradient=positions > 0,
-            input_bytes=2 * positions * anatomy.width * (anatomy.dtype.itemsize if is_to_inputs else 4),
+            inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
+            input_bytes=2 * embeds_bytes * is_to_inputs,
             may_chunk=may_share,
+            may_pad=may_pad,
+            round_up_to=limit if may_pad and any(device.type != "cpu" for device in self.devices) else 0,
         )
 
     def forecast(self, placement: Placement) -> Forecast:
         return Forecast(self.costs, self._mode, placement, self.budgets, self.step.optimizer)
+
+    def is_described_by(self, plan: Plan) -> bool:
+        """Whether the plan's figures are for these weights and settings."""
+        ours = self.forecast(plan.placement).weight_bytes.tolist(), self.budgets, self.recompute, self.micro_batch_size
+        return ours == (
+            [stage.weight_bytes for stage in plan.stages],
+            plan.budgets,
+            plan.recompute,
+            plan.micro_batch_size,
+        )
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
         """The cuts depend on the layout and the layout on the cuts. So cut for the fastest and for the smallest."""

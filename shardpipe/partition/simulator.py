@@ -71,11 +71,12 @@ class Clock:
         assert head is not None
         size = head.vocab * head.width
         product = (
-            2 * tokens * size / speed.flops + np.minimum(tokens, 1) * size * head.dtype.itemsize / speed.read_bytes
+            2 * tokens * size / speed.flops
+            + np.minimum(tokens, 1) * size * self._options.costs.dtype.itemsize / speed.read_bytes
         )
         forward = product + 2 * tokens * head.vocab * 4 / speed.made_bytes
         backward = product * (1 + head.is_trained) * load.demand.backward
-        if load.demand.has_logits:
+        if load.demand.has_logits or not head.is_fused:
             return np.stack([forward, backward])
         # The fused loss makes its gradients together with the loss.
         return (forward + backward) * np.stack([1 - load.late_head, load.late_head])

@@ -44,11 +44,13 @@ class Sizer:
         return self._layouts[key]
 
     def _choose(self, demand: Demand, recompute: bool, autocast: bool) -> Layout:
-        layout, excess = best_layout(self._forecast(demand, recompute, autocast), demand)
-        if excess and demand.backward and not recompute:  # Even one row is too long.
-            layout, excess = best_layout(self._forecast(demand, True, autocast), demand)
+        forecast = self._forecast(demand, recompute, autocast)
+        layout, fits = best_layout(forecast, demand)
+        if not fits and demand.backward and not recompute:  # Even one row is too long.
+            forecast = self._forecast(demand, True, autocast)
+            layout, fits = best_layout(forecast, demand)
             layout = replace(layout, recompute=True)
-        if excess:
+        if not fits and (excess := forecast.excess_bytes(forecast.peak_bytes(demand, layout, is_training=False))):
             warnings.warn(
                 f"a row of {max(demand.lengths)} tokens is expected to pass the budget of {describe_excess(excess)}: "
                 "use shorter rows, or more memory.",
@@ -70,24 +72,23 @@ class Sizer:
 
 
 def describe_excess(excess: dict[torch.device, int]) -> str:
-    return " and ".join(f"{device} by {format_bytes(size)}" for device, size in excess.items())
+    return ", ".join(f"{device} by {format_bytes(size)}" for device, size in excess.items())
 
 
 def fixed_layout(demand: Demand, rows: int | None) -> Layout:
     return Layout(lay_out(demand, group_rows(demand, max_rows=rows)))
 
 
-def best_layout(forecast: Forecast, demand: Demand) -> tuple[Layout, dict[torch.device, int]]:
-    """The first layout that fits. If none does, the one that comes nearest, and how far it is over."""
+def best_layout(forecast: Forecast, demand: Demand) -> tuple[Layout, bool]:
+    """The first layout that fits, or else the smallest; and whether it fits."""
     is_training = forecast.can_train()  # Otherwise the flags are only those that every new model has.
-    tried = []
     for layout in layouts(forecast, demand):
-        if demand.keeps_graph:  # Every activation is held, however the rows are grouped.
-            return layout, {}
-        tried.append((layout, forecast.excess_bytes(forecast.peak_bytes(demand, layout, is_training=is_training))))
-        if not tried[-1][1]:
-            return tried[-1]
-    return min(tried, key=lambda each: sum(each[1].values()))
+        # One connected graph holds every activation, however the rows are grouped.
+        if demand.keeps_graph or not forecast.excess_bytes(
+            forecast.peak_bytes(demand, layout, is_training=is_training)
+        ):
+            return layout, True
+    return layout, False
 
 
 def layouts(forecast: Forecast, demand: Demand) -> Iterator[Layout]:

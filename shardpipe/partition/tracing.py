@@ -3,7 +3,8 @@
 Parts are numbered: 0 for all that precedes the blocks, then each block, then all that follows them but the head.
 """
 
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, FusedAttention, Meter
@@ -34,8 +36,9 @@ class Trace:
     running: np.ndarray  # ...that part and those before it saved.
     recomputing: np.ndarray  # ...those before that block saved.
     keys_values: np.ndarray  # [3, part, term]: their size, the buffers that they lie in, and of those the unsaved.
+    saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
     scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
-    takes_past: bool = False
+    takes_past: bool = False  # The engine shares nothing while dropout is active.
     failure: str | None = None  # Why the costs were only estimated.
 
 
@@ -57,7 +60,7 @@ def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
 class _Subject:
     """Equal for models that cost the same. It hands its model over once, so that the cache keeps none alive."""
 
-    signature: Hashable
+    signature: tuple[Any, ...]
     is_cuda: bool
     kinds: tuple[int, ...]  # For each block, the first one like it.
     anatomy: list[Anatomy] = field(compare=False)
@@ -72,7 +75,7 @@ def trace(anatomy: Anatomy, is_cuda: bool) -> Trace:
     return _trace(_Subject(signature, is_cuda, tuple(map(blocks.index, blocks)), [anatomy]))
 
 
-def _signature(anatomy: Anatomy, name: str) -> Hashable:
+def _signature(anatomy: Anatomy, name: str) -> tuple[Any, ...]:
     modules = list(anatomy.module(name).modules())
     weights = (x for module in modules for x in module._parameters.values() if x is not None)
     return *((type(each), each.training) for each in modules), *((x.shape, x.dtype, x.requires_grad) for x in weights)
@@ -97,8 +100,8 @@ def _trace(subject: _Subject) -> Trace:
         try:
             with_past = run(Meter(rows, width, keys)).trace()
         except Exception:  # Then the engine's own probe finds that nothing can be shared.
-            with_past = None
-    return replace(_side_by_side(plain, with_past or plain), scan_tokens=max(chunk, width), takes_past=bool(with_past))
+            with_past = plain
+    return replace(_side_by_side(plain, with_past), scan_tokens=max(chunk, width))
 
 
 def _side_by_side(plain: Trace, with_past: Trace) -> Trace:
@@ -113,6 +116,8 @@ def _side_by_side(plain: Trace, with_past: Trace) -> Trace:
         running=apart(plain.running, with_past.running),
         recomputing=apart(plain.recomputing, with_past.recomputing),
         keys_values=np.concatenate([with_past.keys_values] * 2, -1),
+        saves_output=plain.saves_output,
+        takes_past=with_past.takes_past,
     )
 
 
@@ -138,6 +143,7 @@ class _Run:
         firsts = sorted(set(kinds))
         self._parts = [0, *(1 + firsts.index(kind) for kind in kinds), 1 + len(firsts)]
         self._held: list[Any] = []  # The stage's input, and the masks and tables that its blocks are given.
+        self._outputs: list[weakref.ref] = []
         self._tail: tuple[Any, ...] | None = None  # What a block returns after its hidden state.
         model = on_meta(anatomy.model)
         for module in model.modules():
@@ -161,6 +167,7 @@ class _Run:
 
     def _next_part(self, output: Tensor) -> None:
         output.register_hook(lambda _, meter=self._meter, part=self._meter.part: setattr(meter, "part", part))
+        self._outputs.append(weakref.ref(output.untyped_storage()))
         self._meter.part += 1
 
     def _skip(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,11 +190,14 @@ class _Run:
         meter, count = self._meter, self._parts[-1] + 1
         past = _TracedPast(meter) if meter.primes[2] > meter.primes[1] else None
         keys_values = np.zeros((3, count, TERMS))
-        with meter, FusedAttention(meter, self._is_cuda):
+        seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
+        dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))
+        with meter, FusedAttention(meter, self._is_cuda), dropout:
             output = self._forward(past)
             if past is not None:
                 keys_values = _take_keys_values(past, count)
             saved, meter.phase = meter.live_bytes(count), 1
+            saves_output = all(storage() is not None for storage in self._outputs)
             output.backward(torch.empty_like(output))
         levels = [np.array(meter.levels[part] or [np.zeros(TERMS)]) for part in range(count)]
         after = saved.cumsum(0)
@@ -199,6 +209,8 @@ class _Run:
             running=_summits([levels[part] - after[part] for part in range(1, count)]),
             recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count - 1)]),
             keys_values=keys_values[:, self._parts],
+            saves_output=saves_output,
+            takes_past=past is not None and not dropout.was_used,
         )
 
 
