@@ -1,6 +1,7 @@
 """Peak host memory with models of real size, whose random bf16 weights are written to shards and deleted afterwards.
 
 python -m benchmarks.real_size step                  # load onto CPU stages, and take a prompt's gradient
+python -m benchmarks.real_size step --wide-products  # the same, on a CPU without bf16 instructions
 python -m benchmarks.real_size ranks                 # load each of four stages in a process of its own
 python -m benchmarks.real_size step --blocks 4       # fewer blocks, to try it
 
@@ -14,13 +15,14 @@ import signal
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 
 import click
 import torch
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardpipe
@@ -98,14 +100,30 @@ def weight_bytes(model):
     return sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
 
 
-def load_and_step(folder, stages, tokens):
+class WideProducts(TorchDispatchMode):
+    """Multiplies bf16 matrices in fp32, 16 MB at a time. Without bf16 instructions, backward is far faster so."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_product = func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and set(kwargs) <= {"out"}
+        if not (is_product and args[-1].dtype == torch.bfloat16 and args[-1].is_cpu):
+            return func(*args, **kwargs)
+        *bias, left, right = args
+        left = left.float()
+        product = torch.cat([left @ columns.float() for columns in right.split(2**22 // len(right), dim=1)], dim=1)
+        result = sum(bias, product).bfloat16()
+        return kwargs["out"].copy_(result) if kwargs else result
+
+
+def load_and_step(folder, stages, tokens, wide_products):
     torch.manual_seed(0)
     start = time.perf_counter()
     model = shardpipe.ShardedModel.from_pretrained(folder, stages=["cpu"] * stages)
     loaded, load_peak = time.perf_counter(), peak_bytes()
     ids = torch.randint(model.config.vocab_size, (ROWS, tokens))
     prompt = (0.02 * torch.randn(PROMPT_LENGTH, model.config.hidden_size)).requires_grad_()
-    loss = model.forward_backward(ids, labels=ids, prompt_embeds=prompt).loss
+    with WideProducts() if wide_products else nullcontext():
+        loss = model.forward_backward(ids, labels=ids, prompt_embeds=prompt).loss
     if not (prompt.grad.isfinite().all() and prompt.grad.any()):
         raise RuntimeError(f"the prompt's gradient is {prompt.grad}.")
     weights, peak = weight_bytes(model), peak_bytes()
@@ -137,14 +155,15 @@ def load_rank(folder, rank):
 @click.option("--shape", "shapes", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
 @click.option("--blocks", type=click.IntRange(RANKS), help="Fewer blocks than the real model has.")
 @click.option("--tokens", default=64, help="In each of the two rows.")
+@click.option("--wide-products", is_flag=True, help=WideProducts.__doc__)
 @click.option("--shard-gb", default=2.0)
 @click.option("--scratch", type=click.Path(exists=True, file_okay=False), help="A folder on a disk with 13 GB free.")
-def main(mode, shapes, blocks, tokens, shard_gb, scratch):
+def main(mode, shapes, blocks, tokens, wide_products, shard_gb, scratch):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the checkpoint is deleted then too.
     for shape in shapes:
         jobs = [(load_rank, rank) for rank in range(RANKS)]
         with checkpoint(shape, blocks, shard_gb, scratch) as folder:
-            for function, *args in [(load_and_step, STAGES[shape], tokens)] if mode == "step" else jobs:
+            for function, *args in [(load_and_step, STAGES[shape], tokens, wide_products)] if mode == "step" else jobs:
                 is_met, report = in_fresh_process(function, folder, *args)
                 print(f"{shape}{f', {blocks} blocks' if blocks else ''}: {report}: {'met' if is_met else 'MISSED'}")
 
