@@ -54,7 +54,7 @@ class Costs:
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
-        terms[:, 1] *= np.ceil(width / scan)
+        terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first piece of a scan was traced; it saves least.
         # A window that the plain trace did not reach needs a mask, as a past does.
         is_masked = (keys > width) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)

@@ -7,8 +7,9 @@ import torch
 
 from shardpipe.partition.costs import Costs, Load, Mode, Options
 from shardpipe.partition.layout import Demand, Layout
-from shardpipe.partition.memory import OPTIMIZER_COPIES, Memory
+from shardpipe.partition.memory import Memory
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.plan import OPTIMIZER_COPIES
 from shardpipe.partition.schedule import one_f_one_b
 from shardpipe.partition.simulator import Clock, Outcome, Times, sharing, simulate
 
@@ -21,6 +22,7 @@ class Forecast:
         stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in enumerate(placement.blocks)]
         self._memories, self._clocks = list(map(Memory, stages)), list(map(Clock, stages))
         self._sharing = sharing(self.devices)
+        self.can_overlap = not self._sharing.all()
         self.most_tokens = max(clock.speed.most_tokens for clock in self._clocks)
         self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])
         self._trained_bytes = np.concatenate([memory.trained_bytes for memory in self._memories])
@@ -53,10 +55,14 @@ class Forecast:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))
         return simulate(one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead), times, self.devices)
 
-    def even_seconds(self, demand: Demand, table: Sequence[Sequence[float]], has_head: bool = True) -> np.ndarray:
-        """Without simulating, for each (count, rows, width, keys): the time of that many equal micro-batches."""
-        counts = np.array([count for count, *_ in table])
-        times = self.times(Load.of_table(self.costs, demand, [(*shape, has_head, 0, 0) for _, *shape in table]))
+    def estimate(self, demand: Demand, table: Sequence[Sequence[float]], *, is_chain: bool = False) -> np.ndarray:
+        """Without simulating, for each (count, rows, width, keys, is not shared): the time of so many micro-batches."""
+        counts = np.array([[count] for count, *_ in table])
+        times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0) for _, *shape in table]))
         stages = times.total.sum(0)
-        pace = np.maximum((stages @ self._sharing).max(1), times.host.sum((0, 2)))
-        return stages.sum(1) + (counts - 1) * pace
+        pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None])
+        if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
+            return (stages.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
+        # A stage waits for those before it once. While later ones work, it gets on with other micro-batches.
+        busy = stages.cumsum(1) + (counts - 1) * pace
+        return np.maximum(busy, stages.sum(1, keepdims=True) + (counts - 1) * times.total.min(0)).max(1)

@@ -10,7 +10,6 @@ from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.costs import Load, Options
 from shardpipe.partition.schedule import Action
 
-OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
 _BYTES_PER_POSITION = 64  # Ids, labels, positions and losses.
 _CUDA_WORKSPACE_BYTES = 64 * 2**20  # cuBLAS takes up to 32 MiB for each thread and stream that it is called on.

@@ -12,6 +12,7 @@ import torch
 from shardpipe.partition.placement import Placement, as_device, check_ranges
 
 FORMAT, VERSION = "shardpipe plan", 1
+OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
 _BAR_WIDTH = 24
@@ -36,6 +37,14 @@ class Step:
     prompt_length: int = 0
     labels_per_row: int | None = None  # None: every token.
     optimizer: str | None = "adamw"
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_count("seq_len", self.seq_len)
+        check_count("prompt_length", self.prompt_length, least=0)
+        check_count("labels_per_row", self.labels_per_row, may_be_none=True)
+        if self.optimizer not in OPTIMIZER_COPIES:
+            raise ValueError(f"`optimizer` is {self.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
 
 
 @dataclass(frozen=True)
@@ -130,7 +139,15 @@ def _from_fields(fields: Any) -> Plan:
     if not stages or not all(stage.blocks for stage in stages):
         raise ValueError("it needs at least one stage, and a block in each")
     check_ranges([stage.blocks for stage in stages], stages[-1].blocks.stop)
+    check_count("micro_batch_size", fields["micro_batch_size"], may_be_none=True)
+    if not isinstance(fields.get("recompute", False), bool):
+        raise ValueError("`recompute` must be true or false")
     return Plan(**{**fields, "stages": tuple(stages), "step": Step(**fields["step"]), "notes": tuple(fields["notes"])})
+
+
+def check_count(name: str, value: Any, *, least: int = 1, may_be_none: bool = False) -> None:
+    if not (value is None and may_be_none) and (type(value) is not int or value < least):
+        raise ValueError(f"`{name}` is {value!r}, but must be a whole number of at least {least}.")
 
 
 def parse_bytes(size: Any) -> int:

@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.budgets import check_free, read_devices
 from shardpipe.partition.loading import Trainable, load_config, set_trainable
-from shardpipe.partition.memory import OPTIMIZER_COPIES
 from shardpipe.partition.placement import check_present
-from shardpipe.partition.plan import Plan, Step
+from shardpipe.partition.plan import Plan, Step, check_count
 from shardpipe.partition.problem import Problem
 from shardpipe.partition.sizing import describe_excess
 from shardpipe.partition.tracing import on_meta
@@ -46,7 +45,7 @@ def make_plan(
     say so. With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
     """
     step = Step(batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower())
-    _check(step, micro_batch_size)
+    check_count("micro_batch_size", micro_batch_size, may_be_none=True)
     outline = _outline(model, _as_dtype(dtype), hf_kwargs)
     if trainable is not False or not hasattr(outline, "active_peft_config"):
         set_trainable(outline, trainable)
@@ -57,7 +56,6 @@ def make_plan(
 
 def plan_for(anatomy: Anatomy, *, stages: Any, max_memory: Any, recompute: bool, micro_batch_size: int | None) -> Plan:
     """The plan of a model that is about to be placed. Its calls are not known, so the largest usual one that fits."""
-    _check(Step(), micro_batch_size)
     if isinstance(stages, Plan) and (stages.model, stages.blocks) != (
         type(anatomy.model).__name__,
         len(anatomy.blocks),
@@ -135,16 +133,6 @@ def _with_more_devices(words: list[str], problem: Problem, most: int) -> Iterato
         added = {torch.device(last.type, first + i): problem.budgets[last] for i in range(count)}
         changed = replace(problem, devices=(*problem.devices, *added), budgets=problem.budgets | added, blocks=None)
         yield [*words, f"{count} more device{'s' if count > 1 else ''} like {last}"], changed
-
-
-def _check(step: Step, micro_batch_size: int | None) -> None:
-    least = {"batch_size": 1, "seq_len": 1, "prompt_length": 0, "labels_per_row": 1, "micro_batch_size": 1}
-    for name, value in {**vars(step), "micro_batch_size": micro_batch_size}.items():
-        is_unset = value is None and name in ("labels_per_row", "micro_batch_size")
-        if name in least and not is_unset and (type(value) is not int or value < least[name]):
-            raise ValueError(f"`{name}` is {value!r}, but must be a whole number of at least {least[name]}.")
-    if step.optimizer not in OPTIMIZER_COPIES:
-        raise ValueError(f"`optimizer` is {step.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
 
 
 def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

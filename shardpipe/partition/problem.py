@@ -15,9 +15,9 @@ from shardpipe.partition.costs import Costs, Load, Mode, Options
 from shardpipe.partition.cuts import best_cuts
 from shardpipe.partition.forecast import Forecast
 from shardpipe.partition.layout import Demand, Layout
-from shardpipe.partition.memory import OPTIMIZER_COPIES, Memory
+from shardpipe.partition.memory import Memory
 from shardpipe.partition.placement import Placement
-from shardpipe.partition.plan import Plan, StagePlan, Step
+from shardpipe.partition.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.schedule import one_f_one_b
 from shardpipe.partition.simulator import Clock
 from shardpipe.partition.sizing import best_layout, fixed_layout, layouts
@@ -126,6 +126,8 @@ class Problem:
         notes = self.notes
         if failure := self.costs.any_trace.failure:
             notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
+        if max(demand.lengths) > (self.anatomy.max_positions or math.inf):
+            notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
         settings = len(layout.micro_batches), self.recompute, self.micro_batch_size
         return seconds, Plan(stages, name, dtype, self.step, *settings, notes)

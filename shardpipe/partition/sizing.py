@@ -101,7 +101,7 @@ def layouts(forecast: Forecast, demand: Demand) -> Iterator[Layout]:
     candidates = [Layout(plain, lookahead) for lookahead in range(2 if len(groups) > len(forecast.devices) > 1 else 1)]
     if demand.may_chunk and len(widths) < 3 * len(forecast.devices):
         chunk, chunked_seconds = _chunk_tokens(forecast, demand, demand.shared, widths)
-        if chunked_seconds * _GAIN < seconds:
+        if chunk < widths[0] and chunked_seconds * _GAIN < seconds:
             starts = partial(_chunk_starts, forecast, demand, shared_chunk, chunk)
             candidates += _chunked(forecast, demand, lay_out(demand, group_rows(demand, max_rows=1), starts))
     yield from _fastest_first(forecast, demand, candidates)
@@ -151,17 +151,18 @@ def _group_tokens(forecast: Forecast, demand: Demand, widths: Sequence[int]) -> 
         limits.append(limits[-1] * 3 // 4)
     table = []
     for count, padded in (_count_groups(widths, limit) for limit in limits):
-        table.append((count, len(widths) / count, padded / len(widths), demand.shared + padded / len(widths)))
-    seconds = forecast.even_seconds(demand, table)
+        table.append((count, len(widths) / count, padded / len(widths), demand.shared + padded / len(widths), 1))
+    seconds = forecast.estimate(demand, table)
     return _even_tokens(widths, limits[seconds.argmin()]), seconds.min()
 
 
 def _chunk_tokens(forecast: Forecast, demand: Demand, start: int, widths: Sequence[int]) -> tuple[float, float]:
     """The best size of chunk for rows of these widths, and their time."""
     width = sum(widths) / len(widths)
-    counts = [n for n in _CHUNK_COUNTS if n == 1 or (demand.may_chunk and width >= n * _LEAST_CHUNK_TOKENS)]
-    table = [(n * len(widths), 1, width / n, start + width * (n + 1) / (2 * n)) for n in counts]
-    seconds = forecast.even_seconds(demand, table, has_head=start == demand.shared)
+    most = width / _LEAST_CHUNK_TOKENS if demand.may_chunk and forecast.can_overlap else 1
+    counts = [n for n in _CHUNK_COUNTS if n == 1 or n <= most]
+    table = [(n * len(widths), 1, width / n, start + width * (n + 1) / (2 * n), start == demand.shared) for n in counts]
+    seconds = forecast.estimate(demand, table, is_chain=True)
     best = int((seconds <= seconds.min() * _GAIN).argmax())
     return width / counts[best], seconds[best]
 

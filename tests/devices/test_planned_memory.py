@@ -1,0 +1,108 @@
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from shardpipe import ShardedModel, make_plan
+from shardpipe.partition.plan import Step
+from tests import virtual
+from tests.planned_step import allocated, batch_for, peaks_during, planned_and_measured, small_model
+
+pytestmark = pytest.mark.virtual
+
+
+def capacities(budgets):
+    """On top of what earlier tests have left on the devices."""
+    stack = ExitStack()
+    for (device, budget), base in zip(budgets.items(), allocated(budgets), strict=True):
+        stack.enter_context(virtual.capacity(device, base + budget))
+    return stack
+
+
+def assert_predicted(model, devices, most=1.15, **options):
+    plan, peaks = planned_and_measured(model, devices, **options)
+    for stage, peak in zip(plan.stages, peaks, strict=True):
+        assert peak <= stage.peak_bytes <= most * peak
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gptj", "mixtral"])
+def test_the_predicted_peak_is_within_15_percent_and_never_under(devices, model_type, trained, recompute):
+    assert_predicted(small_model(model_type, trained), devices[:2], batch_size=8, seq_len=65, recompute=recompute)
+
+
+def test_it_holds_for_four_stages_half_precision_dropout_and_recurrent_blocks(devices):
+    assert_predicted(small_model("gpt2", trained=True), devices, batch_size=6, seq_len=100, micro_batch_size=1)
+    assert_predicted(small_model("llama").bfloat16(), devices[:2], batch_size=4, seq_len=100)
+    assert_predicted(small_model("gpt2", trained=True).train(), devices[:2], batch_size=4, seq_len=100)
+    assert_predicted(small_model("qwen3_next"), devices[:2], batch_size=3, seq_len=90)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_it_holds_for_a_shared_prompt_and_for_chunks(devices, recompute):
+    model = small_model("gpt2", trained=True)
+    assert_predicted(model, devices[:2], batch_size=16, seq_len=24, prompt_length=40, recompute=recompute)
+    model = small_model("gpt2", max_position_embeddings=768, hidden_size=128)
+    assert make_plan(model, stages=list(devices[:2]), batch_size=1, seq_len=768).micro_batches > 1
+    assert_predicted(model, devices[:2], batch_size=1, seq_len=768, recompute=recompute)
+
+
+def test_a_model_planned_into_tight_budgets_runs_where_the_even_split_does_not(devices):
+    first, second = devices[:2]
+    step, budgets = {"batch_size": 6, "seq_len": 128}, {first: 6_000_000, second: 6_000_000}
+    model = small_model("gpt2", num_hidden_layers=6)
+    plan = make_plan(model, max_memory=budgets, **step)
+    batch = batch_for(model, plan.step)
+    with capacities(budgets):
+        loss = ShardedModel(model, stages=plan).forward_backward(**batch).loss.item()
+    assert loss == pytest.approx(small_model("gpt2", num_hidden_layers=6)(**batch).loss.item(), rel=1e-5)
+
+    del model
+    stages = [(first, range(3)), (second, range(3, 6))]
+    even = ShardedModel(small_model("gpt2", num_hidden_layers=6), stages=stages, micro_batch_size=1)
+    weights = {str(stage.device): stage.weight_bytes for stage in even.plan.stages}
+    room = {device: budgets[device] - weights[device] for device in budgets}
+    with capacities(room), pytest.raises(torch.OutOfMemoryError):
+        even.forward_backward(**batch)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_larger_call_than_planned_stays_inside_the_budget(devices, trained):
+    devices, model = devices[:2], small_model("llama", trained)
+    options = {"batch_size": 2, "seq_len": 24, "prompt_length": 4, "trainable": trained, "optimizer": "sgd"}
+    roomy = make_plan(model, stages=list(devices), **options)
+    budgets = {str(stage.device): stage.peak_bytes + 50_000 for stage in roomy.stages}
+    batch, before = batch_for(model, Step(30, 24, prompt_length=4)), allocated(devices)
+    sharded = ShardedModel(model, stages=make_plan(model, max_memory=budgets, **options))
+
+    def calls(**options):
+        return sharded.forward_backward(**batch, **options), sharded.score(**batch, **options)
+
+    for options, fits in (({}, True), ({"micro_batch_size": 6}, False)):
+        peaks = peaks_during(lambda options=options: calls(**options), devices)
+        assert fits == all(peak - base <= budgets[d] for d, peak, base in zip(devices, peaks, before, strict=True))
+
+
+def test_the_default_budget_is_the_devices_memory_less_a_margin(devices):
+    with virtual.capacity(devices[0], 10**9), virtual.capacity(devices[1], 2 * 10**9), virtual.record() as log:
+        plan = ShardedModel(small_model("gpt2"), stages=list(devices[:2])).plan
+    assert [stage.budget_bytes for stage in plan.stages] == [9 * 10**8, 18 * 10**8]
+    assert log.devices <= {*devices[:2], "cpu"}
+
+
+def test_too_little_free_memory_raises_before_anything_moves_and_placed_weights_count_as_free(devices):
+    model, stages = small_model("gpt2"), list(devices[:2])
+    with capacities({devices[0]: 50_000_000}):
+        others = torch.empty(49_900_000, dtype=torch.uint8, device=devices[0])
+        with pytest.raises(ValueError, match=f"{devices[0]} has 97.7 KiB free, but its stages need"):
+            ShardedModel(model, stages=stages)
+        assert {weight.device.type for weight in model.parameters()} == {"cpu"}
+
+        del others
+        plan = ShardedModel(model, stages=stages).plan
+        allocated(stages)
+        _others = torch.empty(
+            torch.accelerator.get_memory_info(devices[0])[0] - 200_000, dtype=torch.uint8, device=devices[0]
+        )
+        assert ShardedModel(model, stages=stages).plan == plan

@@ -1,0 +1,56 @@
+"""Run the step that a plan describes, and count the bytes on its devices."""
+
+import gc
+
+import torch
+
+from shardpipe import ShardedModel, make_plan
+from tests.tiny_models import tiny_model
+
+SIZES = {"vocab_size": 1000, "max_position_embeddings": 256}
+
+
+def small_model(model_type, trained=False, **overrides):
+    return tiny_model(model_type, **SIZES | overrides).requires_grad_(trained)
+
+
+def batch_for(model, step):
+    """On the CPU, so that a device holds only what the call puts there."""
+    generator = torch.Generator().manual_seed(0)
+    vocab, width = model.get_input_embeddings().weight.shape
+    ids = torch.randint(3, vocab, (step.batch_size, step.seq_len), generator=generator)
+    batch = {"input_ids": ids, "labels": ids.clone()}
+    if step.labels_per_row is not None:
+        batch["labels"][:, : -step.labels_per_row] = -100
+    if step.prompt_length:
+        batch["prompt_embeds"] = torch.randn(step.prompt_length, width, generator=generator).requires_grad_()
+    elif not any(weight.requires_grad for weight in model.parameters()):
+        embeds = torch.randn(*batch.pop("input_ids").shape, width, generator=generator)
+        batch["inputs_embeds"] = embeds.to(model.dtype).requires_grad_()
+    return batch
+
+
+def allocated(devices):
+    gc.collect()
+    return [torch.accelerator.memory_allocated(device) for device in devices]
+
+
+def peaks_during(call, devices):
+    for device in devices:
+        torch.accelerator.reset_peak_memory_stats(device)
+    call()
+    return [torch.accelerator.max_memory_allocated(device) for device in devices]
+
+
+def planned_and_measured(model, devices, **options):
+    """The plan, and each device's peak in a call that follows another: with a gradient and AdamW's state in place."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    plan = make_plan(model, stages=list(devices), trainable=bool(trained), **options)
+    batch, before = batch_for(model, plan.step), allocated(devices)
+    sharded = ShardedModel(model, stages=plan)
+    if trained:
+        sharded.forward_backward(**batch)
+        optimizer = torch.optim.AdamW(trained)
+        optimizer.step()
+    peaks = peaks_during(lambda: sharded.forward_backward(**batch), devices)
+    return plan, [peak - base for peak, base in zip(peaks, before, strict=True)]
