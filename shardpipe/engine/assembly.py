@@ -26,25 +26,23 @@ class Assembly:
         self.devices = placement.devices
         self.last_stage = len(self.devices) - 1
         self.stage_of_parts = placement.stage_of_parts(anatomy)
-        parts = [(anatomy.module(name), stage, self.devices[stage]) for name, stage in self.stage_of_parts.items()]
+        self.ties = self._place(model)
+        self.probes = self._probe_and_wire()
+        self._rates = [(vars(module), name) for module in anatomy.model.modules() for name in random_settings(module)]
+        self._randomness: dict[tuple[Any, ...], Randomness] = {}
+
+    def _place(self, model: nn.Module) -> Ties:
+        parts = [(self.anatomy.module(name), i, self.devices[i]) for name, i in self.stage_of_parts.items()]
         place([*((module, device) for module, _, device in parts), (model, self.devices[0])], move_weight)
         check_routes(self.devices)
-        self.ties = Ties(parts)
-        self.probes = self._probe_and_wire()
-        self._rates = [
-            (vars(module), name)
-            for module in anatomy.model.modules()
-            for name, value in vars(module).items()
-            if type(value) in (int, float) and (name == "p" or any(word in name for word in _RANDOM_SETTINGS))
-        ]
-        self._randomness: dict[tuple[Any, ...], Randomness] = {}
+        return Ties(parts)
 
     def _probe_and_wire(self) -> Probes:
         """If the model's own code mixes its blocks' outputs with other tensors, they all return to one device."""
         for home in (None, self.devices[0]):
-            wire = partial(_wire, self.stage_of_parts, self.devices, self.ties, home)
+            connect = partial(wire, self.stage_of_parts, self.devices, self.ties, home)
             try:
-                probes = Probes(self.anatomy, self.placement, wire, arrive)
+                probes = Probes(self.anatomy, self.placement, connect, arrive)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -53,33 +51,44 @@ class Assembly:
                     raise ValueError(f"{name} cannot be split: its own forward raised {error!r}.") from error
             else:
                 break
-        wire(self.anatomy)
+        connect(self.anatomy)
         return probes
 
     @property
-    def device_map(self) -> dict[str, int | str]:
-        """As accelerate writes one, with a number for a GPU."""
+    def device_map(self) -> dict[str, int | str | torch.device]:
+        """As accelerate writes one, with a number for a GPU. To PEFT the string "cpu" would mean offloaded."""
         devices = {name: self.devices[stage] for name, stage in self.stage_of_parts.items()}
-        return {name: device.index if device.type == "cuda" else str(device) for name, device in devices.items()}
+        spelt = {name: d.index if d.type == "cuda" else d if d.type == "cpu" else str(d) for name, d in devices.items()}
+        # Spelt in a second way: unless `Trainer` counts two values, it wraps the model in `DataParallel`.
+        return spelt | {self.anatomy.embedding: self.devices[0]}
 
     def randomness(self, training: list[bool]) -> Randomness:
         if not any(training):
             return Randomness()
         key = (*training, *(state[name] for state, name in self._rates))
         if key not in self._randomness:
-            self._randomness = {key: self.probes.randomness()}
+            self._randomness = {key: self._probe_randomness()}
         return self._randomness[key]
+
+    def _probe_randomness(self) -> Randomness:
+        return self.probes.randomness()
 
     def shell(self, stage: int) -> Shell:
         arities = self.probes.structure.arities
         return Shell(self.anatomy, arities, self.placement.blocks[stage], self.devices[stage], arrive)
 
     def shell_after_blocks(self, *, after_head: bool = False) -> Shell:
-        none = range(len(self.anatomy.blocks), len(self.anatomy.blocks))
-        return Shell(self.anatomy, self.probes.structure.arities, none, self.devices[-1], arrive, after_head=after_head)
+        arities = self.probes.structure.arities
+        return Shell.after_blocks(self.anatomy, arities, self.devices[-1], arrive, after_head=after_head)
 
 
-def _wire(
+def random_settings(module: nn.Module) -> list[str]:
+    """The attributes that may hold a rate of dropout or noise."""
+    numbers = (name for name, value in vars(module).items() if type(value) in (int, float))
+    return [name for name in numbers if name == "p" or any(word in name for word in _RANDOM_SETTINGS)]
+
+
+def wire(
     stages: dict[str, int], devices: tuple[torch.device, ...], ties: Ties, home: torch.device | None, anatomy: Anatomy
 ) -> None:
     for name, stage in stages.items():

@@ -48,7 +48,7 @@ def find_demand(
         has_logits=runs_whole or (has_logits and len(batch.kept) * 2 > batch.shape[1]),
         backward=not needs_no_gradient,
         keeps_graph=not needs_no_gradient and goal.loss_gradient is None,
-        inputs_need_gradient=any(x.requires_grad for x in given) or bool(call.taps) or is_watched,
+        inputs_need_gradient=any(x.requires_grad for x in given) or is_watched,
         input_bytes=_input_bytes(batch, assembly.devices[0]),
         may_chunk=may_share and fast_paths.token_chunks and not is_watched,
         may_pad=may_pad,

@@ -1,7 +1,6 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +14,10 @@ from shardpipe.engine.transfer import arrive
 from shardpipe.partition.rope import reset_rope
 
 
-@dataclass(frozen=True)
-class DirectResult:
-    output: Any  # The model's own, for its cache and other extras.
+class DirectResult(NamedTuple):
+    output: Any  # The model's own, for its cache and other extras; None if rows ran apart.
     logits: Tensor  # In the caller's kept columns.
     token_losses: Tensor | None
-    is_whole: bool  # The model ran once.
 
 
 def with_prompt(prompt: Tensor, embeds: Tensor, pads: np.ndarray) -> Tensor:
@@ -94,7 +91,7 @@ class DirectRun:
             if not batch.real[:, kept].all():
                 own = own.masked_fill(upload(~batch.real[:, kept, None], own.device), 0)
         whole = own.contiguous() if groups is None else logits.whole()
-        return DirectResult(output, whole, None if labels is None else losses.whole(), groups is None)
+        return DirectResult(output if groups is None else None, whole, None if labels is None else losses.whole())
 
     def _run_rows(self, rows: np.ndarray, columns: np.ndarray, keep: int, *, is_whole: bool) -> Any:
         batch, anatomy = self._batch, self._anatomy

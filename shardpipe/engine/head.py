@@ -25,7 +25,7 @@ class Head:
             stand_ins = call.stand_ins[assembly.last_stage]
             self._weight, self._bias = (stand_ins.get(x, x) for x in (self._module.weight, self._module.bias))
             kind = self._weight.device.type
-            if self._triton:  # Its first use checks it, which waits for the device.
+            if self._triton and not self._weight.is_meta:  # Its first use checks it, which waits for the device.
                 dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._weight.dtype
                 cross_entropy.prepare(self._weight.device, dtype)
 

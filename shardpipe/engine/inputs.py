@@ -25,6 +25,11 @@ class Inputs:
         if batch.embeds is not None:  # Only a row that is all padding reads what lies under padding.
             self._embeds = self._brought((batch.embeds if batch.counts.all() else batch.finite_embeds()).flatten(0, 1))
 
+    @property
+    def leaves(self) -> list[Tensor]:
+        """In `forward_backward`, where the gradients of the prompt and of `inputs_embeds` gather."""
+        return [x for x in (self._prompt, self._embeds) if x is not None and self._gradients is not None]
+
     def _brought(self, x: Tensor) -> Tensor:
         if self._gradients is None:
             return arrive(x, self._device)

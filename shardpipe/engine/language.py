@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe.engine.adapters import adapter_objection, has_own_prompt, own_prompt
 from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.batch import IGNORED, Batch, read_batch
+from shardpipe.engine.batch import Batch, read_batch
 from shardpipe.engine.demand import find_demand
 from shardpipe.engine.direct import DirectResult, DirectRun
 from shardpipe.engine.errors import explain
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.frames import Call, upload
-from shardpipe.engine.gates import moved
+from shardpipe.engine.frames import Call
 from shardpipe.engine.gradients import Gradients
 from shardpipe.engine.head import Head
-from shardpipe.engine.outputs import LossOutput, call_loss_fn, cross_entropies
+from shardpipe.engine.model_output import auxiliary_loss, model_output, row_losses_of, split_labels
+from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.pipelined import Goal, PipelinedJob
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runner import Runner
@@ -43,8 +42,12 @@ class Prepared:
     batch: Batch
     call: Call
     options: Options
+    counts: np.ndarray  # What each row adds to the divisor of the loss.
+    divisor: float
     output_device: torch.device
     is_direct: bool
+    is_watched: bool  # Taps or hooks must see every token.
+    is_head_watched: bool
 
 
 class LanguageRunner(Runner):
@@ -58,13 +61,16 @@ class LanguageRunner(Runner):
     def _assemble(self, anatomy: Anatomy) -> None:
         self._look()
         with torch.inference_mode(False):
-            self.assembly = Assembly(self.model, anatomy, self.plan.placement)
+            self.assembly = self._new_assembly(anatomy)
         for i, stage in self.stages.items():
             owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
             stage.parts = nn.ModuleList(map(anatomy.module, owned))
         self._weights = list(self.model.parameters())  # The survey knows them by id, which must not be reused.
         self._survey, self._settings = self._look(), self._read_settings()
         self._sizer: Sizer | None = None
+
+    def _new_assembly(self, anatomy: Anatomy) -> Assembly:
+        return Assembly(self.model, anatomy, self.plan.placement)
 
     def _read_settings(self) -> list[Any]:
         base = self.assembly.anatomy.model
@@ -107,27 +113,23 @@ class LanguageRunner(Runner):
     def forward(self, inputs: dict[str, Any], options: Options) -> Any:
         with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
             batch, device = prepared.batch, prepared.output_device
-            labels, has_logits = batch.labels, options.return_logits or batch.labels is None
-            divisor = 1.0 if labels is None else options.divisor(options.counts(batch.shape[0], labels))
-            # The loss comes from the logits that the caller gets, where it can, so that it has a gradient to them.
-            from_logits = None
-            if labels is not None and has_logits and np.array_equal(batch.kept, np.arange(batch.shape[1])):
-                from_logits = np.where(batch.predictors >= 0, labels, IGNORED)
-                labels = np.where(batch.predictors >= 0, IGNORED, labels)
-                labels = labels if (labels != IGNORED).any() else None
+            has_logits = options.return_logits or batch.labels is None
+            from_logits, labels = split_labels(batch, has_logits)
             if prepared.is_direct:
-                result = self._direct(prepared, labels)
-                output, logits, losses = result.output if result.is_whole else None, result.logits, result.token_losses
+                output, logits, losses = self._direct(prepared, labels)
             else:
-                job = self._pipelined(prepared, Goal(labels, logits=has_logits), None)
+                job = self._job(prepared, Goal(labels, logits=has_logits), None)
+                self.execute(job)
                 output, logits = None, job.logits.whole() if has_logits else None
                 losses = None if labels is None else job.losses.whole()
             logits = arrive(logits, device) if has_logits and logits is not None else None
             row_losses = None if losses is None else arrive(losses, device).sum(1)
             if from_logits is not None and logits is not None:
-                row_losses = _row_losses(logits, from_logits, batch) + (0 if row_losses is None else row_losses)
-            loss = None if row_losses is None else row_losses.sum() / divisor + self._auxiliary_loss(output, device)
-            return _model_output(output, device, loss, logits, row_losses)
+                row_losses = row_losses_of(logits, from_logits, batch) + (0 if row_losses is None else row_losses)
+            if row_losses is None:
+                return model_output(output, device, None, logits, None)
+            loss = row_losses.sum() / prepared.divisor + auxiliary_loss(self.assembly.anatomy.model, output, device)
+            return model_output(output, device, loss, logits, row_losses)
 
     def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
         with (
@@ -136,26 +138,34 @@ class LanguageRunner(Runner):
             torch.set_grad_enabled(backward),
             self._prepared(inputs, options, is_nested, gradients, needs_loss=True) as prepared,
         ):
-            batch, last = prepared.batch, self.devices[-1]
-            labels = batch.labels if options.loss_fn is None else None
-            counts = options.counts(batch.shape[0], labels)
-            divisor = options.divisor(counts)
-            gradient = options.loss_gradient(divisor, last, self.assembly.anatomy.dtype) if backward else None
-            if not prepared.is_direct:
-                job = self._pipelined(prepared, Goal(labels, False, options.loss_fn, gradient), gradients)
-                return loss_output(job.losses.whole(), counts, divisor, prepared.output_device)
-            result = self._direct(prepared, labels)
-            losses, extra = result.token_losses, 0.0 if labels is None else self._auxiliary_loss(result.output, last)
-            if options.loss_fn is not None:
-                out = _model_output(result.output if result.is_whole else None, last, None, result.logits, None)
-                losses = call_loss_fn(options.loss_fn, out, np.arange(batch.shape[0]), last)
-            assert losses is not None
-            total = losses.sum() + extra * divisor
-            if gradients is not None and gradient is not None and total.requires_grad:
-                with self.explained():
-                    gradients.backward_whole([(total, gradient.to(total.dtype))])
-            output = loss_output(losses, counts, divisor, prepared.output_device)
-            return replace(output, loss=arrive(total.detach() / divisor, prepared.output_device).float())
+            goal = self._loss_goal(prepared, backward)
+            if prepared.is_direct:
+                return self._direct_losses(prepared, goal, gradients)
+            job = self._job(prepared, goal, gradients)
+            self.execute(job)
+            return loss_output(job.losses.whole(), prepared.counts, prepared.divisor, prepared.output_device)
+
+    def _loss_goal(self, prepared: Prepared, backward: bool) -> Goal:
+        options, dtype = prepared.options, self.assembly.anatomy.dtype
+        gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
+        return Goal(None if options.loss_fn else prepared.batch.labels, False, options.loss_fn, gradient)
+
+    def _direct_losses(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> LossOutput:
+        output, logits, losses = self._direct(prepared, goal.labels)
+        last, divisor = self.devices[-1], prepared.divisor
+        extra: Tensor | float = 0.0
+        if goal.loss_fn is None:
+            extra = auxiliary_loss(self.assembly.anatomy.model, output, last) * divisor
+        else:
+            out = model_output(output, last, None, logits, None)
+            losses = call_loss_fn(goal.loss_fn, out, np.arange(len(logits)), last)
+        assert losses is not None
+        total = losses.sum() + extra
+        if gradients is not None and goal.loss_gradient is not None and total.requires_grad:
+            with self.explained():
+                gradients.backward_whole([(total, goal.loss_gradient.to(total.dtype))])
+        result = loss_output(losses, prepared.counts, divisor, prepared.output_device)
+        return replace(result, loss=arrive(total.detach() / divisor, prepared.output_device).float())
 
     @contextmanager
     def _prepared(
@@ -169,27 +179,34 @@ class LanguageRunner(Runner):
     ) -> Iterator[Prepared]:
         assembly = self.assembly if is_nested else self.refresh()
         batch = read_batch(assembly.anatomy, **inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))})
-        if needs_loss or batch.labels is not None:
-            options.divisor(options.counts(batch.shape[0], batch.labels))
+        rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
+        counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
+        divisor = options.divisor(counts)
         given = inputs["input_ids"] if batch.embeds is None else batch.embeds
         device = self.output_device(options.output_device, given)
         randomness = assembly.randomness(self._survey.training)
-        reason = self._direct_reason(batch, options, randomness)
-        if reason is not None and not is_nested and not batch.uses_cache:
-            self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
-        is_direct = is_nested or reason is not None
-        seeds = options.seeds(batch.shape[0], randomness.dropout)
-        with nullcontext([]) if is_nested else self.taps(assembly.ties, batch.shape[0], device) as taps:
+        reason = "it is made inside another call" if is_nested else self._direct_reason(batch, options, randomness)
+        if reason is not None:
+            self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
+        is_direct = reason is not None
+        with nullcontext([]) if is_nested else self.taps(assembly.ties, rows, device) as taps:
             call = Call(
                 assembly.ties,
                 {i: assembly.ties.stand_ins(i, None if is_direct else gradients) for i in self.stages},
                 recompute=self.recompute and not batch.uses_cache,
-                seeds=seeds,
+                seeds=options.seeds(rows, randomness.dropout),
                 replays_generators=is_direct,
                 taps=taps,
                 has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
             )
-            yield Prepared(batch, call, options, device, is_direct)
+            tapped = {module for tap in taps for module in tap.modules.values()}
+            in_head = set(assembly.anatomy.module(assembly.anatomy.head or "").modules())
+            watched = bool(tapped or self._survey.user_hooked), bool(in_head & (tapped | self._survey.hooked))
+            yield Prepared(batch, call, options, counts, divisor, device, is_direct, *watched)
+
+    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+        if not is_expected:
+            self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
 
     def _has_stage_hooks(self) -> bool:
         return any(stage._forward_hooks or stage._forward_pre_hooks for stage in self.stages.values())
@@ -210,23 +227,26 @@ class LanguageRunner(Runner):
             return "a module that spans the stages has a hook"
         return "a cache is used" if batch.uses_cache else batch.irregularity()
 
-    def _pipelined(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> PipelinedJob:
-        assembly, batch, call, options = self.assembly, prepared.batch, prepared.call, prepared.options
+    def _job(
+        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, rows: np.ndarray | None = None
+    ) -> PipelinedJob:
+        """`rows` marks those that this process computes, if not all."""
+        assembly, batch, call, paths = self.assembly, prepared.batch, prepared.call, self.fast_paths
         objection = assembly.probes.sharing_objection
-        if objection and batch.prompt is not None and batch.shape[0] > 1 and self.fast_paths.share_prompt:
+        if objection and batch.prompt is not None and batch.shape[0] > 1 and paths.share_prompt:
             self.warn_once(f"the prompt is computed for each row, because this model cannot share it: {objection}.")
-        tapped = {module for tap in call.taps for module in tap.modules.values()}
-        in_head = set(assembly.anatomy.module(assembly.anatomy.head or "").modules())
-        head = Head(assembly, call, self.fast_paths, is_watched=bool(in_head & (tapped | self._survey.hooked)))
-        is_watched = bool(tapped or self._survey.user_hooked)
+        head = Head(assembly, call, paths, is_watched=prepared.is_head_watched)
         demand = find_demand(
-            assembly, batch, call, goal, self.fast_paths, is_watched=is_watched, runs_whole=head.runs_whole
+            assembly, batch, call, goal, paths, is_watched=prepared.is_watched, runs_whole=head.runs_whole
         )
+        if rows is not None:
+            demand = replace(demand, lengths=tuple((demand.lengths * rows).tolist()))
         self._sizer = self._sizer or Sizer(assembly.anatomy, self.plan)
-        layout = self._sizer.layout(demand, micro_batch_size=options.micro_batch_size, recompute=call.recompute)
-        job = PipelinedJob(assembly, self.stages, call, batch, layout, head, goal, gradients)
-        self.execute(job)
-        return job
+        layout = self._sizer.layout(
+            demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute
+        )
+        stages = {i: self.stages[i] for i in self.local_stages}
+        return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
 
     def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
         run = DirectRun(self.assembly, self.direct_model, prepared.call, prepared.batch)
@@ -248,40 +268,9 @@ class LanguageRunner(Runner):
         module = self.model.get_submodule(name)
         return next((i for i, stage in self.stages.items() if any(module is part for part in stage.modules())), None)
 
-    def _auxiliary_loss(self, output: Any, device: torch.device) -> Tensor | float:
-        """A mixture of experts' balancing loss, which transformers adds when router logits are asked for."""
-        auxiliary = getattr(output, "aux_loss", None)
-        if not isinstance(auxiliary, Tensor):
-            return 0.0
-        base = self.assembly.anatomy.model
-        for holder in (base, base.config.get_text_config()):
-            for name in ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"):
-                if hasattr(holder, name):
-                    return getattr(holder, name) * arrive(auxiliary, device)
-        raise ValueError(
-            "the weight of this model's auxiliary loss is unknown: leave out `labels` and add it yourself."
-        )
-
 
 def _new_shell(runner: "weakref.ref[LanguageRunner]", stage: int) -> Shell:
     alive = runner()
     if alive is None:
         raise RuntimeError("this stage's ShardedModel has been dropped: keep a reference to it.")
     return alive.current().shell(stage)
-
-
-def _row_losses(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
-    row, column = np.nonzero(labels != IGNORED)
-    width = batch.shape[1]
-    wanted = np.stack([row * width + batch.predictors[row, column], labels[row, column], row * width + column])
-    sources, targets, places = upload(wanted, logits.device)
-    losses = cross_entropies(logits.flatten(0, 1).index_select(0, sources), targets)
-    return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape).sum(1)
-
-
-def _model_output(own: Any, device: torch.device, loss: Any, logits: Any, row_losses: Any) -> Any:
-    """`row_losses` is an attribute and not an item, since tools take every item but the loss for a prediction."""
-    extras = {} if own is None else {name: moved(value, device) for name, value in own.items()}
-    output = (CausalLMOutputWithPast if own is None else type(own))(**extras | {"loss": loss, "logits": logits})
-    output.row_losses = row_losses
-    return output

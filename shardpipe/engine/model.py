@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,21 @@ from torch import Tensor, nn
 
 from shardpipe.engine import generation, inspection
 from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.clipping import clip_, gradient_norms
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.gradients import Replicas
 from shardpipe.engine.identity import WrappedModel
 from shardpipe.engine.language import LanguageRunner
 from shardpipe.engine.outputs import LossFunction, LossOutput
 from shardpipe.engine.profile import Profile
+from shardpipe.engine.ranks.generation import generate_across
+from shardpipe.engine.ranks.runner import RankRunner
+from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.weights import load_stage, norms_across, save_stages
 from shardpipe.engine.request import Options, check_micro_batch_size
+from shardpipe.engine.runner import Runner
 from shardpipe.engine.taps import Capture, Intervention, TapFunction
-from shardpipe.engine.transfer import arrive, move_weight
+from shardpipe.engine.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.loading import load_model
 from shardpipe.partition.placement import Placement, as_device, check_present
@@ -51,23 +58,29 @@ class ShardedModel(WrappedModel):
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
     ) -> None:
-        check_micro_batch_size(micro_batch_size)
-        check_present([] if output_device is None else [as_device(output_device)])
-        runner: LanguageRunner | ChainRunner
+        _check_options(micro_batch_size, output_device)
         if isinstance(model, str | os.PathLike):
             raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
+        runner: LanguageRunner | ChainRunner
         if model is None:
             runner = ChainRunner(stages, fast_paths)
         else:
             model = model.module if isinstance(model, ShardedModel) else model
             anatomy = find_anatomy(model)
-            plan = _plan(anatomy, stages, max_memory, recompute, micro_batch_size)
-            micro_batch_size, recompute = micro_batch_size or plan.micro_batch_size, recompute or plan.recompute
+            settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
+            plan = plan_for(anatomy, stages=stages, max_memory=max_memory, **settings)
             runner = LanguageRunner(model, anatomy, plan, fast_paths)
+        self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
+
+    def _adopt(
+        self, runner: Runner, micro_batch_size: int | None, recompute: bool, output_device: Any, return_logits: bool
+    ) -> None:
         super().__init__(runner.model)
         vars(self)["_runner"] = runner
-        runner.recompute |= recompute
-        self.micro_batch_size, self.output_device, self.return_logits = micro_batch_size, output_device, return_logits
+        plan = self.plan
+        self.micro_batch_size = micro_batch_size or (plan.micro_batch_size if plan else None)
+        self.recompute |= recompute or bool(plan and plan.recompute)
+        self.output_device, self.return_logits = output_device, return_logits
 
     @classmethod
     def from_pretrained(
@@ -75,6 +88,7 @@ class ShardedModel(WrappedModel):
         name_or_path: str | os.PathLike[str],
         *,
         trainable: bool | str | Iterable[str] = False,
+        mesh: Any = None,
         stages: Any = None,
         max_memory: Any = None,
         micro_batch_size: int | None = None,
@@ -84,24 +98,30 @@ class ShardedModel(WrappedModel):
         fast_paths: FastPaths = FastPaths(),  # noqa: B008
         **hf_kwargs: Any,
     ) -> "ShardedModel":
-        """Load each weight straight onto its stage. The model is in eval mode, and frozen but for `trainable`."""
-        check_micro_batch_size(micro_batch_size)
-        plans: list[Plan] = []
+        """Load each weight straight onto its stage. The model is in eval mode, and frozen but for `trainable`.
 
-        def choose(anatomy: Anatomy) -> Placement:
-            plans.append(_plan(anatomy, stages, max_memory, recompute, micro_batch_size))
-            return plans[0].placement
+        With a `mesh` of ("dp", "pp") or ("pp",), each rank is one stage, and loads only that stage's weights.
+        """
+        _check_options(micro_batch_size, output_device)
+        settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
+        runner: LanguageRunner
+        if mesh is None:
+            plans: list[Plan] = []
 
-        model = load_model(name_or_path, choose, trainable=trainable, move=move_weight, **hf_kwargs)
-        return cls(
-            model,
-            stages=plans[0],
-            micro_batch_size=micro_batch_size,
-            recompute=recompute,
-            output_device=output_device,
-            return_logits=return_logits,
-            fast_paths=fast_paths,
-        )
+            def choose(anatomy: Anatomy) -> Placement:
+                plans.append(plan_for(anatomy, stages=stages, max_memory=max_memory, **settings))
+                return plans[0].placement
+
+            model = load_model(name_or_path, choose, trainable=trainable, move=move_weight, **hf_kwargs)
+            runner = LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)
+        else:
+            team = Team(mesh)
+            model, plan = load_stage(team, name_or_path, stages, max_memory, settings, trainable=trainable, **hf_kwargs)
+            with team.together("probing"):
+                runner = RankRunner(model, find_anatomy(model), plan, fast_paths, team)
+        sharded = cls.__new__(cls)
+        sharded._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
+        return sharded
 
     # Running
 
@@ -153,6 +173,8 @@ class ShardedModel(WrappedModel):
     def generate(self, input_ids: Tensor | None = None, *, prompt_embeds: Any = None, **hf_generate_kwargs: Any) -> Any:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt."""
         ids = hf_generate_kwargs.pop("inputs", input_ids)
+        if isinstance(self._runner, RankRunner):
+            return generate_across(self._runner, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
         return generation.generate(self._language, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
 
     def _losses(
@@ -211,10 +233,15 @@ class ShardedModel(WrappedModel):
 
     def embed(self, ids: Tensor) -> Tensor:
         """What `inputs_embeds` would be for `ids`, of any shape."""
-        return inspection.embed(self._language, ids, self._output_device)
+        embed = partial(inspection.embed, self._language, ids, self._output_device)
+        return (
+            self._runner.embedded(embed, ids, self._output_device) if isinstance(self._runner, RankRunner) else embed()
+        )
 
     def unembed(self, hidden: Tensor, norm: bool = True) -> Tensor:
         """Logits for a hidden state `[..., hidden]`: the final norm if `norm`, the head, and any scale or soft-cap."""
+        if self._runner.local_stages[-1] != len(self._runner.devices) - 1:
+            raise RuntimeError("the head is on another rank: call `unembed` on the last stage's rank only.")
         return inspection.unembed(self._language, hidden, norm, self._output_device)
 
     def device_of(self, name: str) -> torch.device:
@@ -253,7 +280,7 @@ class ShardedModel(WrappedModel):
         return self._runner.devices[0]
 
     @property
-    def hf_device_map(self) -> dict[str, int | str]:
+    def hf_device_map(self) -> dict[str, Device]:
         return self._language.assembly.device_map
 
     @property
@@ -286,22 +313,20 @@ class ShardedModel(WrappedModel):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_` on the model's weights. Returns the norm before clipping."""
-        weights = [weight for weight in self.parameters() if weight.grad is not None]
+        norms_of = partial(gradient_norms, order=norm_type, device=self.device)
         norms = (
-            torch.linalg.vector_norm(w.grad, norm_type, dtype=torch.promote_types(w.dtype, torch.float32))
-            for w in weights
+            norms_across(self._runner, norms_of)
+            if isinstance(self._runner, RankRunner)
+            else norms_of(self.parameters())
         )
-        gathered = [arrive(norm, self.device) for norm in norms] or [torch.zeros((), device=self.device)]
-        total = torch.linalg.vector_norm(torch.stack(gathered), norm_type)
-        factor = Replicas((max_norm / (total + 1e-6)).clamp(max=1), self._runner.devices)
-        factors = {device: factor[device] for device in {weight.device for weight in weights}}
-        for weight in weights:
-            weight.grad.mul_(factors[weight.device])
-        return total
+        return clip_(self.parameters(), norms, max_norm, norm_type, self.device)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **hf_kwargs: Any) -> None:
         """Write safetensors that transformers, or PEFT, loads. If it fails, the earlier files are whole."""
-        save_model(self._language.model, save_directory, **hf_kwargs)
+        if isinstance(self._runner, RankRunner):
+            save_stages(self._runner, save_directory, **hf_kwargs)
+        else:
+            save_model(self._language.model, save_directory, **hf_kwargs)
 
     def close(self) -> None:
         """End the stages' threads now. A later call starts new ones."""
@@ -313,6 +338,8 @@ class ShardedModel(WrappedModel):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is sharded anew from a copy of the wrapped model."""
+        if isinstance(self._runner, RankRunner):
+            raise TypeError("a model that spans ranks cannot be copied or pickled: use `save_pretrained`.")
         stages = self.plan or list(zip(self._runner.devices, self.stages, strict=True))
         options = {name: getattr(self, name) for name in self._OWN}
         return _rebuilt, (None if self.plan is None else self.module, stages, options)
@@ -322,12 +349,9 @@ def _rebuilt(model: nn.Module | None, stages: Any, options: dict[str, Any]) -> S
     return ShardedModel(model, stages=stages, **options)
 
 
-def _plan(anatomy: Anatomy, stages: Any, max_memory: Any, recompute: bool, micro_batch_size: int | None) -> Plan:
-    plan = plan_for(
-        anatomy, stages=stages, max_memory=max_memory, recompute=recompute, micro_batch_size=micro_batch_size
-    )
-    check_present(plan.placement.devices)
-    return plan
+def _check_options(micro_batch_size: int | None, output_device: Device | None) -> None:
+    check_micro_batch_size(micro_batch_size)
+    check_present([] if output_device is None else [as_device(output_device)])
 
 
 @contextmanager

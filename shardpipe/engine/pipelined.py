@@ -39,14 +39,14 @@ class PipelinedJob:
         call: Call,
         batch: Batch,
         layout: Layout,
-        head: Head | None,
+        head: Head,
         goal: Goal,
         gradients: Gradients | None,
     ) -> None:
         self.call, self.layout, self.gradients = call, layout, gradients
         self._assembly, self._stages, self._batch, self._head, self._goal = assembly, stages, batch, head, goal
         self._shells = {stage: assembly.shell(stage) for stage in stages}
-        self._inputs = Inputs(assembly, batch, gradients) if 0 in stages else None
+        self.inputs = Inputs(assembly, batch, gradients)
         # A cache, even an empty one, also keeps transformers from looking for packed rows, which syncs with the host.
         self._takes_past = assembly.probes.sharing_objection is None
         self._keys_values: dict[tuple[int, int], KeysValues] = {}
@@ -59,11 +59,7 @@ class PipelinedJob:
     def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         piece, device = self.layout.micro_batches[micro_batch], self._assembly.devices[stage]
         frame = self._frame(stage, piece)
-        if inputs:
-            x = inputs[0]
-        else:
-            assert self._inputs is not None
-            x = self._inputs.embed(piece, frame)
+        x = inputs[0] if inputs else self.inputs.embed(piece, frame)
         earlier = [self._keys_values[stage, source] for source in piece.reads]
         past = Past(piece.start, earlier, keep=piece.is_read) if self._takes_past else None
         positions = None if self._batch.positions is None else upload(self._positions(piece), device)
@@ -135,7 +131,6 @@ class PipelinedJob:
 
     def _logits_and_losses(self, piece: MicroBatch, hidden: Tensor) -> Tensor | None:
         head, goal, batch, device = self._head, self._goal, self._batch, hidden.device
-        assert head is not None
         rows, columns = self._columns(piece, shift=1)
         states = head.states(hidden)
         if goal.logits and piece.stop > batch.prompt_length:
@@ -158,7 +153,6 @@ class PipelinedJob:
 
     def _custom_loss(self, loss_fn: LossFunction, piece: MicroBatch, hidden: Tensor, frame: Frame) -> Tensor:
         """`loss_fn` sees whole rows, so it runs with their last chunk."""
-        assert self._head is not None
         earlier: list[Any] = [self._hidden[source] for source in piece.reads if source in self._hidden]
         if earlier:
             hidden = joined(earlier, hidden, token_axis=1)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.errors import explain
+from shardpipe.engine.errors import explain, let_go
 from shardpipe.engine.executor import Job, Links, StageRun, thread_links
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
 from shardpipe.engine.gradients import Gradients
@@ -25,8 +25,11 @@ _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The r
 
 
 class Runner:
+    gradients_type = Gradients
+
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths) -> None:
         self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
+        self.local_stages: Sequence[int] = range(len(self.devices))  # Those that this process runs.
         self.recompute = False
         self.watchers: list[Capture | Intervention] = []
         self.profiles: list[Profile] = []
@@ -47,6 +50,9 @@ class Runner:
             token = _INSIDE.set((*_INSIDE.get(), id(self)))
             try:
                 yield is_nested
+            except torch.OutOfMemoryError as error:
+                let_go(error)
+                raise
             finally:
                 _INSIDE.reset(token)
 
@@ -77,7 +83,7 @@ class Runner:
             )
         if not torch.is_grad_enabled():
             raise RuntimeError("`forward_backward` was called under `no_grad` or `inference_mode`: use `score` there.")
-        with Gradients() as gradients:
+        with self.gradients_type() as gradients:
             gradients.set_aside(self.model.parameters())
             yield gradients
             if not gradients.has_run:
@@ -86,9 +92,10 @@ class Runner:
                     "some weights trainable, or use `score`."
                 )
 
-    def execute(self, job: Job) -> None:
+    def execute(self, job: Job, rank_links: Links | None = None) -> None:
         schedule = one_f_one_b(len(self.devices), job.layout.micro_batches, job.layout.lookahead)
-        links, wake = thread_links(self.devices)
+        # A rank sees at its next action that it is cancelled, and so needs no waking.
+        links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
         working = partial(_working, tuple(self.profiles), None if self.fast_paths.overlap else threading.Lock())
 
         def cancel() -> None:
@@ -105,7 +112,9 @@ class Runner:
         with ExitStack() as stack:
             for profile in self.profiles:
                 stack.enter_context(profile.call())
-            self.workers.run([partial(work, stage, ends) for stage, ends in enumerate(links)], cancel)
+            self.workers.run(
+                [partial(work, stage, ends) for stage, ends in zip(self.local_stages, links, strict=True)], cancel
+            )
 
     def describe(self, stage: int | None) -> str | None:
         return None if stage is None else f"stage {stage} ({self.devices[stage]})"

@@ -17,7 +17,7 @@ from shardpipe.partition.copies import twin
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.rope import reset_rope
-from shardpipe.partition.stage import Move, Shell
+from shardpipe.partition.stage import Arities, Move, Shell
 from shardpipe.partition.structure import trace_structure
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
@@ -59,7 +59,7 @@ class Probes:
             self.stage_objection = self.embeds_objection or self.stage_objection
             self.sharing_objection = self.stage_objection or _attempt(self._try_sharing, copy)
             if self.stage_objection is None:
-                self.head_form = self._find_head_form(copy)
+                self.head_form = find_head_form(copy, self.structure.arities, self._devices[-1], move)
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding."""
@@ -111,11 +111,8 @@ class Probes:
             shell = Shell(copy, self.structure.arities, blocks, device, self._move)
             x = shell(self._move(x, device), pasts[stage] if pasts else None)
         assert copy.head is not None
-        return self._after_head(copy)(copy.module(copy.head)(x))
-
-    def _after_head(self, copy: Anatomy) -> Shell:
-        none = range(len(copy.blocks), len(copy.blocks))
-        return Shell(copy, self.structure.arities, none, self._devices[-1], self._move, after_head=True)
+        after_head = Shell.after_blocks(copy, self.structure.arities, self._devices[-1], self._move, after_head=True)
+        return after_head(copy.module(copy.head)(x))
 
     def _agree(self, logits: Tensor, expected: Tensor) -> bool:
         uses_tf32 = self._devices[0].type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -140,7 +137,7 @@ class Probes:
         shared: list[KeysValues] = [past.take() for past in producers]
         long, short = (
             self._staged(copy, ids, [Past(_COMMON, [keys_values]) for keys_values in shared])[-1]
-            for ids in (self._ids(_LONG[:_COMMON:-1] + (8,), _LONG[_COMMON:]), self._ids(_SHORT[_COMMON:]))
+            for ids in (self._ids((*_LONG[:_COMMON:-1], 8), _LONG[_COMMON:]), self._ids(_SHORT[_COMMON:]))
         )
         agree = self._agree(torch.cat([start, long]), self._expected[0])
         agree = agree and self._agree(short, self._expected[1][_COMMON:])
@@ -160,18 +157,20 @@ class Probes:
         agree = self._agree(logits[1], self._expected[0])
         return None if agree and (padding == "no" or self._agree(logits[0, real], self._expected[1])) else "rows differ"
 
-    def _find_head_form(self, copy: Anatomy) -> HeadForm | None:
-        """Feed a tiny value, a huge one and a ramp through what follows the head."""
-        head = copy.module(copy.head or "")
-        if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
-            return None
-        ramp = torch.linspace(-100, 100, head.out_features)
-        fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
-        tiny, huge, result = self._after_head(copy)(self._move(fed[None], self._devices[-1]))[0].cpu().float()
-        scale, largest = float(tiny[0]) * 2**10, float(huge[0])
-        form = HeadForm(scale, largest if largest < 2**39 * scale else None)
-        fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
-        return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
+
+def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, move: Move) -> HeadForm | None:
+    """Feed a tiny value, a huge one and a ramp through what follows the head. None if the head cannot be fused."""
+    head = anatomy.module(anatomy.head or "")
+    if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
+        return None
+    ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float32, device="cpu")
+    fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
+    after_head = Shell.after_blocks(anatomy, arities, device, move, after_head=True)
+    tiny, huge, result = after_head(move(fed[None], device))[0].cpu().float()
+    scale, largest = float(tiny[0]) * 2**10, float(huge[0])
+    form = HeadForm(scale, largest if largest < 2**39 * scale else None)
+    fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
+    return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
 
 
 def _attempt(probe: Callable[..., str | None], *args: Any) -> str | None:

@@ -64,6 +64,13 @@ class Shell:
             parts[anatomy.head] = StandIn(anatomy.module(anatomy.head), head)
         self._model = with_parts(anatomy.model, parts, lambda buffer: move(buffer, device))
 
+    @classmethod
+    def after_blocks(
+        cls, anatomy: Anatomy, arities: Arities, device: torch.device, move: Move, *, after_head: bool = False
+    ) -> "Shell":
+        count = len(anatomy.blocks)
+        return cls(anatomy, arities, range(count, count), device, move, after_head=after_head)
+
     def _block_list(self, arities: Arities, blocks: range, after_head: bool) -> list[Any]:
         """A plain list: models slice theirs on every call, which is slow for a ModuleList."""
         result: list[Any] = list(self._anatomy.model.get_submodule(self._anatomy.block_list))
@@ -78,13 +85,12 @@ class Shell:
                 result[i] = StandIn(block, partial(_enter, self._incoming, block))
         return result
 
-    def __call__(self, x: Tensor, past: Past | None = None, position_ids: Tensor | None = None) -> Tensor:
-        # No mask is passed: padding is on the right, where causality hides it, and mask code syncs with the host.
-        kwargs = self._keywords | {"use_cache": past is not None}
+    def __call__(self, x: Tensor, past: Past | None = None, **placing: Tensor | None) -> Tensor:
+        """`placing` may hold `position_ids` and a mask. Right padding needs none, and masks cost a host sync."""
+        kwargs = self._keywords | {name: value for name, value in placing.items() if value is not None}
+        kwargs["use_cache"] = past is not None
         if past is not None:
             kwargs[self._anatomy.cache_keyword] = past
-        if position_ids is not None:
-            kwargs["position_ids"] = position_ids
         if self._anatomy.rope_limit is not None:
             for module in self._rotary:
                 reset_rope(module)

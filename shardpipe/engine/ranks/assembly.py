@@ -1,0 +1,68 @@
+"""One rank's stage. No rank has the whole model, so the probes run on a narrow random model of its type."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.assembly import Assembly, random_settings, wire
+from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ties import Ties
+from shardpipe.engine.transfer import arrive, move_weight
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.narrow import narrow_model
+from shardpipe.partition.placement import Placement, place
+from shardpipe.partition.probes import Probes, Randomness, find_head_form
+
+
+class RankAssembly(Assembly):
+    def __init__(self, model: nn.Module, anatomy: Anatomy, blocks: tuple[range, ...], team: Team) -> None:
+        self._team = team
+        super().__init__(model, anatomy, Placement((team.device,) * team.stages, blocks))
+
+    def _place(self, model: nn.Module) -> Ties:
+        users: dict[Tensor, set[int]] = {}
+        for name, stage in self.stage_of_parts.items():
+            for weight in self.anatomy.module(name).parameters():
+                users.setdefault(weight, set()).add(stage)
+        if any(len(stages) > 1 and stages != {0, self.last_stage} for stages in users.values()):
+            raise ValueError("this model's blocks share weights, so it cannot be split across ranks: use one process.")
+        own = self._team.stage
+        self.own_weights = [weight for weight, stages in users.items() if stages == {own}]
+        self.tied_weights = [weight for weight, stages in users.items() if own in stages and len(stages) > 1]
+        if any(weight.is_meta for weight in (*self.own_weights, *self.tied_weights)):
+            raise ValueError("a weight of this rank's stage is on `meta`: replace modules only on their own rank.")
+        parts = [name for name, stage in self.stage_of_parts.items() if stage == own]
+        place([(self.anatomy.module(name), self._team.device) for name in parts], move_weight)
+        return Ties([])
+
+    def _probe_and_wire(self) -> Probes:
+        self._narrow = narrow_model(self.anatomy.model.config).to(self._team.device)
+        probes = Probes(find_anatomy(self._narrow), self.placement, lambda _: None, arrive)
+        if probes.stage_objection is not None:
+            raise ValueError(
+                f"{type(self.anatomy.model).__name__} cannot be split across ranks, because {probes.stage_objection}. "
+                "Split it in one process, without `mesh`, where the direct path can run it."
+            )
+        probes.head_form = find_head_form(self.anatomy, probes.structure.arities, self._team.device, arrive)
+        wire(self.stage_of_parts, self.devices, self.ties, None, self.anatomy)
+        return probes
+
+    def _probe_randomness(self) -> Randomness:
+        real = dict(self.anatomy.model.named_modules())
+        for name, module in self._narrow.named_modules():
+            if name in real:
+                module.training = real[name].training
+                vars(module).update({setting: vars(real[name])[setting] for setting in random_settings(real[name])})
+        found = self.probes.randomness()
+        has_added = any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in real.values())
+        return replace(found, dropout=found.dropout or has_added)  # Such as LoRA's, which the narrow model lacks.
+
+    def share_weights(self) -> None:
+        """Make the copies of each trained weight equal: a new adapter starts from each rank's own random numbers."""
+        team = self._team
+        with torch.no_grad():
+            for weight in (weight for weight in self.own_weights if weight.requires_grad):
+                team.broadcast_(weight.data, team.peers[0], team.along_dp)
+            for weight in (weight for weight in self.tied_weights if weight.requires_grad):
+                team.broadcast_(weight.data, team.grid[0][0], team.both_ends)

@@ -1,0 +1,198 @@
+"""Calls on a language model whose stages are the ranks of a mesh."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.assembly import Assembly
+from shardpipe.engine.batch import IGNORED
+from shardpipe.engine.executor import Links
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.language import LanguageRunner, Prepared
+from shardpipe.engine.outputs import LossOutput
+from shardpipe.engine.pipelined import Goal, PipelinedJob
+from shardpipe.engine.ranks.agreement import check_same, fingerprint
+from shardpipe.engine.ranks.assembly import RankAssembly
+from shardpipe.engine.ranks.link import RankLink
+from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
+from shardpipe.engine.ranks.team import RankError, Team
+from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.taps import Capture
+from shardpipe.engine.transfer import arrive
+from shardpipe.engine.workers import Workers
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.plan import Plan
+
+
+class RankRunner(LanguageRunner):
+    assembly: RankAssembly
+    gradients_type = RankGradients
+
+    def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths, team: Team) -> None:
+        self.team = team
+        super().__init__(model, anatomy, plan, fast_paths)
+        self.devices, self.local_stages = self.assembly.devices, (team.stage,)
+        self.workers = Workers([team.device])
+
+    def _new_assembly(self, anatomy: Anatomy) -> RankAssembly:
+        self._has_shared_weights = False
+        return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team)
+
+    def forward(self, inputs: dict[str, Any], options: Options) -> Any:
+        raise RuntimeError(
+            "`model(...)` returns one connected graph, which cannot span ranks: use `forward_backward` or `score`, "
+            "with a `loss_fn` to work on the logits."
+        )
+
+    def _fall_back(self, reason: str, *, is_expected: bool = False) -> None:
+        raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
+
+    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+        team = self.team
+        with self.turn(), ExitStack() as stack:
+            with team.together("forward_backward" if backward else "score") as start:
+                if options.grad_scaler is not None:
+                    raise ValueError("a GradScaler would skip a step on some ranks and not on others: use bf16.")
+                gradients = stack.enter_context(self.all_or_nothing(False)) if backward else None
+                stack.enter_context(torch.set_grad_enabled(backward))
+                prepared = stack.enter_context(self._prepared(inputs, options, False, gradients, needs_loss=True))
+                start.mine = self._opening_note(prepared)
+            prepared = self._agreed(prepared, start.everyone)
+            with team.together("the stages") as end, self.links() as links:
+                rows, is_spare = self._own_rows(prepared.batch.counts)
+                goal = _for_rows(self._loss_goal(prepared, backward), rows, is_spare)
+                job = self._job(prepared, goal, gradients, rows)
+                self.execute(job, links)
+                others = self._closed_over_and_captured(job, is_spare) if team.replicas > 1 else []
+                end.mine = self._closing_note(job, others)
+            self._add_up(job, others, end.everyone)
+            losses = job.losses.whole().detach().float() * (not is_spare)
+            team.spread_(losses, team.stages - 1)
+            return loss_output(losses, prepared.counts, prepared.divisor, prepared.output_device)
+
+    def turn(self) -> AbstractContextManager[bool]:  # type: ignore[override]
+        if self.is_nested:
+            raise RuntimeError("across ranks the model cannot be called from inside one of its own calls.")
+        return super().turn()
+
+    def current(self) -> Assembly:
+        return self.assembly if self.is_nested else super().current()
+
+    def _opening_note(self, prepared: Prepared) -> dict[str, Any]:
+        batch, options, seeds = prepared.batch, prepared.options, prepared.call.seeds
+        must_match = {
+            "`input_ids`": batch.ids,
+            "`inputs_embeds`": batch.embeds,
+            "`attention_mask`": batch.real,
+            "`position_ids`": batch.positions,
+            "`labels`": batch.labels,
+            "the prompt": batch.prompt,
+            "`logits_to_keep`": batch.kept,
+            "`row_seeds`": options.row_seeds,
+            "`num_items_in_batch`": prepared.divisor,
+            "their settings": (options.micro_batch_size, options.loss_fn is None, self.recompute, self.fast_paths),
+            "train or eval mode": seeds is None,
+            "which weights are trained": np.array(self._survey.trained),
+        }
+        return {
+            "call": {name: fingerprint(value) for name, value in must_match.items()},
+            "watch": [prepared.is_watched, prepared.is_head_watched],
+            "seeds": None if seeds is None or self.team.rank else seeds.tolist(),
+            "is_new": not self._has_shared_weights,
+        }
+
+    def _agreed(self, prepared: Prepared, notes: list[Any]) -> Prepared:
+        check_same([note["call"] for note in notes])
+        if any(note["is_new"] for note in notes):
+            self.assembly.share_weights()
+            self._has_shared_weights = True
+        if notes[0]["seeds"] is not None:
+            prepared.call.seeds = torch.tensor(notes[0]["seeds"], device="cpu")
+        is_watched, is_head_watched = _anyone(note["watch"] for note in notes)
+        return replace(prepared, is_watched=is_watched, is_head_watched=is_head_watched)
+
+    def _own_rows(self, lengths: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Rows are dealt out by length. A replica left without one repeats a row at no weight, to keep in step."""
+        dealt = np.argsort(-lengths, kind="stable")[self.team.replica :: self.team.replicas]
+        return np.isin(np.arange(len(lengths)), dealt if len(dealt) else lengths.argmin()), not len(dealt)
+
+    def _closed_over_and_captured(self, job: PipelinedJob, is_spare: bool) -> list[Tensor]:
+        captures = [each for each in self.watchers if isinstance(each, Capture)]
+        captured = [x for capture in captures for x in (*capture.values(), *capture.grads.values())]
+        for x in captured if is_spare else ():
+            x.zero_()
+        if isinstance(job.gradients, RankGradients):
+            return captured + job.gradients.closed_over(set(self._weights))
+        return captured
+
+    def _closing_note(self, job: PipelinedJob, others: list[Tensor]) -> dict[str, Any]:
+        groups = {"own": self.assembly.own_weights, "tied": self.assembly.tied_weights, "given": job.inputs.leaves}
+        note: dict[str, Any] = {name: [x.grad is not None for x in leaves] for name, leaves in groups.items()}
+        has_run = job.gradients is not None and job.gradients.has_run
+        return note | {"has_run": has_run, "others": [[*x.shape, str(x.dtype)] for x in others]}
+
+    def _add_up(self, job: PipelinedJob, others: list[Tensor], notes: list[Any]) -> None:
+        team, assembly = self.team, self.assembly
+        for stage, peers in enumerate(zip(*team.grid, strict=True)):
+            if any(notes[rank]["others"] != notes[peers[0]]["others"] for rank in peers):
+                raise RankError(
+                    f"the replicas of stage {stage} captured, or closed over, different tensors, so these cannot be "
+                    "summed: use the same captures, interventions and `loss_fn` on every rank."
+                )
+        sum_all_(team, others, team.along_dp)
+        if job.gradients is None:
+            return
+        job.gradients.has_run = any(note["has_run"] for note in notes)
+        if team.replicas > 1:
+            grads = filled_gradients(assembly.own_weights, _anyone(notes[rank]["own"] for rank in team.peers))
+            sum_all_(team, grads, team.along_dp)
+        if assembly.tied_weights:
+            grads = filled_gradients(assembly.tied_weights, _anyone(note["tied"] for note in notes if note["tied"]))
+            sum_all_(team, grads, team.both_ends)
+        for grad in filled_gradients(job.inputs.leaves, _anyone(note["given"] for note in notes)):
+            team.spread_(grad, 0)
+
+    @contextmanager
+    def links(self) -> Iterator[Links]:
+        team = self.team
+        before, after = (
+            RankLink(team, team.pipeline[i]) if 0 <= i < team.stages else None for i in (team.stage - 1, team.stage + 1)
+        )
+        with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
+            for step in (RankLink.flush, RankLink.drain, RankLink.end):
+                for link in filter(None, (before, after)):
+                    stack.callback(step, link)
+            yield Links(before, after, after, before)
+
+    def embedded(self, embed: Callable[[], Tensor], ids: Tensor, output_device: torch.device | None) -> Tensor:
+        """The first stage's `embed()`, on every rank."""
+        team = self.team
+        with self.turn(), team.together("embed") as notes:
+            anatomy = self.refresh().anatomy
+            if torch.is_grad_enabled() and any(w.requires_grad for w in anatomy.module(anatomy.embedding).parameters()):
+                raise RuntimeError(
+                    "across ranks `embed` gives no gradient to the embedding: pass `input_ids` to the call, "
+                    "or use `embed` under `torch.no_grad()`."
+                )
+            empty = partial(torch.empty, (*ids.shape, anatomy.width), dtype=anatomy.dtype, device=team.device)
+            embeds = arrive(embed(), team.device).detach().contiguous() if team.stage == 0 else empty()
+            notes.mine = {"the ids": fingerprint(ids)}
+        check_same(notes.everyone)
+        team.broadcast_(embeds, team.pipeline[0], team.along_pp)
+        return arrive(embeds, self.output_device(output_device, ids))
+
+
+def _for_rows(goal: Goal, rows: np.ndarray, is_spare: bool) -> Goal:
+    labels = None if goal.labels is None else np.where(rows[:, None], goal.labels, IGNORED)
+    gradient = None if goal.loss_gradient is None else goal.loss_gradient * (not is_spare)
+    return replace(goal, labels=labels, loss_gradient=gradient)
+
+
+def _anyone(flags: Any) -> list[bool]:
+    return [any(column) for column in zip(*flags, strict=True)]

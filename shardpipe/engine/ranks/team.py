@@ -1,0 +1,148 @@
+"""This rank's place in a mesh, and the rounds in which ranks compare notes, so that none waits for one that failed."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardpipe.partition.placement import as_device
+
+NOTES_TAG, HEADERS_TAG = 1, 2
+# Sums start right after a round, so all ranks join them together, and a wait this long means that one is gone.
+_SUM_TIMEOUT = timedelta(seconds=45)
+
+
+class RankError(dist.DistError):
+    """Another rank failed, is gone, or made a different call."""
+
+
+@dataclass
+class Round:
+    mine: Any = None  # Set inside the `with` block; anything that JSON can hold.
+    everyone: list[Any] = field(default_factory=list)  # By rank, after the block.
+
+
+class Team:
+    """Creating one is a collective call of all ranks."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        grid = _read_mesh(mesh)  # [replica][stage]
+        self.rank = dist.get_rank()
+        self.replicas, self.stages = len(grid), len(grid[0])
+        self.replica, self.stage = next((i, row.index(self.rank)) for i, row in enumerate(grid) if self.rank in row)
+        self.grid, self.pipeline = grid, grid[self.replica]
+        self.peers = [row[self.stage] for row in grid]  # The ranks with this stage.
+        is_cpu = mesh.device_type == "cpu"
+        self.device = as_device("cpu" if is_cpu else f"{mesh.device_type}:{torch.accelerator.current_device_index()}")
+        self._backend = dist.get_default_backend_for_device(self.device)
+        # On the host, so that reading a note or a shape never waits for a GPU.
+        self.control = dist.new_group(backend="gloo")
+        timeout = _SUM_TIMEOUT if is_cpu else None  # On a GPU a sum queues behind the step's own work.
+        self.along_pp = [self._group(row, timeout) for row in grid][self.replica]
+        self.along_dp = [self._group(list(column), timeout) for column in zip(*grid, strict=True)][self.stage]
+        self.both_ends = self._group(sorted({rank for row in grid for rank in (row[0], row[-1])}), timeout)
+        # NCCL matches a group's messages in order and has no tags, so each direction of each link has its own.
+        pairs = [pair for row in grid for a, b in pairwise(row) for pair in ((a, b), (b, a))]
+        self.one_way = {pair: self._group(list(pair), None) for pair in pairs}
+        for sender, receiver in (pair for pair in pairs if self.rank in pair):
+            # NCCL connects on first use, and holds up the sender until the receiver is there too.
+            operation, peer = (dist.send, receiver) if self.rank == sender else (dist.recv, sender)
+            operation(torch.zeros(1, device=self.device), peer, self.one_way[sender, receiver])
+
+    def _group(self, ranks: list[int], timeout: timedelta | None) -> Any:
+        return dist.new_group(ranks, timeout, self._backend) if len(ranks) > 1 else None
+
+    @contextmanager
+    def together(self, doing: str) -> Iterator[Round]:
+        """If the block raises on any rank, it raises on all. `doing` must be the same on all."""
+        notes = Round()
+        try:
+            yield notes
+        except BaseException as error:
+            self._exchange({"error": f"{type(error).__name__}: {error}"})
+            raise
+        everyone = self._exchange({"doing": doing, "value": notes.mine})
+        gone = [rank for rank, note in enumerate(everyone) if note is None]
+        if gone:
+            raise RankError(f"rank {gone[0]} is gone: see its own output for the cause, then start all ranks again.")
+        for rank, note in enumerate(everyone):
+            if "error" in note:
+                raise RankError(f"rank {rank} failed with {note['error']}")
+            if note["doing"] != doing:
+                raise RankError(
+                    f"rank {rank} is in `{note['doing']}` while rank {self.rank} is in `{doing}`: "
+                    "every rank must make the same calls in the same order."
+                )
+        notes.everyone = [note["value"] for note in everyone]
+
+    def _exchange(self, note: Any) -> list[Any]:
+        """Everyone's note, or None for a rank that is gone. Each pair talks directly, so one loss holds up no other."""
+        payload = torch.frombuffer(bytearray(json.dumps(note).encode()), dtype=torch.uint8)
+        notes: list[Any] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
+        sends = {}
+        for rank in (rank for rank in range(len(notes)) if rank != self.rank):
+            try:
+                parts = (torch.tensor([len(payload)], device="cpu"), payload)
+                sends[rank] = [dist.isend(part, rank, self.control, NOTES_TAG) for part in parts]
+            except RuntimeError:
+                continue
+        for rank, works in sends.items():
+            try:
+                size = torch.zeros(1, dtype=torch.long, device="cpu")
+                dist.recv(size, rank, self.control, NOTES_TAG)
+                received = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+                dist.recv(received, rank, self.control, NOTES_TAG)
+                notes[rank] = json.loads(received.numpy().tobytes())
+            except RuntimeError:
+                works.clear()
+        for rank, works in sends.items():
+            try:
+                for work in filter(None, works):
+                    work.wait()
+            except RuntimeError:
+                notes[rank] = None
+        return notes
+
+    def sum_(self, x: Tensor, group: Any) -> None:
+        if group is not None:
+            with _in_contact():
+                dist.all_reduce(x, group=group)
+
+    def broadcast_(self, x: Tensor, source: int, group: Any) -> None:
+        if group is not None:
+            with _in_contact():
+                dist.broadcast(x, source, group)
+
+    def spread_(self, x: Tensor, stage: int) -> None:
+        """Give every rank the sum over the replicas of `stage`'s `x`."""
+        if self.stage == stage:
+            self.sum_(x, self.along_dp)
+        self.broadcast_(x, self.pipeline[stage], self.along_pp)
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise RankError(f"a rank stopped answering: see the others' output for the cause ({error}).") from error
+
+
+def _read_mesh(mesh: DeviceMesh) -> list[list[int]]:
+    names = mesh.mesh_dim_names if isinstance(mesh, DeviceMesh) else None
+    if names not in (("pp",), ("dp", "pp"), ("pp", "dp")):
+        raise ValueError('`mesh` must be init_device_mesh(..., mesh_dim_names=("dp", "pp")), or have only "pp".')
+    if mesh.size() != dist.get_world_size():
+        raise ValueError(f"`mesh` has {mesh.size()} of the {dist.get_world_size()} ranks: pass the whole mesh.")
+    ranks = mesh.mesh.T if names == ("pp", "dp") else mesh.mesh
+    return ranks.reshape(-1, ranks.shape[-1]).tolist()

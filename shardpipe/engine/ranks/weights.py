@@ -1,0 +1,90 @@
+"""Planning, loading, clipping and saving weights that are spread over ranks."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.ranks.agreement import check_same, fingerprint
+from shardpipe.engine.ranks.runner import RankRunner
+from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.transfer import move_weight
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.budgets import _default as default_budget
+from shardpipe.partition.loading import load_model
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.plan import Plan, parse_bytes
+from shardpipe.partition.planner import plan_for
+from shardpipe.partition.saving import finish_parts, save_part, staging_folder
+
+
+def load_stage(
+    team: Team, name: str | os.PathLike[str], stages: Any, max_memory: Any, settings: dict[str, Any], **loading: Any
+) -> tuple[nn.Module, Plan]:
+    """This rank's weights, with all others on `meta`. In the plan, GPU `i` stands for that of pipeline rank `i`."""
+    with team.together("from_pretrained") as budgets:
+        if isinstance(max_memory, dict):
+            raise ValueError("across ranks, `max_memory` is one size, for this rank's device.")
+        budgets.mine = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
+    devices = ["cpu" if team.device.type == "cpu" else f"{team.device.type}:{i}" for i in range(team.stages)]
+    least = [min(budgets.everyone[rank] for rank in peers) for peers in zip(*team.grid, strict=True)]
+    shares = {"cpu": min(least) * team.stages} if team.device.type == "cpu" else dict(zip(devices, least, strict=True))
+    plans: list[Plan] = []
+
+    def choose(anatomy: Anatomy) -> Placement:
+        plans.append(plan_for(anatomy, stages=_on(devices, stages), max_memory=shares, is_local=False, **settings))
+        return Placement((team.device,) * team.stages, plans[0].placement.blocks)
+
+    with team.together("loading") as loaded:
+        model = load_model(name, choose, move=move_weight, only_stage=team.stage, **loading)
+        shapes = torch.tensor([weight.nbytes for weight in model.parameters()], device="cpu")
+        loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.blocks)}
+    check_same(loaded.everyone)
+    return model, plans[0]
+
+
+def _on(devices: list[str], stages: Any) -> Any:
+    """Of `stages` only the cuts count: each rank has its own device."""
+    if stages is None:
+        return devices
+    given = [(stage.device, stage.blocks) for stage in stages.stages] if isinstance(stages, Plan) else stages
+    if isinstance(given, str) or len(given) != len(devices):
+        raise ValueError(f'the mesh has {len(devices)} ranks along "pp": give that many `stages`, or none.')
+    cuts = [stage[1] if isinstance(stage, tuple | list) and len(stage) == 2 else stage for stage in given]
+    return [(device, cut) if isinstance(cut, range) else device for device, cut in zip(devices, cuts, strict=True)]
+
+
+def norms_across(runner: RankRunner, norms_of: Callable[[Iterable[Tensor]], list[Tensor]]) -> list[Tensor]:
+    """The norms of all the model's gradients, each once, and the same on every rank."""
+    team, assembly = runner.team, runner.assembly
+    with runner.turn(), team.together("clip_grad_norm_") as notes:
+        # The first stage also counts what several hold: tied weights, and a PEFT model's prompt.
+        norms = norms_of(assembly.own_weights if team.stage else runner.model.parameters())
+        notes.mine = torch.stack(norms).tolist() if norms else []
+    return list(torch.tensor([norm for rank in team.grid[0] for norm in notes.everyone[rank]], device=team.device))
+
+
+def save_stages(runner: RankRunner, folder: str | os.PathLike[str], **options: Any) -> None:
+    """One ordinary checkpoint: each stage writes its own shards, and rank 0 publishes them."""
+    team, model = runner.team, runner.model
+    with runner.turn(), ExitStack() as on_error:
+        with team.together("save_pretrained") as staging:
+            assembly = runner.refresh()
+            if team.rank == 0:
+                staging.mine = str(staging_folder(model, folder))
+                on_error.callback(shutil.rmtree, staging.mine, ignore_errors=True)
+        with team.together("writing shards") as written:
+            if not os.path.isdir(staging.everyone[0]):
+                raise FileNotFoundError(f"rank {team.rank} cannot see {folder}: save to a folder that all hosts share.")
+            names = [name for name, stage in assembly.stage_of_parts.items() if stage == team.stage]
+            is_writer = team.replica == 0
+            written.mine = (
+                save_part(model, names, staging.everyone[0], f"stage{team.stage}", **options) if is_writer else {}
+            )
+        with team.together("publishing"):
+            if team.rank == 0:
+                finish_parts(model, written.everyone, staging.mine, folder)

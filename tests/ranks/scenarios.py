@@ -1,0 +1,206 @@
+"""What each rank runs. Every rank checks its own results against its own copy of the unsplit model."""
+
+import os
+import signal
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoModelForCausalLM
+
+from shardpipe import ShardedModel
+from shardpipe.engine.ranks.team import RankError
+from tests.oracle import (
+    assert_close,
+    assert_same_gradients,
+    make_batch,
+    make_prompt,
+    rows_alone,
+    take_gradients,
+    with_embeds,
+)
+
+
+@cache
+def mesh_of(shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("dp", "pp")[-len(shape) :])
+
+
+def load(folder, shape, **options):
+    sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), **{"trainable": True, **options})
+    return sharded, AutoModelForCausalLM.from_pretrained(folder)
+
+
+def held(sharded):
+    return {name: weight for name, weight in sharded.named_parameters() if not weight.is_meta}
+
+
+def assert_own_gradients(sharded, expected, tolerance=1e-4, **leaves):
+    """Those of this rank's weights, and of the leaves."""
+    own = {name: grad for name, grad in expected.items() if name in held(sharded) or name in leaves}
+    assert_same_gradients(take_gradients(sharded, **leaves), own, tolerance)
+
+
+def assert_matches(sharded, unsplit, batch, **options):
+    leaves = {name: batch.get(name) for name in ("prompt_embeds", "inputs_embeds")}
+    expected = rows_alone(unsplit, **batch)
+    expected.loss.backward()
+    gradients = take_gradients(unsplit, **leaves)
+    for result in (sharded.forward_backward(**batch, **options), sharded.score(**batch, **options)):
+        assert_close(result.loss, expected.loss)
+        assert_close(result.token_losses, expected.token_losses)
+        assert result.row_counts.tolist() == expected.row_counts.tolist()
+    assert_own_gradients(sharded, gradients, **leaves)
+    return result.token_losses.tolist()
+
+
+def losses_and_gradients(folder, shape):
+    sharded, unsplit = load(folder, shape)
+    prompt = make_prompt(unsplit)
+    common = make_batch((9, 9, 8))
+    common["input_ids"][:, :5] = 7
+    results = [
+        assert_matches(sharded, unsplit, make_batch(), micro_batch_size=2),
+        assert_matches(sharded, unsplit, {**make_batch(side="left"), "prompt_embeds": prompt}),
+        assert_matches(sharded, unsplit, {**with_embeds(unsplit, make_batch((6,))), "prompt_embeds": prompt}),
+        assert_matches(sharded, unsplit, common),
+    ]
+    sharded.recompute = True
+    results.append(assert_matches(sharded, unsplit, with_embeds(unsplit, make_batch((4, 11, 7)))))
+    return results, list(held(sharded))
+
+
+def token_chunks(folder, shape):
+    from shardpipe.partition.layout import Layout, group_rows, lay_out
+    from shardpipe.partition.sizing import Sizer
+
+    def layout(_self, demand, **_settings):
+        return Layout(lay_out(demand, group_rows(demand), lambda start, stop: range(start, stop, 3)), 1)
+
+    sharded, unsplit = load(folder, shape)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sizer, "layout", layout)
+        assert_matches(sharded, unsplit, {**make_batch((14,)), "prompt_embeds": make_prompt(unsplit, 4)})
+
+
+def three_steps(folder, shape, saved):
+    sharded, unsplit = load(folder, shape)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9) for model in (sharded, unsplit)]
+    for step in range(3):
+        for part in range(2):  # Accumulated: an earlier call's gradient must not be summed over the ranks again.
+            batch = make_batch([(9, 3, 12), (5,), (4, 4, 8, 2, 6)][step], seed=2 * step + part)
+            sharded.forward_backward(**batch)
+            rows_alone(unsplit, **batch).loss.backward()
+        norm = sharded.clip_grad_norm_(0.5)
+        assert norm > 0.5
+        assert_close(norm, torch.nn.utils.clip_grad_norm_(unsplit.parameters(), 0.5))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    sharded.save_pretrained(saved)
+    reloaded = AutoModelForCausalLM.from_pretrained(saved)
+    for name, weight in unsplit.named_parameters():
+        assert_close(reloaded.get_parameter(name), weight, name=name)
+    for name, weight in held(sharded).items():  # So the copies on other replicas, and tied ones, have the same bits.
+        assert torch.equal(weight, reloaded.get_parameter(name)), name
+
+
+def dropout(folder, shape):
+    sharded, whole = load(folder, shape, recompute=True)
+    whole = ShardedModel(whole.train(), stages=["cpu"])
+    prompt = make_prompt(whole)
+    batch = {**make_batch(side="left"), "prompt_embeds": prompt}
+    torch.manual_seed(5)
+    expected = whole.forward_backward(**batch)
+    gradients = take_gradients(whole, prompt=prompt)
+    assert abs(expected.loss - whole.eval().score(**batch).loss) > 1e-3
+    torch.manual_seed(5 + dist.get_rank())  # Only rank 0's generator counts.
+    assert_close(sharded.train().forward_backward(**batch).token_losses, expected.token_losses, 1e-5)
+    assert_own_gradients(sharded, gradients, prompt=prompt)
+
+
+def custom_loss_and_taps(folder, shape, lengths):
+    sharded, unsplit = load(folder, shape, stages=[range(0, 1), range(1, 4)] if shape[-1] == 2 else None)
+    whole = ShardedModel(unsplit, stages=["cpu"])
+    batch, generator = make_batch(lengths, "left"), torch.Generator().manual_seed(0)
+    steer, probe = (torch.randn(size, generator=generator).requires_grad_() for size in (64, 128))
+
+    def run(model):
+        with model.intervene("h.0", lambda x, rows: x + steer), model.capture("mlp", grad=True) as acts:
+            result = model.forward_backward(**batch, loss_fn=lambda out, rows: (out.logits @ probe).square().sum(1))
+        return result, acts
+
+    expected, wanted = run(whole)
+    gradients = take_gradients(whole, steer=steer, probe=probe)
+    result, acts = run(sharded)
+    assert_close(result.row_losses, expected.row_losses)
+    for name in acts:
+        assert_close(acts[name], wanted[name])
+        assert_close(acts.grads[name], wanted.grads[name])
+    stage = dist.get_rank() % shape[-1]
+    own = {"steer": steer} if stage == 0 else {"probe": probe} if stage == shape[-1] - 1 else {}
+    assert_own_gradients(sharded, gradients, **own)
+    return list(acts)
+
+
+def greedy(folder, shape):
+    sharded, unsplit = load(folder, shape, trainable=False)
+    batch = make_batch((7, 3), "left")
+    options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 6, "do_sample": False, "pad_token_id": 1}
+    assert torch.equal(sharded.generate(batch["input_ids"], **options), unsplit.generate(batch["input_ids"], **options))
+    start, ids = torch.tensor([[11, 12, 13]]), batch["input_ids"][:1]
+    del options["attention_mask"]
+    with_prompt = sharded.generate(ids, prompt_embeds=sharded.embed(start[0]), **options)
+    assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
+
+
+def what_cannot_work(folder, shape):
+    sharded, _ = load(folder, shape)
+    batch = make_batch()
+    with pytest.raises(RuntimeError, match="use `forward_backward` or `score`"):
+        sharded(**batch)
+    with pytest.raises(RuntimeError, match=r"no direct path.*output_hidden_states"):
+        sharded.score(**batch, output_hidden_states=True)
+    with pytest.raises(ValueError, match="num_beams=1"):
+        sharded.generate(batch["input_ids"], num_beams=2)
+    with pytest.raises(ValueError, match="give that many `stages`"):
+        load(folder, shape, stages=["cpu"] * 3)
+
+
+def one_rank_goes_wrong(folder, shape, culprit):
+    """Every rank's error for each fault. No gradient has changed after one, and the next call is right."""
+    sharded, unsplit = load(folder, shape)
+    is_culprit, batch, errors = dist.get_rank() == culprit, make_batch(), {}
+
+    def attempt(fault, **changes):
+        with pytest.raises(Exception) as caught:
+            sharded.forward_backward(**batch | (changes if is_culprit else {}), micro_batch_size=1)
+        errors[fault] = (caught.type is RankError, str(caught.value))
+        assert not take_gradients(sharded)
+
+    def fail(*_):
+        calls.append(None)
+        if is_culprit and len(calls) == 2:
+            raise ZeroDivisionError("on purpose")
+
+    stage, calls = sharded.stages[culprit % shape[-1]], []
+    with stage.register_forward_hook(fail):
+        attempt("forward")
+    calls = []
+    with stage.register_forward_hook(lambda _, args, output: output.register_hook(fail) and None):
+        attempt("backward")
+    attempt("bad input", input_ids=batch["input_ids"] + 1000)
+    attempt("other batch", labels=batch["labels"].flip(0))
+    assert_matches(sharded, unsplit, batch)
+    return errors
+
+
+def one_rank_is_killed(folder, shape, victim):
+    sharded, _ = load(folder, shape)
+    if dist.get_rank() == victim:
+        sharded.stages[victim % shape[-1]].register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RankError) as caught:
+        sharded.forward_backward(**make_batch(), micro_batch_size=1)
+    return str(caught.value)

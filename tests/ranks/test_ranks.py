@@ -1,0 +1,88 @@
+import pytest
+
+from tests.ranks import scenarios
+from tests.ranks.launch import Ranks
+from tests.tiny_models import tiny_model
+
+SHAPES = [(2,), (4,), (2, 2)]
+by_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """GPT-2 has a tied head and dropout, Mistral a sliding window, and Qwen3-Next cannot share a prompt."""
+    root = tmp_path_factory.mktemp("models")
+    for model_type in ("gpt2", "mistral", "qwen3_next"):
+        tiny_model(model_type).save_pretrained(root / model_type)
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, folders):
+    worlds = {world: Ranks(world, tmp_path_factory.mktemp("store")) for world in (2, 4)}
+    yield lambda scenario, model_type, shape, *args: worlds[2 if shape == (2,) else 4].run(
+        scenario, folders / model_type, shape, *args
+    )
+    for ranks in worlds.values():
+        ranks.close()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape"), [*(("gpt2", shape) for shape in SHAPES), ("mistral", (2, 2)), ("qwen3_next", (2,))]
+)
+def test_every_rank_gets_the_unsplit_results_and_holds_only_its_stage(run, model_type, shape):
+    results, held = zip(*run(scenarios.losses_and_gradients, model_type, shape), strict=True)
+    assert all(each == results[0] for each in results)
+    blocks = [name for names in held[: shape[-1]] for name in names if ".h." in name or ".layers." in name]
+    assert blocks and len(blocks) == len(set(blocks))
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+def test_token_chunks(run, shape):
+    run(scenarios.token_chunks, "mistral", shape)
+
+
+@by_shape
+def test_three_clipped_steps_and_the_checkpoint(run, shape, tmp_path):
+    run(scenarios.three_steps, "gpt2", shape, tmp_path / "saved")
+
+
+@by_shape
+def test_dropout_is_that_of_one_process(run, shape):
+    run(scenarios.dropout, "gpt2", shape)
+
+
+@pytest.mark.parametrize(("shape", "lengths"), [((4,), (5, 9, 3)), ((2, 2), (5, 9, 3)), ((2, 2), (6,))], ids=str)
+def test_loss_fn_capture_and_intervene(run, shape, lengths):
+    names = run(scenarios.custom_loss_and_taps, "gpt2", shape, lengths)
+    assert [name for own in names[: shape[-1]] for name in own] == [f"transformer.h.{i}.mlp" for i in range(4)]
+
+
+@pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)
+def test_greedy_generation(run, model_type, shape):
+    run(scenarios.greedy, model_type, shape)
+
+
+def test_what_cannot_span_ranks_names_the_alternative(run):
+    run(scenarios.what_cannot_work, "gpt2", (2,))
+
+
+@pytest.mark.parametrize(("shape", "culprit"), [((4,), 0), ((4,), 2), ((2, 2), 3)], ids=str)
+def test_a_fault_on_one_rank_stops_all(run, shape, culprit):
+    for rank, errors in enumerate(run(scenarios.one_rank_goes_wrong, "gpt2", shape, culprit)):
+        for fault, cause in (("forward", "on purpose"), ("backward", "on purpose"), ("bad input", "vocabulary")):
+            is_rank_error, message = errors[fault]
+            assert cause in message and is_rank_error == (rank != culprit)
+            assert rank == culprit or f"rank {culprit} failed" in message
+        assert "differ in `labels`" in errors["other batch"][1]
+
+
+@pytest.mark.parametrize(("shape", "victim"), [((4,), 2), ((2, 2), 1)], ids=str)
+def test_a_killed_rank_stops_all(folders, tmp_path, shape, victim):
+    ranks = Ranks(4, tmp_path)
+    try:
+        messages = ranks.run(scenarios.one_rank_is_killed, folders / "gpt2", shape, victim)
+    finally:
+        ranks.close()
+    assert messages.pop(victim) is None
+    assert all(f"rank {victim} is gone" in message for message in messages)
