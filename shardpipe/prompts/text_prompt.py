@@ -1,9 +1,11 @@
 """A prompt of real tokens, on a line of its own before each text."""
 
+import re
+
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import Encoded, Encoder, common_length
 
-_PUNCTUATION = frozenset(".,:;!?'\"()-")
+_READABLE_TWICE = re.compile(r"([^\W_]+) \1|([.,:;!?])\2")
 _FILLERS = ("the", "a", "x")
 
 
@@ -46,12 +48,13 @@ class TextPrompts:
         return self._row(self.text_of(ids)) == self.opening + ids + self._closing
 
     def readable_ids(self, vocab_size: int) -> list[int]:
-        """Words, parts of words, numbers and single punctuation marks."""
+        """Tokens that begin a word, and punctuation marks. Others would run together into unreadable strings."""
         tokenizer = self._encoder.tokenizer
         special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
         ids = [i for i in range(min(len(tokenizer), vocab_size)) if i not in special]
-        pieces = (piece.removeprefix(" ") for piece in tokenizer.batch_decode([[i] for i in ids]))
-        return [i for i, piece in zip(ids, pieces, strict=True) if piece.isalnum() or piece in _PUNCTUATION]
+        # Decoded twice over, since some tokenizers drop the space before a first token.
+        doubled = (text.removeprefix(" ") for text in tokenizer.batch_decode([[i, i] for i in ids]))
+        return [i for i, text in zip(ids, doubled, strict=True) if _READABLE_TWICE.fullmatch(text)]
 
     def after_prompt(self, ids: list[int], example: Example) -> Encoded:
         """The part of the example's row that follows the prompt."""

@@ -59,4 +59,6 @@ def test_tokens_that_their_text_would_not_give_back_are_rejected(byte_level):
     assert prompts.survives(ids)
     assert len(prompts.filler(5)) == 5
     assert not prompts.survives([*ids, *tokenizer.convert_tokens_to_ids(list("ing"))])
-    assert 0 not in prompts.readable_ids(len(tokenizer))
+    readable = {tokenizer.decode(i).strip() for i in prompts.readable_ids(len(tokenizer))}
+    assert {"the", "."} <= readable
+    assert not {"ing", "<end>", "", "\ufffd"} & readable
