@@ -78,7 +78,7 @@ class DirectRun:
             else:
                 columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
             is_tail = groups is None and (kept == np.arange(width)[-len(kept) :]).all()
-            keep = len(kept) if is_tail and labels is None and len(kept) < width else 0
+            keep = len(kept) if is_tail and labels is None and len(kept) < width and not self._call.taps else 0
             output = self._run_rows(rows, columns, keep, is_whole=groups is None)
             own = arrive(output.logits, self._assembly.devices[-1])
             if labels is not None:

@@ -245,6 +245,7 @@ class LanguageRunner(Runner):
         layout = self._sizer.layout(
             demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute
         )
+        call.recompute |= layout.recompute
         stages = {i: self.stages[i] for i in self.local_stages}
         return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
 

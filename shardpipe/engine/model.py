@@ -66,6 +66,11 @@ class ShardedModel(WrappedModel):
             runner = ChainRunner(stages, fast_paths)
         else:
             model = model.module if isinstance(model, ShardedModel) else model
+            if any(isinstance(module, ShardedModel) for module in model.modules()):
+                raise ValueError(
+                    "this PEFT model's base is sharded already: call it as it is, or add the adapter to "
+                    "`model.module` and shard the result."
+                )
             anatomy = find_anatomy(model)
             settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
             plan = plan_for(anatomy, stages=stages, max_memory=max_memory, **settings)

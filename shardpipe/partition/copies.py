@@ -60,21 +60,15 @@ def with_parts(
     model: nn.Module, parts: Mapping[str, Any], swap_buffer: Callable[[Tensor], Tensor] | None = None
 ) -> nn.Module:
     """A copy of `model` with the named submodules replaced. Only their ancestors are copied."""
-    ancestors: dict[str, nn.Module] = {}
-
-    def ancestor(name: str) -> nn.Module:
-        if name not in ancestors:
-            copied = ancestors[name] = shallow_copy(model.get_submodule(name))
-            if swap_buffer is not None:
-                copied._buffers.update({key: swap_buffer(b) for key, b in copied._buffers.items() if b is not None})
-            if name:
-                attach(name, copied)
-        return ancestors[name]
-
-    def attach(name: str, part: Any) -> None:
-        parent, _, child = name.rpartition(".")
-        ancestor(parent)._modules[child] = part
-
+    ancestors = {"": shallow_copy(model)}
     for name, part in parts.items():
-        attach(name, part)
-    return ancestor("")
+        path = name.split(".")
+        for depth in range(1, len(path)):
+            own, parent = ".".join(path[:depth]), ancestors[".".join(path[: depth - 1])]
+            if own not in ancestors:
+                ancestors[own] = parent._modules[path[depth - 1]] = shallow_copy(model.get_submodule(own))
+        ancestors[".".join(path[:-1])]._modules[path[-1]] = part
+    if swap_buffer is not None:
+        for copied in ancestors.values():
+            copied._buffers.update({key: swap_buffer(b) for key, b in copied._buffers.items() if b is not None})
+    return ancestors[""]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, logits_only
@@ -50,10 +51,13 @@ class Probes:
         self._padding: dict[str, bool] = {}
         self.may_pad = False  # On the right, with no mask.
         self.head_form: HeadForm | None = None
-        with self._twin() as copy:
+        with self._twin() as copy, _TopK() as among_long:
             self.structure, long = trace_structure(copy, self._ids(_LONG))
         with self._twin() as copy:
-            self._expected = (long[0].cpu(), self._direct(copy, input_ids=self._ids(_SHORT))[0].cpu())
+            with _TopK() as among_short:
+                self._expected = (long[0].cpu(), self._direct(copy, input_ids=self._ids(_SHORT))[0].cpu())
+            # Sparse attention picks the top tokens, and how it breaks ties depends on how many there are to pick from.
+            self._picks_tokens = among_long.sizes != among_short.sizes
             self.stage_objection = next(iter(self.structure.objections), None) or _attempt(self._try_stages, copy)
             self.embeds_objection = self.stage_objection and _attempt(self._try_embeds, copy)
             self.stage_objection = self.embeds_objection or self.stage_objection
@@ -63,6 +67,8 @@ class Probes:
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding."""
+        if self._picks_tokens and padding != "no":
+            return False
         if padding not in self._padding:
             with self._twin() as copy:
                 self._padding[padding] = _attempt(self._try_padding, copy, padding) is None
@@ -123,7 +129,7 @@ class Probes:
 
     def _try_stages(self, copy: Anatomy) -> str | None:
         logits = self._staged(copy, self._ids(_LONG, _SHORT + (8,) * (len(_LONG) - len(_SHORT))))
-        self.may_pad = self._agree(logits[1, : len(_SHORT)], self._expected[1])
+        self.may_pad = not self._picks_tokens and self._agree(logits[1, : len(_SHORT)], self._expected[1])
         return None if self._agree(logits[0], self._expected[0]) else "its stages give other logits than it does whole"
 
     def _try_embeds(self, copy: Anatomy) -> str | None:
@@ -171,6 +177,20 @@ def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, mov
     form = HeadForm(scale, largest if largest < 2**39 * scale else None)
     fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
     return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
+
+
+class _TopK(TorchFunctionMode):
+    """Notes how many values each top-k chooses among."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: set[int] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.topk, Tensor.topk) and args:
+            self.sizes.add(args[0].shape[kwargs.get("dim", args[2] if len(args) > 2 else -1)])
+        return func(*args, **kwargs)
 
 
 def _attempt(probe: Callable[..., str | None], *args: Any) -> str | None:
