@@ -109,8 +109,11 @@ class WideProducts(TorchDispatchMode):
         if not (is_product and args[-1].dtype == torch.bfloat16 and args[-1].is_cpu):
             return func(*args, **kwargs)
         *bias, left, right = args
-        left = left.float()
-        product = torch.cat([left @ columns.float() for columns in right.split(2**22 // len(right), dim=1)], dim=1)
+        # One buffer for all the pieces: one for each would fragment the heap, and raise the peak that is measured.
+        left, width = left.float(), 2**22 // len(right)
+        product, buffer = left.new_empty(len(left), right.shape[1]), right[:, :width].float()
+        for columns, part in zip(right.split(width, dim=1), product.split(width, dim=1), strict=True):
+            torch.mm(left, buffer[:, : columns.shape[1]].copy_(columns), out=part)
         result = sum(bias, product).bfloat16()
         return kwargs["out"].copy_(result) if kwargs else result
 
