@@ -12,7 +12,7 @@ from shardpipe.engine.assembly import check_routes
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.frames import Call, Frame
 from shardpipe.engine.gates import Gate, moved
-from shardpipe.engine.gradients import Gradients
+from shardpipe.engine.gradients import Gradients, together
 from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runner import Runner
@@ -83,30 +83,27 @@ class ChainRunner(Runner):
         seen = survey(self.model)
         if seen.structure != self._survey.structure and not is_nested:
             self._assemble()
-        rows, size = len(tensors[0]), options.micro_batch_size
-        mixes_rows = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
-        reason = (
-            "batch norm in train mode mixes rows"
-            if mixes_rows
-            else "a module has a plain hook"
-            if seen.user_hooked
-            else None
-        )
-        if is_nested or (reason and not options.sets_micro_batch_size):
-            size = rows
-            if not is_nested:
-                self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)
-        size = size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
+        rows = len(tensors[0])
+        size = rows if is_nested else self._micro_batch_size(rows, options, bool(seen.user_hooked))
         layout = Layout(tuple(MicroBatch(tuple(range(i, min(i + size, rows))), 0, 1) for i in range(0, rows, size)))
-        has_dropout = options.row_seeds is not None or any(
-            isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in self.model.modules()
-        )
         device = self.output_device(options.output_device, tensors[0])
+        # Any module in train mode may call dropout, so seeds are drawn, and put back if none did.
+        before, seeds, after = torch.get_rng_state(), options.seeds(rows, any(seen.training)), torch.get_rng_state()
         with nullcontext([]) if is_nested else self.taps(self.ties, rows, device) as taps:
             stand_ins = {i: self.ties.stand_ins(i, gradients) for i in self.stages}
-            seeds = options.seeds(rows, has_dropout)
             call = Call(self.ties, stand_ins, self.recompute, seeds, taps=taps, has_user_code=True)
-            yield _ChainJob(self.stages, self.devices, call, layout, x, options, gradients), device
+            job = _ChainJob(self.stages, self.devices, call, layout, x, options, gradients)
+            yield job, device
+        if not any(keys and keys.draws for keys in job.keys) and torch.get_rng_state().equal(after):
+            torch.set_rng_state(before)
+
+    def _micro_batch_size(self, rows: int, options: Options, has_hooks: bool) -> int:
+        mixes_rows = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
+        if (mixes_rows or has_hooks) and not options.sets_micro_batch_size:
+            reason = "batch norm in train mode mixes rows" if mixes_rows else "a module has a plain hook"
+            self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)
+            return rows
+        return options.micro_batch_size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
 
     def _run(self, job: "_ChainJob", is_nested: bool) -> None:
         if not is_nested:
@@ -138,7 +135,7 @@ class _ChainJob:
             self._inputs.append([piece if gradients is None else gradients.stand_in(piece, piece) for piece in pieces])
         self.rows = sum(len(piece.rows) for piece in layout.micro_batches)
         # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
-        self._keys = [call.dropout_keys(np.array(piece.rows)) for piece in layout.micro_batches]
+        self.keys = [call.dropout_keys(np.array(piece.rows)) for piece in layout.micro_batches]
         self.outputs: list[tuple[Tensor, ...]] = []
         self.losses = Losses((self.rows,), devices[-1])
         self.loss_gradient: Tensor | None = None
@@ -147,10 +144,11 @@ class _ChainJob:
         rows = np.array(self.layout.micro_batches[micro_batch].rows)
         if stage == 0:  # Copies, since a module may change its input in place.
             inputs = tuple(arrive(pieces[micro_batch], self._devices[0]).clone() for pieces in self._inputs)
-        with Frame(self.call, stage, rows, dropout=self._keys[micro_batch]).entered():
+        with Frame(self.call, stage, rows, dropout=self.keys[micro_batch]).entered():
             output = self._stages[stage](inputs if self.is_tuple[stage] else inputs[0])
         self.is_tuple[stage + 1] = isinstance(output, tuple)
-        return _as_tuple(output, f"the output of stage {stage}", len(rows))
+        outputs = _as_tuple(output, f"the output of stage {stage}", len(rows))
+        return together(*outputs) if self.gradients is None else outputs
 
     def finish(self, micro_batch: int, outputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
         if self._loss_fn is None:

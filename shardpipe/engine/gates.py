@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from shardpipe.engine.frames import Frame, current_frame
@@ -60,10 +61,14 @@ class Gate:
     def _runner(self, frame: Frame | None) -> Callable[..., Any]:
         module = self._module()
         assert module is not None
+        stand_ins = {}
         if self._is_tied:
             stand_ins = self._ties.stand_ins(self._stage) if frame is None else frame.call.stand_ins[self._stage]
-            if stand_ins:
-                return twin(module, lambda weight: stand_ins.get(weight, weight), keep_hooks=True)
+        if frame is not None and frame.is_replay and self._site is None:  # Batch norm must not count a batch twice.
+            norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
+            stand_ins = stand_ins | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
+        if stand_ins:
+            return twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
         return self._compiled or module._call_impl
 
     def _run_in(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -85,6 +90,8 @@ class Gate:
         call, module = frame.call, self._module()
 
         def block(*args: Any) -> Any:
+            if self._site is None:  # A hand-built stage may change its input in place.
+                args = tree_map_only(Tensor, Tensor.clone, args)
             if next(passes) == 0:
                 return run(*args, **kwargs)
             with ExitStack() as stack:
@@ -94,8 +101,9 @@ class Gate:
                     stack.enter_context(_NoRandomDraws())
                 if self._has_rope and module is not None:
                     reset_rope(module)
-                stack.enter_context(replace(frame, dropout=keys and keys.copy(), is_replay=True).entered())
-                return run(*args, **moved(kwargs, self._device))
+                replay = replace(frame, dropout=keys and keys.copy(), is_replay=True)
+                stack.enter_context(replay.entered())
+                return self._runner(replay)(*args, **moved(kwargs, self._device))
 
         return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.replays_generators)
 

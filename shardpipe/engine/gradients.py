@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -33,16 +34,10 @@ class Gradients:
         try:
             if error_type is None:
                 self._settle()
-                with torch.no_grad():
-                    for leaf, old in self._set_aside.items():
-                        new = leaf.grad
-                        if old is None or new is None:
-                            self._set_aside[leaf] = new if old is None else old
-                        else:
-                            self._set_aside[leaf] = new + old if old.is_sparse else old.add_(new)
+                self._add_to_old()
         finally:
-            for leaf, grad in self._set_aside.items():
-                leaf.grad = grad
+            # One call, which Ctrl-C cannot cut short as it could a loop.
+            list(map(setattr, self._set_aside, repeat("grad"), self._set_aside.values()))
             self._set_aside, self._stand_ins, self._gathered = {}, [], {}
 
     def set_aside(self, leaves: Iterable[Tensor]) -> None:
@@ -93,6 +88,22 @@ class Gradients:
         with torch.autograd.set_multithreading_enabled(False):
             _backward(roots)
 
+    @torch.no_grad()
+    def _add_to_old(self) -> None:
+        """In place, as autograd does, and in one call, so that Ctrl-C finds all added or none."""
+        sums, olds, news = dict(self._set_aside), [], []
+        for leaf, old in self._set_aside.items():
+            if (new := leaf.grad) is None:
+                continue
+            if old is None or old.is_sparse or new.is_sparse:
+                sums[leaf] = new if old is None else new + old if old.is_sparse else old + new
+            else:
+                olds.append(old)
+                news.append(new)
+        self._set_aside = sums
+        if olds:
+            torch._foreach_add_(olds, news)
+
     def _settle(self) -> None:
         owed = [(tensor, leaf.grad) for tensor, leaf in self._stand_ins if leaf.grad is not None]
         owed += [pair for stage in sorted(self._gathered) for pair in self._gathered[stage].items()]
@@ -114,8 +125,8 @@ def _leaves(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -
         if hasattr(node, "variable"):
             leaves.append(node.variable)
         edges = node.next_functions[:1] if stop_at_replicas and hasattr(node, "replicated") else node.next_functions
-        fresh = {earlier for earlier, _ in edges if earlier is not None} - seen
-        seen |= fresh
+        fresh = dict.fromkeys(earlier for earlier, _ in edges if earlier is not None and earlier not in seen)
+        seen.update(fresh)  # Not a set itself: ranks must find the leaves in the same order.
         pending += fresh
     return leaves
 
@@ -151,6 +162,29 @@ class _Inlet(torch.autograd.Function):
         if grad is not None:
             ctx.receive(grad)
         return None, None, None
+
+
+def together(*tensors: Any) -> tuple[Any, ...]:
+    """The same tensors, whose backward starts only when all their gradients are there.
+
+    Gradients that come from another device's thread one by one would be added in an order that changes from run to run.
+    """
+    live = [x for x in tensors if x is not None and x.requires_grad]
+    if len(live) < 2 or not torch.is_grad_enabled():
+        return tensors
+    joined = iter(_Together.apply(*live))
+    return tuple(next(joined) if x is not None and x.requires_grad else x for x in tensors)
+
+
+class _Together(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grads
 
 
 def connected(tensor: Tensor, value: Tensor) -> Tensor:

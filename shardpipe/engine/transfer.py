@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.fast_paths import SlowPathWarning
-from shardpipe.partition.placement import as_device
+from shardpipe.partition.placement import as_device, check_present
 
 _CHECKING = threading.Lock()
 
@@ -77,28 +78,30 @@ class Route:
         self.through_host = source.type == "cpu"
 
     def copy(self, x: Tensor, ready: torch.Event | None = None, out: Tensor | None = None) -> Tensor:
+        """Whoever gives `ready` promises not to change `x` afterwards."""
         x = x.detach()
+        if x.layout != torch.strided:
+            return x.cpu().to(self._target)
         if self._sending is not None:
-            self._sending.wait_event(ready or mark_ready(self._source))
+            self._sending.wait_event(ready or torch.accelerator.current_stream(self._source).record_event())
             x.record_stream(self._sending)  # The allocator could reuse this buffer while the copy still reads it.
-        # Leaving a stream restores the current device, which would give an unnamed cuda:0 a context.
-        index = (self._source if self._receiving is None else self._target).index
-        with torch.accelerator.device_index(index):
-            if self._receiving is None:
-                with self._sending or nullcontext():
-                    return x.cpu() if out is None else out.copy_(x)
-            computing = torch.accelerator.current_stream(self._target)
-            if out is not None:
-                self._receiving.wait_stream(computing)
-            with self._sending or nullcontext(), self._receiving:
-                if self.through_host:
-                    x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x, non_blocking=True)
-                    if self._sending is not None:
-                        self._receiving.wait_stream(self._sending)
-                result = torch.empty(x.shape, dtype=x.dtype, device=self._target) if out is None else out
-                result.copy_(x, non_blocking=True)
-            computing.wait_stream(self._receiving)
-            result.record_stream(computing)
+        if self._receiving is None:
+            with _current(self._sending):
+                return x.cpu() if out is None else out.copy_(x)
+        computing = torch.accelerator.current_stream(self._target)
+        if out is not None:
+            self._receiving.wait_stream(computing)
+        with _current(self._sending, self._receiving):
+            if self.through_host:
+                x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x, non_blocking=True)
+                if self._sending is not None:
+                    self._receiving.wait_stream(self._sending)
+            result = torch.empty(x.shape, dtype=x.dtype, device=self._target) if out is None else out
+            result.copy_(x, non_blocking=True)
+        computing.wait_stream(self._receiving)
+        result.record_stream(computing)
+        if self._sending is not None and ready is None:  # An optimizer step, say, could overwrite `x` mid-copy.
+            torch.accelerator.current_stream(self._source).wait_stream(self._sending)
         return result
 
     def fault(self) -> str | None:
@@ -110,6 +113,22 @@ class Route:
         return None if torch.equal(self.copy(pattern.to(self._source)).cpu(), pattern) else "corrupts data"
 
 
+@contextmanager
+def _current(*streams: torch.Stream | None) -> Iterator[None]:
+    """Not `with stream`, which keeps what it must restore on the stream, where other threads overwrite it."""
+    given = [stream for stream in streams if stream is not None]
+    earlier = [torch.accelerator.current_stream(stream.device) for stream in given]
+    # Setting a stream sets its device. This sets it back without giving an unnamed cuda:0 a context.
+    with torch.accelerator.device_index(given[-1].device_index):
+        try:
+            for stream in given:
+                torch.accelerator.set_stream(stream)
+            yield
+        finally:
+            for stream in earlier:
+                torch.accelerator.set_stream(stream)
+
+
 def route(source: torch.device, target: torch.device) -> Route:
     with _CHECKING:
         return _checked_routes(frozenset((source, target)))[source]
@@ -117,6 +136,7 @@ def route(source: torch.device, target: torch.device) -> Route:
 
 @cache  # A link belongs to the machine, so it is checked once a process, both ways.
 def _checked_routes(pair: frozenset[torch.device]) -> dict[torch.device, Route]:
+    check_present(pair)
     a, b = sorted(pair, key=str)
     routes = {a: Route(a, b), b: Route(b, a)}
     faults = [] if a.type == "cpu" else [fault for each in routes.values() if (fault := each.fault())]

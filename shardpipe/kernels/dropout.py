@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -32,12 +33,14 @@ class DropoutKeys:
     positions: Tensor | None = None  # [rows, tokens], where they differ from the columns.
     site: str = ""  # The name of the running block or other part.
     count: int = 0  # Dropout calls at this site so far.
+    draws: int = 0  # Masks and numbers given out so far.
 
     def copy(self) -> "DropoutKeys":
         return replace(self)
 
     def mask(self, x: Tensor, p: float) -> Tensor:
         """True where `x` is dropped."""
+        self.draws += 1
         shape = self._by_row(x.shape)
         seeds = self.move(self.seeds, x.device)
         h = _mix(_mix(seeds.to(torch.int32) + 1) ^ (seeds >> 32).to(torch.int32))
@@ -49,6 +52,12 @@ class DropoutKeys:
                 index = self.move(self.positions, x.device).to(torch.int32).view(shape[0], *[1] * (axis - 1), size)
             h = _mix(h[..., None] ^ _mix(index + axis * 0x01000193))
         return (h < int(p * 2**32) - 2**31).view(x.shape)
+
+    def uniform(self) -> Tensor:
+        """One number in [0, 1) for all the rows."""
+        self.draws += 1
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{int(self.seeds[0])}#{self.draws}".encode()))
+        return torch.rand((), generator=generator, device="cpu")
 
     def _by_row(self, shape: torch.Size) -> tuple[int, ...]:
         """`shape` with rows alone on axis 0: some models fold tokens or heads into it."""
@@ -79,7 +88,12 @@ class KeyedDropout(TorchFunctionMode):
                 return self._attention(*args, **kwargs)
         elif func is torch.rand and args == ([],) and not kwargs:
             # Models draw this for LayerDrop even at rate 0, which would move the generator that seeds later rows.
-            return torch.ones(())
+            return self.keys.uniform()
+        elif func is functional.multi_head_attention_forward:
+            # torch runs it with this mode off, hiding its dropout. This copy of it does not ask for modes.
+            names = func.__globals__ | {"has_torch_function": lambda _: False}
+            with self:
+                return FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _dropout(

@@ -1,0 +1,20 @@
+"""A row's dropout masks do not depend on the devices."""
+
+import pytest
+import torch
+
+from shardpipe.engine.transfer import arrive
+from shardpipe.kernels.dropout import DropoutKeys
+from tests.keyed_rows import assert_batch_equals_rows, with_dropout
+
+
+@pytest.mark.parametrize("seeded", [True, False], ids=["row_seeds", "manual_seed"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+def test_eight_rows_on_four_stages_equal_eight_calls_on_one(devices, model_type, seeded):
+    whole = with_dropout(model_type, 0.1, [devices[i] for i in (3, 0, 1, 2)], recompute=seeded, micro_batch_size=3)
+    assert_batch_equals_rows(whole, with_dropout(model_type, 0.1, devices[:1]), seeded=seeded)
+
+
+def test_a_device_draws_the_cpu_s_masks(devices):
+    keys, x = DropoutKeys(torch.tensor([0, -1, 2**62]), arrive, site="h.0"), torch.ones(3, 4, 33, 33)
+    assert keys.mask(x.to(devices[1]), 0.3).cpu().equal(keys.mask(x, 0.3))

@@ -1,0 +1,79 @@
+"""An embedding and a head that are one weight, with the ends of the model on different devices."""
+
+import pytest
+import torch
+
+from tests.oracle import assert_close, assert_same_gradients, make_batch, rows_alone, sharded_pair, take_gradients
+
+
+def gradients_of(model):
+    return {name: weight.grad.cpu() for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("is_connected", [False, True], ids=["forward_backward", "backward"])
+def test_three_clipped_adamw_steps(pair, is_connected):
+    model, unsplit = sharded_pair("gpt2", pair, micro_batch_size=2)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    # Adam's usual eps would blow the rounding in a gradient of zero up to a whole step.
+    optimizers = [torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-4) for each in (model, unsplit)]
+    for step in range(3):
+        batch = make_batch(seed=step)
+        model(**batch).loss.backward() if is_connected else model.forward_backward(**batch)
+        rows_alone(unsplit, **batch).loss.backward()
+        assert_same_gradients(gradients_of(model), gradients_of(unsplit))
+        norm = torch.nn.utils.clip_grad_norm_(unsplit.parameters(), 0.5)
+        assert norm > 0.5
+        assert_close(model.clip_grad_norm_(0.5), norm)
+        assert_same_gradients(gradients_of(model), gradients_of(unsplit))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, weight in unsplit.named_parameters():
+        assert_close(model.get_parameter(name), weight, name=name)
+
+
+WRITES = {
+    "in place": lambda model, new: model.lm_head.weight.copy_(new),
+    "into .data": lambda model, new: model.lm_head.weight.data.copy_(new),
+    "to .data": lambda model, new: setattr(model.lm_head.weight, "data", new.to(model.lm_head.weight.device)),
+    "state dict": lambda model, new: model.load_state_dict({"transformer.wte.weight": new}, strict=False),
+}
+
+
+@torch.no_grad()
+def test_a_replica_is_never_stale(pair):
+    model, unsplit = sharded_pair("gpt2", pair)
+    batch, hidden = make_batch((5,)), torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    readers = [
+        lambda: (model(**batch).logits, rows_alone(unsplit, **batch).logits),
+        lambda: (model.score(**batch).token_losses, rows_alone(unsplit, **batch).token_losses),
+        lambda: (model(**batch, use_cache=True).logits, rows_alone(unsplit, **batch).logits),
+        lambda: (model.module(batch["input_ids"]).logits, unsplit(batch["input_ids"]).logits),
+        lambda: (model.unembed(hidden, norm=False), unsplit.lm_head(hidden)),
+    ]
+    for name, write in WRITES.items():
+        for read in readers:
+            new = unsplit.lm_head.weight.roll(1, 0)
+            for each in (model, unsplit):
+                write(each, new.clone())
+            assert_close(*read(), name=name)
+
+
+def test_a_tensor_hook_sees_the_gradient_of_both_ends(pair):
+    model, unsplit = sharded_pair("gpt2", pair, micro_batch_size=2)
+    for each in (model, unsplit):
+        each.lm_head.weight.register_hook(lambda grad: torch.cat([0 * grad[:100], 2 * grad[100:]]))
+    rows_alone(unsplit, **make_batch()).loss.backward()
+    expected = take_gradients(unsplit)
+    model.forward_backward(**make_batch())
+    assert_same_gradients(take_gradients(model), expected)
+    model(**make_batch(), return_logits=False).loss.backward()
+    assert_same_gradients(take_gradients(model), expected)
+
+
+def test_two_graphs_may_be_alive_at_once(pair):
+    model, unsplit = sharded_pair("gpt2", pair)
+    batches = [make_batch((5, 3), seed=seed) for seed in range(2)]
+    sum(model(**batch).loss for batch in batches).backward()
+    sum(rows_alone(unsplit, **batch).loss for batch in batches).backward()
+    assert_same_gradients(take_gradients(model), take_gradients(unsplit))
