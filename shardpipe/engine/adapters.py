@@ -2,35 +2,44 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def _active_config(model: Any) -> Any:
-    return model.active_peft_config if "base_model" in model._modules and hasattr(model, "get_base_model") else None
+def is_peft(model: Any) -> bool:
+    """Without importing PEFT, which is optional and slow to import."""
+    return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
 
 
 def has_own_prompt(model: Any) -> bool:
-    config = _active_config(model)
-    if config is None or not config.is_prompt_learning:
+    if not is_peft(model) or not model.active_peft_config.is_prompt_learning:
         return False
-    kind = config.peft_type.value
+    kind = model.active_peft_config.peft_type.value
     if kind not in ("PROMPT_TUNING", "P_TUNING"):
         raise ValueError(
             f"PEFT's {kind} is not supported, as it is not one prompt before every row: use prompt tuning."
         )
-    # This is how `disable_adapter()` switches a prompt off.
-    return "forward" not in vars(model)
+    # `disable_adapter()` switches a prompt off by putting the base model's forward in the wrapper's place.
+    return model.forward != model.base_model.forward
 
 
 def own_prompt(model: Any) -> Tensor:
     return model.get_prompt(batch_size=1)[0]
 
 
+def outer_prompt(wrapper: Any, given: Any) -> Any:
+    """The prompt of a call that came through `wrapper`, which may be a PEFT model made after sharding."""
+    if not has_own_prompt(wrapper):
+        return given
+    if given is not None:
+        raise ValueError("this PEFT model has a prompt of its own: leave out `prompt_embeds`.")
+    return own_prompt(wrapper)
+
+
 def adapter_objection(model: Any) -> str | None:
     """Some adapters look at each call's batch in the wrapper's forward, which stages do not run."""
-    config = _active_config(model)
-    if config is not None and (
-        getattr(config, "alora_invocation_tokens", None) or config.peft_type in ("XLORA", "POLY")
-    ):
+    if not is_peft(model):
+        return None
+    config = model.active_peft_config
+    if getattr(config, "alora_invocation_tokens", None) or config.peft_type in ("XLORA", "POLY"):
         return "its PEFT adapter works on the whole batch"
     return None

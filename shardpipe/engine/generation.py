@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.engine.adapters import adapter_objection, is_peft, outer_prompt
 from shardpipe.engine.batch import read_batch, read_prompt
 from shardpipe.engine.direct import real_slots, with_prompt
 from shardpipe.engine.frames import Call, Frame, upload
@@ -25,9 +26,17 @@ def generate(
     output_device: torch.device | None,
     keywords: dict[str, Any],
 ) -> Any:
+    if objection := adapter_objection(runner.model):
+        raise ValueError(f"this model cannot generate step by step, as {objection}: call `model.module.generate`.")
     with runner.turn() as is_nested, torch.no_grad():
         assembly = runner.assembly if is_nested else runner.refresh()
         anatomy, first = assembly.anatomy, runner.devices[0]
+        model = shallow_copy(anatomy.model)
+        # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
+        wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+        if is_peft(wrapper):
+            del model.prepare_inputs_for_generation
+            prompt = outer_prompt(wrapper, prompt)
         prompt = read_prompt(anatomy, runner.prompt_for(prompt))
         given = keywords.get("inputs_embeds") if ids is None else ids
         if given is not None and all(keywords.get(name) is None for name in ("cache", "past_key_values")):
@@ -38,15 +47,16 @@ def generate(
             raise ValueError("to generate after a soft prompt, pass `input_ids` and no cache of your own.")
         device = output_device or (first if given is None else runner.output_device(None, given))
         stand_ins = {stage: assembly.ties.stand_ins(stage) for stage in runner.stages}
-        step = _Step(runner, Call(assembly.ties, stand_ins), prompt, device, is_nested)
+        step = _Step(
+            runner, Call(assembly.ties, stand_ins), prompt, device, 1 if given is None else len(given), is_nested
+        )
 
         @wraps(anatomy.model.forward)  # `generate` reads the signature.
         def forward(**inputs: Any) -> Any:
             return step(inputs)
 
-        model = shallow_copy(anatomy.model)
-        vars(model).update(forward=forward, hf_device_map=assembly.device_map)
-        vars(model).pop("prepare_inputs_for_generation", None)  # PEFT's, which would add its prompt a second time.
+        # With a static cache it would compile the forward, which cannot be done across devices.
+        vars(model).update(forward=forward, get_compiled_call=lambda _: forward, hf_device_map=assembly.device_map)
         keywords = {name: arrive(x, first) if isinstance(x, Tensor) else x for name, x in keywords.items()}
         with runner.explained():
             output = model.generate(None if ids is None else arrive(ids, first), **keywords)
@@ -57,12 +67,20 @@ class _Step:
     """One forward of `generate`."""
 
     def __init__(
-        self, runner: LanguageRunner, call: Call, prompt: Tensor | None, output_device: torch.device, is_nested: bool
+        self,
+        runner: LanguageRunner,
+        call: Call,
+        prompt: Tensor | None,
+        device: torch.device,
+        rows: int,
+        is_nested: bool,
     ) -> None:
-        self._runner, self._call, self._prompt, self._output_device = runner, call, prompt, output_device
+        self._runner, self._call, self._prompt, self._output_device = runner, call, prompt, device
+        self._rows = rows
         self._anatomy = runner.assembly.anatomy
         self._is_tapped = bool(runner.watchers) and not is_nested
         self._model = runner.direct_model
+        self._head = set(self._anatomy.module(self._anatomy.head).modules()) if self._anatomy.head else set()
         self._has_begun = False
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
@@ -75,15 +93,19 @@ class _Step:
         if self._prompt is not None and not (is_plain or mask is None):
             raise ValueError("a soft prompt needs the default, dynamic cache: leave out `cache_implementation`.")
         real = mask.bool().cpu().numpy() if is_plain else np.ones((count, width), dtype=bool)
-        rows, columns = np.arange(count), np.where(real[:, -width:], np.arange(width), -1)
+        rows = np.arange(count) * self._rows // count  # Beams and samples repeat each of the caller's rows.
+        columns = np.where(real[:, -width:], np.arange(width), -1)
         ties, device = self._call.ties, self._output_device
         with self._runner.taps(ties, count, device) if self._is_tapped else nullcontext([]) as taps:
             call = Call(ties, self._call.stand_ins, taps=taps)
             with Frame(call, None, rows, columns, width).entered():
                 added = 0 if self._prompt is None else self._add_prompt(self._prompt, inputs, real)
             columns = np.pad(columns, ((0, 0), (added, 0)), constant_values=-1)
+            keep = inputs.get("logits_to_keep") or width
+            if any(self._head & set(tap.modules.values()) for tap in taps):
+                inputs.pop("logits_to_keep", None)  # A tap sees all of the caller's columns.
             with Frame(call, None, rows, columns, width).entered():
-                return self._returned(self._model(**inputs), width)
+                return self._returned(self._model(**inputs), keep)
 
     def _add_prompt(self, prompt: Tensor, inputs: dict[str, Any], real: np.ndarray) -> int:
         """Returns how many columns were added: none once the prompt is in the cache."""
@@ -91,6 +113,11 @@ class _Step:
         is_cached = self._has_begun and inputs.get(anatomy.cache_keyword) is not None
         self._has_begun = True
         slots = real_slots(real, len(prompt))
+        if slots.sum(1).max() > (anatomy.max_positions or np.inf):
+            raise ValueError(
+                f"this model's position table has {anatomy.max_positions} positions, and with the prompt's "
+                f"{len(prompt)} they are used up: lower `max_new_tokens`, or shorten the input or the prompt."
+            )
         if inputs.get("attention_mask") is not None:
             inputs["attention_mask"] = upload(slots.astype(np.int64), device)
         if is_cached:
@@ -104,7 +131,7 @@ class _Step:
             inputs["position_ids"] = upload((slots.cumsum(1) - 1).clip(0), device)
         return len(prompt)
 
-    def _returned(self, output: Any, width: int | None) -> Any:
+    def _returned(self, output: Any, keep: int | None) -> Any:
         """On the first device, where `generate` keeps its ids, and without the prompt's columns."""
-        output.logits = arrive(output.logits if width is None else output.logits[:, -width:], self._runner.devices[0])
+        output.logits = arrive(output.logits if keep is None else output.logits[:, -keep:], self._runner.devices[0])
         return output

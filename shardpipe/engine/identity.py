@@ -1,10 +1,15 @@
 """Passing for the wrapped model. With a plain wrapper, `Trainer` runs, and silently miscounts labels and keys."""
 
+import sys
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, Self
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+
+from shardpipe.engine.adapters import adapter_objection, is_peft, outer_prompt
 
 # What the base class defines would hide the wrapped model's own, and `__getattr__` would never be asked.
 _INHERITED = frozenset(name for name in dir(PreTrainedModel) if name[:2] != "__" and not hasattr(nn.Module, name))
@@ -20,12 +25,30 @@ class WrappedModel(PreTrainedModel):
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(module)[name] for name in shared}, module=module)
         del vars(self)["training"]
+        if "name_or_path" in vars(module):
+            vars(self)["name_or_path"] = module.name_or_path
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         defined = {name for base in cls.__mro__ if issubclass(base, WrappedModel) for name in vars(base)}
         for name in _INHERITED - (defined - {"config_class"}) - {"_abc_impl"}:
             setattr(cls, name, _Forwarded(name))
+        for name in vars(cls).keys() & {"forward_backward", "score"}:
+            setattr(cls, name, _ThroughPeft(vars(cls)[name]))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Trainer` asks `isinstance(model, PeftModel)` to know how to shift labels and how to resume."""
+        module = vars(self).get("module")
+        return type(module if is_peft(module) else self)
+
+    @property
+    def name_or_path(self) -> Any:
+        return self.module.name_or_path
+
+    @name_or_path.setter
+    def name_or_path(self, value: Any) -> None:
+        self.module.name_or_path = vars(self)["name_or_path"] = value  # PEFT looks for it in `__dict__`.
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name[:2] == "__":
@@ -86,3 +109,28 @@ class _Forwarded:
 
     def __get__(self, wrapper: WrappedModel | None, owner: type) -> Any:
         return getattr(PreTrainedModel if wrapper is None else wrapper.module, self._name)
+
+
+class _ThroughPeft:
+    """A method that a PEFT model made after sharding hands on to us, without its prompt and without naming itself."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, model: WrappedModel | None, owner: type) -> Any:
+        method = self._method.__get__(model, owner)
+        # The only trace of the wrapper is its `__getattr__` on the stack, with its tuner's in between.
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_name == "__getattr__" and not is_peft(frame.f_locals.get("self")):
+            frame = frame.f_back
+        if frame.f_code.co_name != "__getattr__":
+            return method
+        wrapper = frame.f_locals["self"]
+
+        @wraps(method)
+        def with_prompt(*args: Any, prompt_embeds: Any = None, **kwargs: Any) -> Any:
+            if objection := adapter_objection(wrapper):
+                raise ValueError(f"this model cannot run as stages, as {objection}: add the adapter before sharding.")
+            return method(*args, prompt_embeds=outer_prompt(wrapper, prompt_embeds), **kwargs)
+
+        return with_prompt

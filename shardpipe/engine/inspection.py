@@ -28,10 +28,12 @@ def full_names(runner: LanguageRunner, names: Sequence[str]) -> list[str]:
 
 def watchable(runner: AnyRunner, patterns: str | Iterable[str]) -> list[str]:
     names = matching_modules(runner.model, patterns)
+    if not names:
+        raise ValueError('name at least one module, by a pattern such as "mlp" or "layers.5".')
     if isinstance(runner, LanguageRunner):
         by_token = set(full_names(runner, list(runner.current().probes.structure.token_shaped)))
-        for name in (name for name in names if name not in by_token):
-            raise ValueError(not_by_token(name))
+        if others := [name for name in names if name not in by_token]:
+            raise ValueError(not_by_token(others[0]))
     return names
 
 
@@ -41,7 +43,7 @@ def device_of(runner: AnyRunner, pattern: str) -> torch.device:
     devices = {None if stage is None else runner.devices[stage] for stage in stages}
     device = devices.pop()
     if devices or device is None:
-        raise ValueError(f"{pattern!r} is on more than one stage: name one block, or a module inside one.")
+        raise ValueError(f"{pattern!r} is not on one device: name one block, or a module inside one.")
     return device
 
 
@@ -53,7 +55,7 @@ def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | Non
         raise ValueError(
             f"an id is outside the vocabulary (0 to {anatomy.vocab_size - 1}): use this model's tokenizer."
         )
-    embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, -1), runner.devices[0]))
+    embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
     return arrive(embeds.view(*ids.shape, anatomy.width), runner.output_device(output_device, ids))
 
 

@@ -34,6 +34,8 @@ class _Columns:
     def __init__(self, frame: Frame, name: str, x: Any) -> None:
         assert frame.rows is not None
         self.rows = torch.from_numpy(frame.rows.copy())
+        # Where they go in the whole batch. Beams repeat each of the caller's rows, and come all at once.
+        self.places = torch.from_numpy(frame.rows) if len(set(frame.rows)) == len(frame.rows) else None
         leading = (len(frame.rows),) if frame.columns is None else frame.columns.shape
         if not isinstance(x, Tensor) or x.shape[: len(leading)] != leading:
             raise ValueError(not_by_token(name))
@@ -123,8 +125,8 @@ class Collected(Mapping[str, Tensor]):
     def expect(self, name: str) -> None:
         self._pieces.setdefault(name, [])
 
-    def add(self, name: str, rows: Tensor, piece: Tensor) -> None:
-        self._pieces[name].append((rows, piece))
+    def add(self, name: str, rows: Tensor | None, piece: Tensor) -> None:
+        self._pieces[name].append((torch.arange(len(piece), device="cpu") if rows is None else rows, piece))
 
     def __getitem__(self, name: str) -> Tensor:
         pieces = self._pieces.get(name, [])
@@ -181,7 +183,7 @@ class Capture(Mapping[str, Tensor]):
                 if not isinstance(piece, Tensor) or piece.shape[:1] != columns.rows.shape:
                     raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
                 piece = piece.detach().clone()  # A slice would keep all that it was cut from alive.
-            collected.add(name, columns.rows, piece if self._device is None else arrive(piece, self._device))
+            collected.add(name, columns.places, piece if self._device is None else arrive(piece, self._device))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._values[name]

@@ -1,0 +1,62 @@
+import copy
+
+import pytest
+import torch
+
+from shardpipe import ShardedModel
+from tests.generating import PROMPT_IDS, SETTINGS, WITH_LOGITS, assert_same_generation, left_padded, with_real_prompt
+from tests.oracle import cut, sharded_pair
+from tests.tiny_models import tiny_model
+
+
+def four_stages(model_type, devices):
+    return sharded_pair(model_type, cut([devices[i] for i in (3, 0, 1, 2)], 1, 2, 3))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gemma2", "opt", "qwen3_next"])
+def test_greedy_and_beams_on_left_padded_rows_with_and_without_a_prompt(devices, model_type):
+    sharded, unsplit = four_stages(model_type, devices)
+    batch, prompt = left_padded(), sharded.embed(PROMPT_IDS).to(devices[1])
+    for settings in (WITH_LOGITS, WITH_LOGITS | {"num_beams": 3}):
+        assert_same_generation(sharded.generate(**batch, **settings), unsplit.generate(**batch, **settings))
+        expected = unsplit.generate(**with_real_prompt(batch), **settings)
+        assert_same_generation(sharded.generate(**batch, **settings, prompt_embeds=prompt), expected)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_each_stage_keeps_its_own_cache(devices, kind):
+    sharded, unsplit = four_stages("llama", devices)
+    batch = left_padded()
+    out = sharded.generate(**batch, **WITH_LOGITS, cache_implementation=kind)
+    assert_same_generation(out, unsplit.generate(**batch, **WITH_LOGITS))
+    cache = out.get("cache") or out.past_key_values
+    assert [layer.keys.device for layer in cache.layers] == [sharded.device_of(x) for x in sharded.block_names]
+
+
+def test_inputs_come_from_any_device_and_the_result_goes_back(pair, devices):
+    sharded, unsplit = sharded_pair("gpt2", pair)
+    batch = left_padded()
+    expected = unsplit.generate(**batch, **SETTINGS)
+    for device in (*pair, devices[2]):
+        ids = sharded.generate(batch["input_ids"].to(device), attention_mask=batch["attention_mask"], **SETTINGS)
+        assert ids.device == torch.device(pair[0] if device == "cpu" else device)
+        assert ids.tolist() == expected.tolist()
+
+
+def test_sampling_draws_as_the_unsplit_model_on_the_first_device(devices):
+    unsplit = tiny_model("gpt2")
+    sharded = ShardedModel(copy.deepcopy(unsplit), stages=[devices[2], devices[1]])
+    batch, results = {name: x.to(devices[2]) for name, x in left_padded().items()}, []
+    for model in (sharded, unsplit.to(devices[2])):
+        torch.manual_seed(0)
+        results.append(model.generate(**batch, **WITH_LOGITS, do_sample=True, top_p=0.9))
+    assert_same_generation(*results)
+
+
+def test_steering_while_generating(devices):
+    sharded, unsplit = four_stages("gpt2", devices)
+    batch, steer = left_padded(), torch.linspace(-1, 1, 64)
+    with unsplit.transformer.h[2].register_forward_hook(lambda module, args, x: x + steer):
+        expected = unsplit.generate(**batch, **WITH_LOGITS)
+    with sharded.intervene("h.2", lambda x, rows: x + steer.to(x.device)):
+        assert_same_generation(sharded.generate(**batch, **WITH_LOGITS), expected)

@@ -1,0 +1,152 @@
+import pytest
+import torch
+from transformers.generation.streamers import BaseStreamer
+
+from shardpipe import SoftPrompt
+from tests.generating import PROMPT_IDS, SETTINGS, WITH_LOGITS, assert_same_generation, left_padded, with_real_prompt
+from tests.looking import hook_count
+from tests.oracle import assert_close, sharded_pair
+
+WAYS = {
+    "greedy": {},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "sampling": {"do_sample": True, "top_k": 20, "temperature": 0.7, "num_return_sequences": 2},
+    "no cache": {"use_cache": False},
+}
+
+
+@pytest.fixture(scope="module")
+def models():
+    return sharded_pair("gpt2")
+
+
+def generated(model, batch, **options):
+    torch.manual_seed(0)
+    return model.generate(**batch, **WITH_LOGITS | options)
+
+
+def assert_generates_alike(sharded, unsplit, batch, **options):
+    """Without a prompt, and with a soft prompt made of real tokens' embeddings."""
+    assert_same_generation(generated(sharded, batch, **options), generated(unsplit, batch, **options))
+    actual = generated(sharded, batch, prompt_embeds=SoftPrompt(sharded.embed(PROMPT_IDS)), **options)
+    assert_same_generation(actual, generated(unsplit, with_real_prompt(batch), **options))
+    copies = len(actual.sequences) // len(batch["input_ids"])
+    assert torch.equal(actual.sequences[::copies, : -len(actual.logits)], batch["input_ids"])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("lengths", [(7, 2, 5), (4, 4), (1,)])
+def test_each_way_of_decoding(models, way, lengths):
+    assert_generates_alike(*models, left_padded(lengths), **WAYS[way])
+
+
+# Mistral and Gemma have a window of 4, shorter than the prompt. Qwen3-Next keeps a recurrent state.
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "opt", "bloom", "gptj", "mixtral", "qwen3_next"])
+def test_architectures(model_type):
+    models = sharded_pair(model_type)
+    for way in ("greedy", "beams"):
+        assert_generates_alike(*models, left_padded(), **WAYS[way])
+
+
+def test_ids_alone_and_embeddings_as_input(models):
+    sharded, unsplit = models
+    ids = left_padded((5, 5))["input_ids"]
+    assert torch.equal(sharded.generate(ids, **SETTINGS), unsplit.generate(ids, **SETTINGS))
+    assert torch.equal(sharded.generate(**SETTINGS), unsplit.generate(**SETTINGS))
+    whole = generated(unsplit, {"inputs": torch.cat([PROMPT_IDS.expand(2, -1), ids], 1)})
+    prompt = sharded.embed(PROMPT_IDS)
+    assert_same_generation(generated(sharded, {"inputs": ids}, prompt_embeds=prompt), whole)
+    assert_same_generation(generated(sharded, {"inputs_embeds": sharded.embed(ids)}, prompt_embeds=prompt), whole)
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}])
+def test_several_tokens_a_step(models, options):
+    ids = torch.tensor([[4, 5, 6, 7, 4, 5, 6, 7, 4, 5]])
+    assert_generates_alike(*models, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, **options)
+
+
+def test_a_static_cache(models):
+    sharded, unsplit = models
+    batch, static = left_padded(), {"cache_implementation": "static"}
+    assert_same_generation(generated(sharded, batch, **static), generated(unsplit, batch))
+    for batch in (left_padded(), left_padded((3,))):
+        with pytest.raises(ValueError, match="dynamic cache"):
+            generated(sharded, batch, prompt_embeds=sharded.embed(PROMPT_IDS), **static)
+
+
+def test_rows_stop_at_their_end_token(models):
+    sharded, unsplit = models
+    batch = left_padded()
+    settings = SETTINGS | {"eos_token_id": int(unsplit.generate(**batch, **SETTINGS)[0, 8])}
+    actual = sharded.generate(**batch, **settings)
+    assert torch.equal(actual, unsplit.generate(**batch, **settings))
+    assert actual[0, -1] == SETTINGS["pad_token_id"]
+
+
+class Recorder(BaseStreamer):
+    def __init__(self):
+        self.pieces = []
+
+    def put(self, value):
+        self.pieces.append(value.flatten().tolist())
+
+    def end(self):
+        self.pieces.append("end")
+
+
+def test_a_streamer_gets_the_input_then_each_token_and_never_the_prompt(models):
+    sharded, _ = models
+    batch, streamer = left_padded((3,)), Recorder()
+    [ids] = sharded.generate(**batch, **SETTINGS, prompt_embeds=sharded.embed(PROMPT_IDS), streamer=streamer).tolist()
+    assert streamer.pieces == [ids[:3], *([token] for token in ids[3:]), "end"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_intervention_holds_at_every_step_and_is_told_the_callers_rows(models, way):
+    sharded, unsplit = models
+    batch, steer = left_padded(), torch.randn(3, 1, 64, generator=torch.Generator().manual_seed(0))
+    with unsplit.transformer.h[2].register_forward_hook(lambda _, a, x: x + steer.repeat_interleave(len(x) // 3, 0)):
+        expected = generated(unsplit, batch, **WAYS[way])
+    with sharded.intervene("h.2", lambda x, rows: x + steer[rows]), sharded.capture("lm_head") as acts:
+        assert_same_generation(generated(sharded, batch, **WAYS[way]), expected)
+    assert_close(acts["lm_head"][:, -1], expected.logits[-1])
+    assert hook_count(sharded) == 0
+
+
+def test_an_intervention_does_not_see_the_prompt(models):
+    sharded, unsplit = models
+    batch = left_padded((4,))
+
+    def change(_module, _args, x):
+        return x * torch.where(torch.arange(x.shape[1]) < 5 * (x.shape[1] > 1), 1, -2)[:, None]
+
+    with unsplit.transformer.h[1].register_forward_hook(change):
+        expected = generated(unsplit, with_real_prompt(batch))
+    with sharded.intervene("h.1", lambda x, rows: -2 * x):
+        assert_same_generation(generated(sharded, batch, prompt_embeds=sharded.embed(PROMPT_IDS)), expected)
+
+
+def test_plain_hooks_fire_at_every_step(models):
+    seen = []
+    for model in models:
+        module = getattr(model, "module", model)
+        with module.lm_head.register_forward_hook(lambda _, a, x: seen.append(x.shape)):
+            generated(model, left_padded())
+    assert len(seen) == 12
+    assert seen[:6] == seen[6:]
+
+
+def test_bad_input_is_refused(models):
+    sharded, _ = models
+    batch = left_padded()
+    with pytest.raises(ValueError, match="atention_mask"):
+        sharded.generate(batch["input_ids"], atention_mask=batch["attention_mask"], **SETTINGS)
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        sharded.generate(batch["input_ids"] + 128, **SETTINGS)
+    with pytest.raises(ValueError, match="made for this model"):
+        sharded.generate(**batch, prompt_embeds=torch.zeros(3, 32), **SETTINGS)
+    with pytest.raises(ValueError, match="pass `input_ids`"):
+        sharded.generate(prompt_embeds=torch.zeros(3, 64), **SETTINGS)
+    for batch in (left_padded(), left_padded((7,))):
+        with pytest.raises(ValueError, match="position table has 96"):
+            sharded.generate(**batch, prompt_embeds=torch.zeros(86, 64), **SETTINGS)

@@ -1,0 +1,50 @@
+"""The example of device order needs several devices, and is in tests/devices."""
+
+import re
+
+from matplotlib.image import imread
+from transformers import AutoTokenizer
+
+from tests.run_example import SMALL, run_example
+from tests.tiny_models import tiny_model
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern, text)]
+
+
+def test_prompt_gradient():
+    output = run_example("prompt_gradient")
+    assert re.search(r"0-5.*\n.*6-11", output)
+    assert numbers(r"largest value: (\S+)", output)[0] < 1e-4
+
+
+def test_logit_lens(tmp_path):
+    text, picture = r"$\nothing$ stays text. One, two, three,", tmp_path / "lens.png"
+    output = run_example("logit_lens", SMALL, "--stages", "cpu,cpu,cpu", "--text", text, "--out", picture)
+    assert re.search(r"block 5: attention .* MLP .* block output ' four'", output)
+    assert imread(picture).std() > 0
+
+
+def test_projector(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    tokenizer.save_pretrained(tmp_path)
+    tiny_model("llama", vocab_size=len(tokenizer), tie_word_embeddings=True).save_pretrained(tmp_path)
+    output = run_example("projector", tmp_path, "--stages", "cpu=0,cpu=1-3")
+    assert numbers(r"new vectors: (\S+)", output)[0] > 0.9
+
+
+def test_dropout():
+    rows = [numbers(r"\d+\.\d+", line) for line in run_example("dropout", SMALL, "--stages", "cpu,cpu").splitlines()]
+    assert len(rows) == 6
+    assert len({round(row[0]) for row in rows[2:]}) == 1
+    assert rows[1] != rows[2] != rows[0]
+
+
+def test_steering():
+    output = run_example("steering", SMALL, "--stages", "cpu,cpu")
+    against, plain, towards = numbers(r"good - bad = (\S+)", output)
+    assert against < plain < towards
+    *earlier, _ = numbers(r" (-?\d+\.\d+)", output.splitlines()[-1])
+    assert not any(earlier)  # After the last block, only the last token matters.
+    assert len(earlier) == 7
