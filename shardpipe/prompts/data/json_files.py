@@ -8,7 +8,8 @@ from typing import Any
 
 from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS, DataError, Row, find_columns, row_too_long
 
-_CONTENT = re.compile(r"[^\s\ufeff]|\Z")
+_SPACE = re.compile(r"[\s\ufeff]*")
+_SEPARATOR = re.compile(r"[\s\ufeff]*,?\s*")
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 
 # Numbers stay as they were typed, and an object is a tuple of pairs so that a repeated key is seen.
@@ -31,10 +32,10 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
     Decoding one at a time gives the lines, and never holds a million parsed objects.
     """
-    at = _skip_space(text, 0)
+    at = _skip(text, 0)
     in_array = text.startswith("[", at)
     if in_array:
-        at = _skip_space(text, at + 1)
+        at = _skip(text, at + 1)
     line, counted = 1, 0
     while True:
         line, counted = line + text.count("\n", counted, at), at
@@ -42,19 +43,16 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             break
         value, end = _decode(path, line, text, at)
         yield line, value
-        at = _skip_space(text, end)
-        if text.startswith(",", at):
-            at = _skip_space(text, at + 1)
+        at = _skip(text, end, _SEPARATOR)
     if in_array and at == len(text):
         raise DataError(path, line, "the array has no closing ']': the file may be cut short.")
-    if in_array and _skip_space(text, at + 1) != len(text):
+    if in_array and _skip(text, at + 1) != len(text):
         raise DataError(path, line, "more follows the array's closing ']': put all the examples in one array.")
 
 
-def _skip_space(text: str, at: int) -> int:
-    match = _CONTENT.search(text, at)
-    assert match  # the pattern also matches the end
-    return match.start()
+def _skip(text: str, at: int, pattern: re.Pattern[str] = _SPACE) -> int:
+    match = pattern.match(text, at)
+    return match.end() if match else at
 
 
 def _decode(path: Path, line: int, text: str, at: int) -> tuple[Any, int]:
@@ -67,8 +65,8 @@ def _decode(path: Path, line: int, text: str, at: int) -> tuple[Any, int]:
         raise DataError(path, line, _TOO_DEEP) from None
     if end - at > MAX_ROW_CHARS:
         raise row_too_long(path, line)
-    brackets = text.count("{", at, end) + text.count("[", at, end)
-    if brackets > MAX_NESTING and _depth(value) > MAX_NESTING:
+    could_be_deep = end - at > 2 * MAX_NESTING and text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING
+    if could_be_deep and _depth(value) > MAX_NESTING:
         raise DataError(path, line, _TOO_DEEP)
     return value, end
 
