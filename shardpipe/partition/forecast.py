@@ -28,7 +28,7 @@ class Forecast:
         self._trained_bytes = np.concatenate([memory.trained_bytes for memory in self._memories])
         self._optimizer_copies = OPTIMIZER_COPIES[optimizer]
 
-    def peak_bytes(self, demand: Demand, layout: Layout, *, is_training: bool = True) -> np.ndarray:
+    def peak_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> np.ndarray:
         """Of each stage. In training, a gradient and the optimizer's state are there before the call."""
         load = Load.of(self.costs, demand, layout.micro_batches)
         schedule = one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead)
@@ -37,15 +37,18 @@ class Forecast:
             [each.peak_bytes(load, schedule.stages[i], copies) for i, each in enumerate(self._memories)]
         )
 
-    def excess_bytes(self, peaks: np.ndarray) -> dict[torch.device, int]:
+    def excess_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> dict[torch.device, int]:
         """For each device that would pass its budget, by how much."""
+        return self._excess(self.peak_bytes(demand, layout, is_training))
+
+    def _excess(self, peaks: np.ndarray) -> dict[torch.device, int]:
         excess = {device: -budget for device, budget in self._budgets.items()}
         for device, peak in zip(self.devices, peaks.tolist(), strict=True):
             excess[device] += int(peak)
         return {device: size for device, size in excess.items() if size > 0}
 
     def can_train(self) -> bool:
-        return not self.excess_bytes(self.weight_bytes + (2 + self._optimizer_copies) * self._trained_bytes)
+        return not self._excess(self.weight_bytes + (2 + self._optimizer_copies) * self._trained_bytes)
 
     def times(self, load: Load) -> Times:
         stages = [clock.times(load) for clock in self._clocks]

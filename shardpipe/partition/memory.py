@@ -8,6 +8,7 @@ import torch
 from shardpipe.kernels.cross_entropy import scratch_bytes
 from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.costs import Load, Options
+from shardpipe.partition.meter import TERMS
 from shardpipe.partition.schedule import Action
 
 _MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
@@ -28,7 +29,7 @@ class Memory:
 
         saved, (size, buffers, unsaved) = trace.saved.copy(), trace.keys_values
         if mode.autocast:  # Each product saves a half-size copy of its weight.
-            saved[1:-1, [0, 8]] += costs.weights[0, 1:-1, None] / 2
+            saved[1:-1, [0, TERMS]] += costs.weights[0, 1:-1, None] / 2
         if mode.recompute:
             saved[1:-1] = trace.passed
         # Every stage has an input, and its own masks and rotary tables. [term, option]

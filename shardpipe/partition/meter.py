@@ -7,7 +7,8 @@ it grows with, and one run gives a cost as coefficients of the eight products of
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
-ROWS, TOKENS = 0b001, 0b011
+TOKENS, SCORES = 0b011, 0b111
 FLOPS, MADE_BYTES, READ_BYTES, OPS = range(4)  # READ_BYTES are the weights that matrix products stream.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0}  # Where each one's left factor is.
 
@@ -58,7 +59,7 @@ class Meter(TorchDispatchMode):
         self.work[self.part][self.phase, OPS, 0] += 1
         if name == "_local_scalar_dense" and args[0].is_meta:  # Mask code asks whether all is as usual.
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
-        result = _grouped_product(*args, **(kwargs or {})) if name == "_grouped_mm" else func(*args, **(kwargs or {}))
+        result = _run(func, args, kwargs or {})
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1]
             self.charge(FLOPS, 2 * left.numel() * right.shape[-1])
@@ -85,9 +86,34 @@ class Meter(TorchDispatchMode):
         self._level[term] -= coefficient
 
 
-def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_args: Any, **_kwargs: Any) -> Tensor:
-    """The experts' product, which `meta` has only for bf16. Two flat factors give the experts' gradient."""
-    return left.new_empty(*([len(offs)] if left.ndim == right.ndim == 2 else []), left.shape[-2], right.shape[-1])
+class _Spec(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Spec":
+        return cls(x.shape, x.stride(), x.dtype)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func.overloadpacket.__name__ == "_grouped_mm":  # `meta` has the experts' product only for bf16.
+        left, right, offsets = args[:3]
+        is_gradient = left.ndim == right.ndim == 2
+        return left.new_empty(*[len(offsets)] * is_gradient, left.shape[-2], right.shape[-1])
+    is_simple = torch.Tag.pointwise in func.tags and len(func._schema.returns) == 1 and not func._schema.is_mutable
+    if is_simple and not kwargs and all(x.is_meta for x in args if isinstance(x, Tensor)):
+        return _pointwise(func, *(_Spec.of(x) if isinstance(x, Tensor) else x for x in args)).empty()
+    return func(*args, **kwargs)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _pointwise(func: Any, *args: Any) -> _Spec:
+    """On `meta` these ops are written in Python, and would take most of a trace's time."""
+    return _Spec.of(func(*(x.empty() if isinstance(x, _Spec) else x for x in args)))
 
 
 class FusedAttention(TorchFunctionMode):

@@ -54,18 +54,27 @@ def make_plan(
     return problem.solve() or _refuse(problem)
 
 
-def plan_for(anatomy: Anatomy, *, stages: Any, max_memory: Any, recompute: bool, micro_batch_size: int | None) -> Plan:
-    """The plan of a model that is about to be placed. Its calls are not known, so the largest usual one that fits."""
-    if isinstance(stages, Plan) and (stages.model, stages.blocks) != (
-        type(anatomy.model).__name__,
-        len(anatomy.blocks),
-    ):
+def plan_for(
+    anatomy: Anatomy,
+    *,
+    stages: Any,
+    max_memory: Any,
+    recompute: bool,
+    micro_batch_size: int | None,
+    is_local: bool = True,
+) -> Plan:
+    """The plan of a model that is about to be placed. Its calls are not known, so the largest usual one that fits.
+
+    Devices that are not local belong to other processes, and are not looked at: `max_memory` must cover them.
+    """
+    name, count = type(anatomy.model).__name__, len(anatomy.blocks)
+    if isinstance(stages, Plan) and (stages.model, stages.blocks) != (name, count):
         raise ValueError(
-            f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a "
-            f"{type(anatomy.model).__name__} with {len(anatomy.blocks)}: make a plan for this model."
+            f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a {name} with {count}: "
+            "make a plan for this model."
         )
     problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), _LEAST_STEP, recompute, micro_batch_size)
-    check_present(problem.devices)
+    check_present(problem.devices if is_local else ())
     plan = None
     if isinstance(stages, Plan):
         rows = micro_batch_size or stages.micro_batch_size
@@ -75,7 +84,8 @@ def plan_for(anatomy: Anatomy, *, stages: Any, max_memory: Any, recompute: bool,
         if plan := attempt.solve(labels_unknown=True):
             break
     plan = plan or _refuse(attempt)
-    check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
+    if is_local:
+        check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
     return plan
 
 
@@ -127,9 +137,8 @@ def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
 def _with_more_devices(words: list[str], problem: Problem, most: int) -> Iterator[tuple[list[str], Problem]]:
     last = problem.devices[-1]
     first = 1 + max(device.index or 0 for device in problem.devices)
-    for count in range(
-        1, min(most, len(problem.anatomy.blocks) - len(problem.devices)) + 1 if last.index is not None else 0
-    ):
+    spare_blocks = len(problem.anatomy.blocks) - len(problem.devices)
+    for count in range(1, min(most, spare_blocks) + 1) if last.type != "cpu" else ():
         added = {torch.device(last.type, first + i): problem.budgets[last] for i in range(count)}
         changed = replace(problem, devices=(*problem.devices, *added), budgets=problem.budgets | added, blocks=None)
         yield [*words, f"{count} more device{'s' if count > 1 else ''} like {last}"], changed
@@ -151,10 +160,7 @@ def _outline(model: Any, dtype: torch.dtype | None, hf_kwargs: dict[str, Any]) -
     elif hf_kwargs:
         raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
     if isinstance(model, nn.Module):
-        return on_meta(model, dtype)
-    options = {
-        "dtype": dtype or model.dtype or torch.float32,
-        "trust_remote_code": hf_kwargs.get("trust_remote_code", False),
-    }
+        return on_meta(getattr(model, "module", model), dtype)  # A ShardedModel is planned as the model that it wraps.
+    dtype, trust = dtype or model.dtype or torch.float32, hf_kwargs.get("trust_remote_code", False)
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(model), **options).eval()
+        return AutoModelForCausalLM.from_config(copy.deepcopy(model), dtype=dtype, trust_remote_code=trust).eval()

@@ -72,13 +72,10 @@ class Problem:
 
     def is_described_by(self, plan: Plan) -> bool:
         """Whether the plan's figures are for these weights and settings."""
-        ours = self.forecast(plan.placement).weight_bytes.tolist(), self.budgets, self.recompute, self.micro_batch_size
-        return ours == (
-            [stage.weight_bytes for stage in plan.stages],
-            plan.budgets,
-            plan.recompute,
-            plan.micro_batch_size,
-        )
+        weights = self.forecast(plan.placement).weight_bytes.tolist()
+        settings = self.budgets, self.recompute, self.micro_batch_size
+        has_our_weights = weights == [stage.weight_bytes for stage in plan.stages]
+        return has_our_weights and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
         """The cuts depend on the layout and the layout on the cuts. So cut for the fastest and for the smallest."""
@@ -93,8 +90,7 @@ class Problem:
         memory = self._memory(self._smallest)
         shares = np.array([self.budgets[device] / Counter(self.devices)[device] for device in self.devices])
         blocks = self.blocks or self._unbounded_cut(memory / shares[:, None, None])
-        forecast = self.forecast(Placement(self.devices, blocks))
-        return forecast.excess_bytes(forecast.peak_bytes(self.demand, self._smallest))
+        return self.forecast(Placement(self.devices, blocks)).excess_bytes(self.demand, self._smallest)
 
     @property
     def _mode(self) -> Mode:
@@ -113,14 +109,12 @@ class Problem:
     def _plan(self, blocks: tuple[range, ...]) -> tuple[float, Plan] | None:
         forecast, demand = self.forecast(Placement(self.devices, blocks)), self.demand
         layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
-        peaks = forecast.peak_bytes(demand, layout)
-        if forecast.excess_bytes(peaks):
+        if forecast.excess_bytes(demand, layout):
             return None
+        weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
         seconds, busy = forecast.outcome(demand, layout)
         stages = tuple(
-            StagePlan(
-                device, blocks[i], int(forecast.weight_bytes[i]), int(peaks[i]), self.budgets[device], round(busy[i], 3)
-            )
+            StagePlan(device, blocks[i], int(weights[i]), int(peaks[i]), self.budgets[device], round(busy[i], 3))
             for i, device in enumerate(self.devices)
         )
         notes = self.notes

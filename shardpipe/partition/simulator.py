@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardpipe.partition.costs import Load, Options
-from shardpipe.partition.meter import OPS
+from shardpipe.partition.meter import OPS, TERMS
 from shardpipe.partition.schedule import Schedule
 
 
@@ -58,7 +58,7 @@ class Clock:
         work = np.stack([forward @ options.owns, backward @ options.in_graph + again])
         self._device = np.einsum("pkto,k->pto", work[:, :OPS], 1 / np.array(self.speed[:OPS]))
         self._host = work[:, OPS] * _OP_SECONDS
-        self._host[:, [0, 8]] += _ACTION_SECONDS
+        self._host[:, [0, TERMS]] += _ACTION_SECONDS
 
     def times(self, load: Load) -> Times:
         device, host = load.terms @ self._device, load.terms @ self._host

@@ -13,7 +13,7 @@ from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.costs import Costs, Load, Mode
 from shardpipe.partition.forecast import Forecast
 from shardpipe.partition.layout import Demand, Layout, MicroBatch, group_rows, lay_out
-from shardpipe.partition.meter import FLOPS
+from shardpipe.partition.meter import FLOPS, SCORES, TERMS, TOKENS
 from shardpipe.partition.plan import Plan, format_bytes
 
 _GAIN = 1.015  # What a layout must save to be preferred to one that is simpler or holds less.
@@ -29,7 +29,7 @@ class Sizer:
         self._anatomy, self._plan = anatomy, plan
         self._devices = plan.placement.devices
         self._costs = {anatomy.model.training: Costs(anatomy, self._devices)}  # Dropout takes memory.
-        self._forecasts: dict[tuple[bool, Mode], Forecast] = {}
+        self._forecasts: dict[tuple[Costs, Mode], Forecast] = {}
         self._layouts: dict[tuple[Demand, bool, bool, bool], Layout] = {}
 
     def layout(self, demand: Demand, *, micro_batch_size: int | None, recompute: bool) -> Layout:
@@ -50,7 +50,7 @@ class Sizer:
             forecast = self._forecast(demand, True, autocast)
             layout, fits = best_layout(forecast, demand)
             layout = replace(layout, recompute=True)
-        if not fits and (excess := forecast.excess_bytes(forecast.peak_bytes(demand, layout, is_training=False))):
+        if not fits and (excess := forecast.excess_bytes(demand, layout, is_training=False)):
             warnings.warn(
                 f"a row of {max(demand.lengths)} tokens is expected to pass the budget of {describe_excess(excess)}: "
                 "use shorter rows, or more memory.",
@@ -59,16 +59,14 @@ class Sizer:
         return layout
 
     def _forecast(self, demand: Demand, recompute: bool, autocast: bool) -> Forecast:
-        is_training, plan = self._anatomy.model.training, self._plan
-        if is_training not in self._costs:
-            self._costs[is_training] = Costs(self._anatomy, self._devices)
-        costs = self._costs[is_training]
-        mode = Mode.of(costs, demand, recompute, autocast)
-        if (is_training, mode) not in self._forecasts:
-            self._forecasts[is_training, mode] = Forecast(
-                costs, mode, plan.placement, plan.budgets, plan.step.optimizer
-            )
-        return self._forecasts[is_training, mode]
+        in_train_mode, plan = self._anatomy.model.training, self._plan
+        if in_train_mode not in self._costs:
+            self._costs[in_train_mode] = Costs(self._anatomy, self._devices)
+        costs = self._costs[in_train_mode]
+        key = costs, Mode.of(costs, demand, recompute, autocast)
+        if key not in self._forecasts:
+            self._forecasts[key] = Forecast(*key, plan.placement, plan.budgets, plan.step.optimizer)
+        return self._forecasts[key]
 
 
 def describe_excess(excess: dict[torch.device, int]) -> str:
@@ -84,9 +82,7 @@ def best_layout(forecast: Forecast, demand: Demand) -> tuple[Layout, bool]:
     is_training = forecast.can_train()  # Otherwise the flags are only those that every new model has.
     for layout in layouts(forecast, demand):
         # One connected graph holds every activation, however the rows are grouped.
-        if demand.keeps_graph or not forecast.excess_bytes(
-            forecast.peak_bytes(demand, layout, is_training=is_training)
-        ):
+        if demand.keeps_graph or not forecast.excess_bytes(demand, layout, is_training):
             return layout, True
     return layout, False
 
@@ -112,9 +108,8 @@ def layouts(forecast: Forecast, demand: Demand) -> Iterator[Layout]:
     yield fixed_layout(demand, 1)
     chunk = widths[0] // 2
     while demand.may_chunk and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS:  # Only keys and values are held.
-        yield Layout(
-            lay_out(demand, group_rows(demand, max_rows=1), partial(_chunk_starts, forecast, demand, chunk, chunk))
-        )
+        starts = partial(_chunk_starts, forecast, demand, chunk, chunk)
+        yield Layout(lay_out(demand, group_rows(demand, max_rows=1), starts))
         chunk //= 2
 
 
@@ -172,8 +167,8 @@ def _chunk_starts(forecast: Forecast, demand: Demand, shared: float, own: float,
     count = round((stop - start) / (shared if start < demand.shared else own))
     if count < 2:
         return [start]
-    flops = forecast.costs.any_trace.work[:, FLOPS].sum((0, 1))
-    horizon = flops[0b1011] / max(flops[0b1111], 1)  # A token at position x costs in proportion to horizon + x.
+    flops = forecast.costs.any_trace.work[:, FLOPS, :, TERMS:].sum((0, 1))  # With a past.
+    horizon = flops[TOKENS] / max(flops[SCORES], 1)  # A token at position x costs in proportion to horizon + x.
     low, high = (horizon + start) ** 2, (horizon + stop) ** 2
     step = 8 if stop - start >= 32 * count else 1
     inner = {step * round((math.sqrt(low + (high - low) * i / count) - horizon) / step) for i in range(1, count)}

@@ -34,7 +34,7 @@ class Trace:
     # Each is [moment, term], and the largest moment counts. They are what is live while a part runs, beyond what...
     embedding: np.ndarray  # ...other micro-batches hold.
     running: np.ndarray  # ...that part and those before it saved.
-    recomputing: np.ndarray  # ...those before that block saved.
+    recomputing: np.ndarray  # ...those before it saved.
     keys_values: np.ndarray  # [3, part, term]: their size, the buffers that they lie in, and of those the unsaved.
     saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
     scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
@@ -207,7 +207,7 @@ class _Run:
             passed=np.eye(TERMS)[self._passed[0]] * self._passed[1],
             embedding=_summits([levels[0]]),
             running=_summits([levels[part] - after[part] for part in range(1, count)]),
-            recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count - 1)]),
+            recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count)]),
             keys_values=keys_values[:, self._parts],
             saves_output=saves_output,
             takes_past=past is not None and not dropout.was_used,

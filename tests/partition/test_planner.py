@@ -206,6 +206,7 @@ def test_a_plan_is_accepted_as_stages_with_its_settings():
     assert model.plan is plan
     assert (model.recompute, model.micro_batch_size) == (True, 2)
     assert_exact(model, unsplit, make_batch())
+    assert make_plan(model, stages=["cpu"] * 3, seq_len=16, recompute=True, micro_batch_size=2) == plan
 
 
 def test_a_plan_for_other_weights_keeps_its_cuts_and_one_for_another_model_is_refused():
@@ -239,6 +240,14 @@ def test_a_bad_option_is_named(options, message):
 
 def test_a_plan_says_if_its_rows_are_longer_than_the_model_can_take():
     assert "only 96 positions" in str(make_plan(tiny_config("gpt2"), stages=CPUS, seq_len=90, prompt_length=20))
+
+
+def test_devices_of_other_processes_need_not_be_on_this_machine():
+    options = {"stages": ["cuda:62", "cuda:63"], "max_memory": "1GiB", "recompute": False, "micro_batch_size": None}
+    anatomy = find_anatomy(tiny_model("gpt2"))
+    assert plan_for(anatomy, is_local=False, **options).blocks == 4
+    with pytest.raises(ValueError, match="cuda:62 is not on this machine"):
+        plan_for(anatomy, **options)
 
 
 def test_a_misspelt_option_raises():
