@@ -1,16 +1,18 @@
 """A language model placed on its devices, made callable across them, and probed."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardpipe.engine.gates import Gate
 from shardpipe.engine.ties import Ties
 from shardpipe.engine.transfer import arrive, move_weight, route
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement, place
 from shardpipe.partition.probes import Probes, Randomness
 from shardpipe.partition.stage import Shell
@@ -77,9 +79,14 @@ class Assembly:
         arities = self.probes.structure.arities
         return Shell(self.anatomy, arities, self.placement.blocks[stage], self.devices[stage], arrive)
 
-    def shell_after_blocks(self, *, after_head: bool = False) -> Shell:
+    def shell_after_blocks(self, *, after_head: bool = False) -> Callable[[Tensor], Tensor]:
         arities = self.probes.structure.arities
-        return Shell.after_blocks(self.anatomy, arities, self.devices[-1], arrive, after_head=after_head)
+        shell = Shell.after_blocks(self.anatomy, arities, self.devices[-1], arrive, after_head=after_head)
+        return partial(shell, past=self.past())
+
+    def past(self, length: int = 0, earlier: Sequence[KeysValues] = (), *, keep: bool = False) -> Past | None:
+        """Even an empty one keeps transformers from looking for packed rows, which syncs with the host."""
+        return Past(length, earlier, keep=keep) if self.probes.sharing_objection is None else None
 
 
 def random_settings(module: nn.Module) -> list[str]:

@@ -19,7 +19,7 @@ from shardpipe.engine.direct import DirectResult, DirectRun
 from shardpipe.engine.errors import explain
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.frames import Call
-from shardpipe.engine.gradients import Gradients
+from shardpipe.engine.gradients import Gradients, together
 from shardpipe.engine.head import Head
 from shardpipe.engine.model_output import auxiliary_loss, model_output, row_losses_of, split_labels
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
@@ -122,6 +122,7 @@ class LanguageRunner(Runner):
                 self.execute(job)
                 output, logits = None, job.logits.whole() if has_logits else None
                 losses = None if labels is None else job.losses.whole()
+            logits, losses = together(logits, losses)
             logits = arrive(logits, device) if has_logits and logits is not None else None
             row_losses = None if losses is None else arrive(losses, device).sum(1)
             if from_logits is not None and logits is not None:

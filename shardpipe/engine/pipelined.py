@@ -15,7 +15,7 @@ from shardpipe.engine.head import Head
 from shardpipe.engine.inputs import Inputs
 from shardpipe.engine.outputs import Logits, Losses, LossFunction, call_loss_fn
 from shardpipe.partition.layout import Layout, MicroBatch
-from shardpipe.partition.past import KeysValues, Past, joined
+from shardpipe.partition.past import KeysValues, joined
 from shardpipe.partition.stage import Stage
 
 Roots = list[tuple[Tensor, Tensor]]
@@ -47,8 +47,6 @@ class PipelinedJob:
         self._assembly, self._stages, self._batch, self._head, self._goal = assembly, stages, batch, head, goal
         self._shells = {stage: assembly.shell(stage) for stage in stages}
         self.inputs = Inputs(assembly, batch, gradients)
-        # A cache, even an empty one, also keeps transformers from looking for packed rows, which syncs with the host.
-        self._takes_past = assembly.probes.sharing_objection is None
         self._keys_values: dict[tuple[int, int], KeysValues] = {}
         self._hidden: dict[int, Tensor] = {}
         self._shared: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}  # Each tensor, and the leaf that is read.
@@ -61,7 +59,7 @@ class PipelinedJob:
         frame = self._frame(stage, piece)
         x = inputs[0] if inputs else self.inputs.embed(piece, frame)
         earlier = [self._keys_values[stage, source] for source in piece.reads]
-        past = Past(piece.start, earlier, keep=piece.is_read) if self._takes_past else None
+        past = self._assembly.past(piece.start, earlier, keep=piece.is_read)
         positions = None if self._batch.positions is None else upload(self._positions(piece), device)
         try:
             with frame.entered():

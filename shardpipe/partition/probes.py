@@ -133,7 +133,9 @@ class Probes:
         return None if self._agree(logits[0], self._expected[0]) else "its stages give other logits than it does whole"
 
     def _try_embeds(self, copy: Anatomy) -> str | None:
-        logits = self._direct(copy, inputs_embeds=copy.module(copy.embedding)(self._ids(_LONG)))
+        embeds = copy.module(copy.embedding)(self._ids(_LONG))
+        self._direct(copy, inputs_embeds=embeds + 1)  # Some models look each embedding up, and refuse any other.
+        logits = self._direct(copy, inputs_embeds=embeds)
         return None if self._agree(logits[0], self._expected[0]) else "it treats ids and their embeddings differently"
 
     def _try_sharing(self, copy: Anatomy) -> str | None:

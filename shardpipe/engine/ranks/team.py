@@ -70,9 +70,6 @@ class Team:
             self._exchange({"error": f"{type(error).__name__}: {error}"})
             raise
         everyone = self._exchange({"doing": doing, "value": notes.mine})
-        gone = [rank for rank, note in enumerate(everyone) if note is None]
-        if gone:
-            raise RankError(f"rank {gone[0]} is gone: see its own output for the cause, then start all ranks again.")
         for rank, note in enumerate(everyone):
             if "error" in note:
                 raise RankError(f"rank {rank} failed with {note['error']}")
@@ -84,7 +81,7 @@ class Team:
         notes.everyone = [note["value"] for note in everyone]
 
     def _exchange(self, note: Any) -> list[Any]:
-        """Everyone's note, or None for a rank that is gone. Each pair talks directly, so one loss holds up no other."""
+        """Everyone's note. Each pair talks directly, so a rank that is gone holds up no other."""
         payload = torch.frombuffer(bytearray(json.dumps(note).encode()), dtype=torch.uint8)
         notes: list[Any] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
         sends = {}
@@ -109,6 +106,9 @@ class Team:
                     work.wait()
             except RuntimeError:
                 notes[rank] = None
+        if None in notes:
+            gone = ", ".join(str(rank) for rank, note in enumerate(notes) if note is None)
+            raise RankError(f"rank {gone} is gone: see its own output for the cause, then start all ranks again.")
         return notes
 
     def sum_(self, x: Tensor, group: Any) -> None:

@@ -1,0 +1,64 @@
+"""How every speed figure is taken: the contenders take turns, and the median of their times counts."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+GPT2 = "openai-community/gpt2"
+TWO_CPU_STAGES = ["cpu", "cpu"]
+
+
+def start() -> None:
+    """Quieten transformers, and name the machine."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    machine = f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
+    if torch.cuda.is_available():
+        machine = f"{torch.cuda.get_device_name()}; {machine}"
+    print(f"{machine}; torch {torch.__version__}, transformers {transformers.__version__}\n", flush=True)
+
+
+def seconds(step: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    begin = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - begin
+
+
+def race(steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1) -> dict[str, float]:
+    """Median seconds by name."""
+    rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(warm_up + repeats)][warm_up:]
+    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.cpu().float() - expected.cpu().float()).abs().max() / expected.abs().max())
+
+
+def cut_of(model) -> str:
+    return "/".join(str(len(stage.blocks)) for stage in model.plan.stages)
+
+
+def busy_shares(model, step: Callable[[], object], picture: Path | None = None) -> str:
+    with model.profile() as profile:
+        step()
+    if picture is not None:
+        profile.save(picture)
+    return ", ".join(f"{share:.0%}" for share in profile.busy)
+
+
+def print_table(header: list[str], rows: list[list[object]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |")
+    print(flush=True)

@@ -1,0 +1,92 @@
+"""A prompt-tuning step beside PEFT on the same cores, with one row for each optimisation.
+
+python -m benchmarks.prompt_step FOLDER      # with SST-2's train.tsv: a sentence, a tab, and 0 or 1
+"""
+
+import copy
+import dataclasses
+import random
+from functools import partial
+from pathlib import Path
+
+import click
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import harness
+from shardpipe import FastPaths, ShardedModel, make_plan
+
+ROWS = 32
+NONE = FastPaths(**{field.name: False for field in dataclasses.fields(FastPaths)})
+LADDER = {
+    "stages in turn, no fast path": NONE,
+    "+ no padding": dataclasses.replace(NONE, trim=True),
+    "+ head only at labels": dataclasses.replace(NONE, trim=True, fused_head=True),
+    "+ shared prompt": dataclasses.replace(NONE, trim=True, fused_head=True, share_prompt=True),
+}
+
+
+def sst2_batch(folder: Path) -> dict[str, torch.Tensor]:
+    rows = [line.split("\t") for line in (folder / "train.tsv").read_text(encoding="utf-8").splitlines()]
+    random.Random(0).shuffle(rows)
+    tokenizer = AutoTokenizer.from_pretrained(harness.GPT2)
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [f"{text}\nSentiment: {'positive' if label == '1' else 'negative'}" for text, label in rows[:ROWS]]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    is_last = torch.arange(batch["input_ids"].shape[1]) == batch["attention_mask"].sum(1, keepdim=True) - 1
+    return batch | {"labels": batch["input_ids"].masked_fill(~is_last, -100)}
+
+
+def peft_step(model, length: int, batch):
+    """The step, and the prompt that it gives a gradient."""
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=length, prompt_tuning_init="SAMPLE_VOCAB")
+    tuned = get_peft_model(model, config).eval()
+    prompt = tuned.prompt_encoder["default"].embedding.weight
+
+    def step():
+        prompt.grad = None
+        tuned(**batch, use_cache=False).loss.backward()
+
+    return step, prompt
+
+
+def our_step(model, prompt, batch, fast_paths: FastPaths):
+    model.fast_paths, prompt.grad = fast_paths, None
+    model.forward_backward(**batch, prompt_embeds=prompt)
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.option("--prompt-length", "lengths", multiple=True, default=[20, 100])
+@click.option("--repeats", default=3)
+@click.option("--ladder/--no-ladder", default=True, help="Also time each optimisation's share.")
+@click.option("--picture", type=click.Path(path_type=Path), help="Where to draw the stages over time.")
+def main(folder, lengths, repeats, ladder, picture):
+    harness.start()
+    torch.manual_seed(0)
+    batch = sst2_batch(folder)
+    gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
+    by_devices = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
+    for length in lengths:
+        shape = {"batch_size": ROWS, "seq_len": int(batch["attention_mask"].sum()) // ROWS, "labels_per_row": 1}
+        plan = make_plan(gpt2, stages=harness.TWO_CPU_STAGES, prompt_length=length, **shape)
+        planned = ShardedModel(copy.deepcopy(gpt2), stages=plan)
+        peft, peft_prompt = peft_step(copy.deepcopy(gpt2), length, batch)
+        prompt = peft_prompt.detach().clone().requires_grad_()
+        contenders = {name: (planned, paths) for name, paths in LADDER.items() if ladder}
+        contenders["+ overlap (all fast paths)"] = planned, FastPaths()
+        contenders["all, with a cut chosen from the devices alone"] = by_devices, FastPaths()
+        steps = {name: partial(our_step, model, prompt, batch, paths) for name, (model, paths) in contenders.items()}
+        times = harness.race({"PEFT": peft, **steps}, repeats)
+        rows = [[f"PEFT, {torch.get_num_threads()} threads", "", f"{times['PEFT']:.2f}", "1.00x", "", ""]]
+        for name, (model, paths) in contenders.items():
+            busy = harness.busy_shares(model, steps[name], picture if model is planned and paths.overlap else None)
+            error = harness.relative_error(prompt.grad, peft_prompt.grad)
+            gain = f"{times['PEFT'] / times[name]:.2f}x"
+            rows.append([name, harness.cut_of(model), f"{times[name]:.2f}", gain, busy, f"{error:.0e}"])
+        harness.print_table([f"{length} prompt tokens", "Cut", "Seconds", "Speed", "Busy", "Gradient error"], rows)
+
+
+if __name__ == "__main__":
+    main()
