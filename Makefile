@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+gpu-report: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_report
+
 $(BIN)/python:
 	python3 -m venv $(VENV)
 

@@ -1,7 +1,8 @@
 """Telling the user where an error arose, on the original exception."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -27,13 +28,21 @@ def explain(error: Exception, model: nn.Module, place: Callable[[str | None], st
 
 
 def let_go(error: BaseException) -> None:
-    """Free the tensors that the traceback holds: a retry inside `except` needs their memory."""
-    traceback.clear_frames(error.__traceback__)
-    entry = error.__traceback__
-    while entry is not None and (inner := entry.tb_next) is not None:
-        if inner.tb_frame.f_code.co_freevars:  # Even a cleared frame holds what its function closes over.
-            entry.tb_next = inner.tb_next
-        else:
-            entry = inner
-            if inner.tb_frame.f_code.co_name == "_call_impl":
-                inner.tb_frame.f_locals  # noqa: B018 (reading them again empties the copy that `explain` made)
+    """Turn the traceback below the `with` that caught `error` into text.
+
+    Its frames hold the call's tensors, even when cleared, and a retry inside `except` needs their memory.
+    """
+    entry = error.__traceback__ and error.__traceback__.tb_next
+    if entry is not None and entry.tb_next is not None:
+        error.add_note("It was raised at:\n" + "".join(traceback.format_tb(entry.tb_next, limit=-3)).rstrip())
+        entry.tb_next = None
+
+
+@contextmanager
+def letting_go() -> Iterator[None]:
+    """For the outermost frame of a call, which holds no tensor of its own."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        let_go(error)
+        raise

@@ -65,7 +65,8 @@ def test_running_out_of_memory_names_the_stage_and_the_remedy_works(devices, ful
     with room_for(50 * 2**20 if on_gpu else 3 * 2**20, devices[1]):
         with unchanged_gradients(*model.parameters()), pytest.raises(torch.OutOfMemoryError) as caught:
             model.forward_backward(**batch, micro_batch_size=256)
-        place, remedy = caught.value.__notes__
+        place, remedy, stack = caught.value.__notes__
+        assert 'File "' in stack
         assert f"stage {full} ({devices[1]})" in place
         assert "`micro_batch_size`" in remedy and "recompute=True" in remedy
         model.forward_backward(**batch, micro_batch_size=8 if on_gpu else 1)

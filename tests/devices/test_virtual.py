@@ -43,6 +43,14 @@ def test_integers_can_be_counted_as_on_cuda():
     assert_close(counts.cpu(), torch.tensor([1, 0, 2]))
 
 
+def test_backward_through_complex_numbers():
+    on_cpu = torch.arange(4.0).view(2, 2).requires_grad_()
+    on_device = on_cpu.detach().to("vgpu:1").requires_grad_()
+    for x in (on_cpu, on_device):
+        (torch.view_as_complex(x) * torch.polar(*x.detach())).conj().imag.sum().backward()
+    assert same(on_cpu.grad, on_device.grad)
+
+
 @pytest.mark.parametrize("other", ["vgpu:1", "cpu"])
 def test_mixed_devices_are_refused(other):
     with pytest.raises(RuntimeError, match="same device"):

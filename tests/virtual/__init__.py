@@ -42,6 +42,10 @@ def _register(count: int) -> None:
     torch.utils.rename_privateuse1_backend("vgpu")
     ctypes.CDLL(str(backend)).vgpu_install(count)
     ctypes.CDLL(str(autocast))
+    # Torch resolves a lazy conjugate by copying it, so the copy itself must not ask for that: it would never end.
+    device_module._overrides = torch.library.Library("aten", "IMPL")
+    for key in ("Conjugate", "Negative"):
+        device_module._overrides.impl("_copy_from", torch.library.fallthrough_kernel, key)
     device_module._count = count
     torch._register_device_module("vgpu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
