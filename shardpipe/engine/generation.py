@@ -1,12 +1,14 @@
 """transformers' own `generate` on the direct path, with taps and a soft prompt that it need not know about."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import StaticCache
 
 from shardpipe.engine.adapters import adapter_objection, is_peft, outer_prompt
 from shardpipe.engine.batch import read_batch, read_prompt
@@ -14,6 +16,7 @@ from shardpipe.engine.direct import real_slots, with_prompt
 from shardpipe.engine.frames import Call, Frame, upload
 from shardpipe.engine.gates import moved
 from shardpipe.engine.language import LanguageRunner
+from shardpipe.engine.taps import Tap
 from shardpipe.engine.transfer import arrive
 from shardpipe.partition.copies import shallow_copy
 from shardpipe.partition.rope import reset_rope
@@ -47,9 +50,8 @@ def generate(
             raise ValueError("to generate after a soft prompt, pass `input_ids` and no cache of your own.")
         device = output_device or (first if given is None else runner.output_device(None, given))
         stand_ins = {stage: assembly.ties.stand_ins(stage) for stage in runner.stages}
-        step = _Step(
-            runner, Call(assembly.ties, stand_ins), prompt, device, 1 if given is None else len(given), is_nested
-        )
+        rows, is_tapped = 1 if given is None else len(given), bool(runner.watchers) and not is_nested
+        step = _Step(runner, Call(assembly.ties, stand_ins), prompt, device, rows, is_tapped)
 
         @wraps(anatomy.model.forward)  # `generate` reads the signature.
         def forward(**inputs: Any) -> Any:
@@ -63,34 +65,28 @@ def generate(
         return moved(output, device)
 
 
+@dataclass
 class _Step:
     """One forward of `generate`."""
 
-    def __init__(
-        self,
-        runner: LanguageRunner,
-        call: Call,
-        prompt: Tensor | None,
-        device: torch.device,
-        rows: int,
-        is_nested: bool,
-    ) -> None:
-        self._runner, self._call, self._prompt, self._output_device = runner, call, prompt, device
-        self._rows = rows
-        self._anatomy = runner.assembly.anatomy
-        self._is_tapped = bool(runner.watchers) and not is_nested
-        self._model = runner.direct_model
-        self._head = set(self._anatomy.module(self._anatomy.head).modules()) if self._anatomy.head else set()
-        self._has_begun = False
+    _runner: LanguageRunner
+    _call: Call
+    _prompt: Tensor | None
+    _output_device: torch.device
+    _rows: int  # The caller's.
+    _is_tapped: bool
+    _has_begun: bool = False
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
+        model = self._runner.direct_model
         if self._prompt is None and not self._is_tapped:
             with Frame(self._call).entered():
-                return self._returned(self._model(**inputs), None)
+                return self._returned(model(**inputs), None)
         given = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
         (count, width), mask = given.shape[:2], inputs.get("attention_mask")
         is_plain = isinstance(mask, Tensor) and mask.ndim == 2
-        if self._prompt is not None and not (is_plain or mask is None):
+        is_static = any(isinstance(x, StaticCache) for x in inputs.values())
+        if self._prompt is not None and (is_static or not (is_plain or mask is None)):
             raise ValueError("a soft prompt needs the default, dynamic cache: leave out `cache_implementation`.")
         real = mask.bool().cpu().numpy() if is_plain else np.ones((count, width), dtype=bool)
         rows = np.arange(count) * self._rows // count  # Beams and samples repeat each of the caller's rows.
@@ -102,18 +98,24 @@ class _Step:
                 added = 0 if self._prompt is None else self._add_prompt(self._prompt, inputs, real)
             columns = np.pad(columns, ((0, 0), (added, 0)), constant_values=-1)
             keep = inputs.get("logits_to_keep") or width
-            if any(self._head & set(tap.modules.values()) for tap in taps):
+            if self._is_head_tapped(taps):
                 inputs.pop("logits_to_keep", None)  # A tap sees all of the caller's columns.
             with Frame(call, None, rows, columns, width).entered():
-                return self._returned(self._model(**inputs), keep)
+                return self._returned(model(**inputs), keep)
+
+    def _is_head_tapped(self, taps: list[Tap]) -> bool:
+        anatomy = self._runner.assembly.anatomy
+        return any(set(anatomy.module(anatomy.head or "").modules()) & set(tap.modules.values()) for tap in taps)
 
     def _add_prompt(self, prompt: Tensor, inputs: dict[str, Any], real: np.ndarray) -> int:
         """Returns how many columns were added: none once the prompt is in the cache."""
-        device, anatomy = self._runner.devices[0], self._anatomy
+        device, anatomy = self._runner.devices[0], self._runner.assembly.anatomy
         is_cached = self._has_begun and inputs.get(anatomy.cache_keyword) is not None
         self._has_begun = True
         slots = real_slots(real, len(prompt))
-        if slots.sum(1).max() > (anatomy.max_positions or np.inf):
+        positions = inputs.get("position_ids")  # Without padding there may be no mask to count.
+        length = slots.sum(1).max() if positions is None else int(positions.max()) + 1 + len(prompt)
+        if length > (anatomy.max_positions or length):
             raise ValueError(
                 f"this model's position table has {anatomy.max_positions} positions, and with the prompt's "
                 f"{len(prompt)} they are used up: lower `max_new_tokens`, or shorten the input or the prompt."
@@ -121,13 +123,13 @@ class _Step:
         if inputs.get("attention_mask") is not None:
             inputs["attention_mask"] = upload(slots.astype(np.int64), device)
         if is_cached:
-            if inputs.get("position_ids") is not None:
-                inputs["position_ids"] = inputs["position_ids"] + len(prompt)
+            if positions is not None:
+                inputs["position_ids"] = positions + len(prompt)
             return 0
         ids = inputs.pop("input_ids", None)
         embeds = inputs["inputs_embeds"] if ids is None else anatomy.module(anatomy.embedding)(ids)
         inputs["inputs_embeds"] = with_prompt(prompt, embeds, real.argmax(1))
-        if inputs.get("position_ids") is not None:
+        if positions is not None:
             inputs["position_ids"] = upload((slots.cumsum(1) - 1).clip(0), device)
         return len(prompt)
 

@@ -164,8 +164,11 @@ class Capture(Mapping[str, Tensor]):
         self, values: Collected, grads: Collected, name: str, x: Tensor, columns: _Columns, frame: Frame
     ) -> Tensor:
         if not frame.is_replay:
+            keys = frame.dropout and frame.dropout.copy()
             values.expect(name)
             self._keep(values, name, columns, frame, x)
+            if keys is not None:  # Dropout inside `fn` must not move the block's later masks.
+                vars(frame.dropout).update(vars(keys))
         if self._grad and torch.is_grad_enabled() and x.is_floating_point():
             # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
             x = x + scaffold(x.new_zeros(()))

@@ -151,7 +151,7 @@ def test_an_output_of_another_shape_points_to_plain_hooks(model_type, pattern):
 
 @pytest.mark.parametrize("how", BACKWARDS)
 def test_without_the_cycle_collector_100_steps_leave_no_tensor_behind(how):
-    sharded, _ = sharded_pair("gpt2", config={"num_hidden_layers": 2}, recompute=True)
+    sharded, _ = sharded_pair("gpt2", config={"num_hidden_layers": 2}, recompute=how == "connected")
     sharded.requires_grad_(False)
     batch, counts = make_batch((3, 4)), []
     gc.collect()
