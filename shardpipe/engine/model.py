@@ -120,7 +120,7 @@ class ShardedModel(WrappedModel):
             model = load_model(name_or_path, choose, trainable=trainable, move=move_weight, **hf_kwargs)
             runner = LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)
         else:
-            team = Team(mesh)
+            team = Team.of(mesh)
             model, plan = load_stage(team, name_or_path, stages, max_memory, settings, trainable=trainable, **hf_kwargs)
             with team.together("probing"):
                 runner = RankRunner(model, find_anatomy(model), plan, fast_paths, team)

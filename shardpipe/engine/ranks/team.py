@@ -57,6 +57,14 @@ class Team:
             operation, peer = (dist.send, receiver) if self.rank == sender else (dist.recv, sender)
             operation(torch.zeros(1, device=self.device), peer, self.one_way[sender, receiver])
 
+    @classmethod
+    def of(cls, mesh: DeviceMesh) -> "Team":
+        """One for each mesh: a group's threads and sockets last until the process group is destroyed."""
+        _read_mesh(mesh)
+        if "_shardpipe_team" not in vars(mesh):
+            vars(mesh)["_shardpipe_team"] = cls(mesh)
+        return vars(mesh)["_shardpipe_team"]
+
     def _group(self, ranks: list[int], timeout: timedelta | None) -> Any:
         return dist.new_group(ranks, timeout, self._backend) if len(ranks) > 1 else None
 
