@@ -1,0 +1,95 @@
+"""What two cores cannot show. Every figure here but the "measured" column is simulated.
+
+python -m benchmarks.simulated waiting      # the real engine, with stages that sleep instead of computing
+python -m benchmarks.simulated check        # the simulator beside measured timelines
+python -m benchmarks.simulated predict      # the simulator alone, for many GPUs
+"""
+
+import statistics
+import time
+from functools import partial
+
+import click
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks import harness
+from benchmarks.dense import our_step
+from benchmarks.peers import dense_batch
+from shardpipe import ShardedModel, make_plan
+from shardpipe.partition.schedule import Schedule
+
+FORWARD_SECONDS, BACKWARD_SECONDS, MICRO_BATCHES = 0.02, 0.04, 32
+LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}
+LLAMA_70B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "intermediate_size": 28_672}
+
+
+class Waiting(nn.Module):
+    def forward(self, x):
+        time.sleep(FORWARD_SECONDS)
+        y = x + 1
+        y.register_hook(lambda _: time.sleep(BACKWARD_SECONDS))
+        return y
+
+
+@click.group(help=__doc__)
+def main():
+    harness.start()
+
+
+@main.command()
+def waiting():
+    rows = []
+    for stages in (4, 8):
+        model = ShardedModel(stages=[("cpu", Waiting()) for _ in range(stages)], micro_batch_size=1)
+        x = torch.zeros(MICRO_BATCHES, 1, requires_grad=True)
+        seconds = harness.race({"": partial(model.forward_backward, x, loss_fn=lambda out, _: out[:, 0])}, 3)[""]
+        busy = MICRO_BATCHES * (FORWARD_SECONDS + BACKWARD_SECONDS) / seconds
+        ideal = MICRO_BATCHES / (MICRO_BATCHES + stages - 1)
+        rows.append([stages, f"{busy:.3f}", f"{ideal:.3f}", f"{busy / ideal:.1%}"])
+    harness.print_table(["Stages", "Busy share", "Ideal", "Of the ideal"], rows)
+
+
+def replayed_busy(timeline):
+    """What the schedule gives with the measured duration of each action, and nothing else."""
+    durations = [{span.action: span.stop - span.start for span in line} for line in timeline]
+    spans = Schedule(tuple(map(tuple, durations))).timeline(lambda stage, action: durations[stage][action])
+    return [sum(each.values()) / max(line[-1].stop for line in spans) for each in durations]
+
+
+@main.command()
+def check():
+    gpt2, rows = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False), []
+    for shape, cut, size in (((8, 64), 6, 1), ((8, 64), 9, 4), ((8, 64), 9, None), ((1, 512), 8, None)):
+        stages = [("cpu", range(cut)), ("cpu", range(cut, 12))]
+        plan = make_plan(gpt2, stages=stages, batch_size=shape[0], seq_len=shape[1], micro_batch_size=size)
+        model = ShardedModel(gpt2, stages=plan)
+        our_step(model, *dense_batch(*shape))
+        with model.profile() as profile:
+            our_step(model, *dense_batch(*shape))
+        shares = (profile.busy, replayed_busy(profile.timeline), [stage.busy for stage in plan.stages])
+        work = f"{shape[0]} x {shape[1]}, cut {harness.cut_of(model)}, {len(profile.timeline[0]) // 2} micro-batches"
+        rows.append([work, *(", ".join(f"{share:.0%}" for share in each) for each in shares)])
+    harness.print_table(
+        ["Busy shares", "Measured", "Simulated from measured actions", "Simulated from the config"], rows
+    )
+
+
+@main.command()
+def predict():
+    rows = []
+    for name, shape, counts in (("Llama 8B", LLAMA_8B, (4, 8)), ("Llama 70B", LLAMA_70B, (4, 8, 16, 32))):
+        config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128_256, max_position_embeddings=8192)
+        for stages in counts:
+            devices, shares = [f"cuda:{i}" for i in range(stages)], []
+            for batch_size, seq_len in ((1, 8192), (32, 2048), (128, 2048)):
+                options = {"batch_size": batch_size, "seq_len": seq_len, "prompt_length": 20, "dtype": "bfloat16"}
+                plan = make_plan(config, stages=devices, max_memory="72GiB", recompute=shape is LLAMA_70B, **options)
+                shares.append(f"{statistics.mean(stage.busy for stage in plan.stages):.0%}")
+            rows.append([name, stages, *shares])
+    harness.print_table(["Mean busy share", "Stages", "1 x 8,192", "32 x 2,048", "128 x 2,048"], rows)
+
+
+if __name__ == "__main__":
+    main()
