@@ -1,13 +1,17 @@
 """From the last hidden state to logits and losses, at only the positions that need them."""
 
+import sys
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardpipe.engine.assembly import Assembly
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.frames import Call
 from shardpipe.engine.outputs import cross_entropies
 from shardpipe.kernels import cross_entropy
+from shardpipe.partition.layout import rounded_width
 
 
 class Head:
@@ -50,7 +54,7 @@ class Head:
             return losses.sum(), losses.detach() if summed else losses
         fused = cross_entropy.summed_linear_cross_entropy if summed else cross_entropy.linear_cross_entropy
         result = fused(
-            states.index_select(0, index),
+            _picked(states, index),
             self._weight,
             targets,
             bias=self._bias,
@@ -59,3 +63,12 @@ class Head:
             use_triton=self._triton,
         )
         return (result.sum(), result) if isinstance(result, Tensor) else result
+
+
+def _picked(states: Tensor, index: Tensor) -> Tensor:
+    """On an accelerator, into a buffer of one of a few sizes: ever-new ones fragment its allocator."""
+    count = len(index)
+    spare = 0 if states.is_cpu else rounded_width(count, sys.maxsize) - count
+    if not spare:
+        return states.index_select(0, index)
+    return states.index_select(0, functional.pad(index, (0, spare)))[:count]

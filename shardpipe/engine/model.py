@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardpipe.engine import generation, inspection
 from shardpipe.engine.chain import ChainRunner
 from shardpipe.engine.clipping import clip_, gradient_norms
+from shardpipe.engine.errors import letting_go
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.gradients import Replicas
 from shardpipe.engine.identity import WrappedModel
@@ -158,7 +159,8 @@ class ShardedModel(WrappedModel):
             "logits_to_keep": logits_to_keep,
         }
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
-        output = self._runner.forward(inputs | hf_kwargs, options)
+        with letting_go():
+            output = self._runner.forward(inputs | hf_kwargs, options)
         return output.to_tuple() if as_tuple else output
 
     def forward_backward(
@@ -199,7 +201,8 @@ class ShardedModel(WrappedModel):
     ) -> LossOutput:
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler)
-        return self._runner.losses({"input_ids": input_ids, **inputs}, options, backward=backward)
+        with letting_go():
+            return self._runner.losses({"input_ids": input_ids, **inputs}, options, backward=backward)
 
     def _options(self, micro_batch_size: int | None, return_logits: bool | None, items: Any, seeds: Any) -> Options:
         size = self.micro_batch_size if micro_batch_size is None else micro_batch_size

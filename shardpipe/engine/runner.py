@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.errors import explain, let_go
+from shardpipe.engine.errors import explain
 from shardpipe.engine.executor import Job, Links, StageRun, thread_links
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
 from shardpipe.engine.gradients import Gradients
@@ -50,9 +50,6 @@ class Runner:
             token = _INSIDE.set((*_INSIDE.get(), id(self)))
             try:
                 yield is_nested
-            except torch.OutOfMemoryError as error:
-                let_go(error)
-                raise
             finally:
                 _INSIDE.reset(token)
 

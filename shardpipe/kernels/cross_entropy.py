@@ -100,6 +100,17 @@ def _buffer_tokens(tokens: int, vocab: int, device_type: str) -> int:
     return min(most, 1 << max(tokens - 1, 0).bit_length())
 
 
+def _held_rows(tokens: int) -> int:
+    """At most eight sizes to an octave, for the same reason."""
+    step = 1 << max(tokens.bit_length() - 4, 0)
+    return -(-tokens // step) * step
+
+
+def _empty_rows(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    tokens, width = hidden.shape
+    return hidden.new_empty(_held_rows(tokens), width, dtype=dtype)[:tokens]
+
+
 @dataclass(slots=True)
 class _Recipe:
     scale: float
@@ -207,7 +218,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, recipe: _Recipe
     ) -> tuple[Tensor, ...]:
         for_hidden, for_weight, for_bias = (recipe.grad_enabled and need for need in ctx.needs_input_grad[:3])
-        hidden_gradient = hidden.new_empty(hidden.shape, dtype=recipe.dtype) if for_hidden else None
+        hidden_gradient = _empty_rows(hidden, recipe.dtype) if for_hidden else None
         factors = head = None
         # In fp16 no one lift suits a sum over tokens, so the head's gradients wait for the real upstream gradient.
         if (for_weight or for_bias) and recipe.summed and recipe.dtype != torch.float16:
@@ -241,7 +252,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             _sweep(inputs, recipe, factors.expand(targets.shape), None, head)
         if hidden_gradient is not None:
             factors = factors if recipe.lift == 1 else factors / recipe.lift
-            hidden_gradient = torch.mul(hidden_gradient, factors.reshape(-1, 1), out=hidden.new_empty(hidden.shape))
+            hidden_gradient = torch.mul(hidden_gradient, factors.reshape(-1, 1), out=_empty_rows(hidden, hidden.dtype))
         return hidden_gradient, head.weight if head else None, head.bias if head else None, None, None
 
 

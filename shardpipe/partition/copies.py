@@ -67,7 +67,12 @@ def with_parts(
             own, parent = ".".join(path[:depth]), ancestors[".".join(path[: depth - 1])]
             if own not in ancestors:
                 ancestors[own] = parent._modules[path[depth - 1]] = shallow_copy(model.get_submodule(own))
-        ancestors[".".join(path[:-1])]._modules[path[-1]] = part
+        parent = ancestors[".".join(path[:-1])]
+        if isinstance(part, list):  # Tools that walk a module's children cannot take one.
+            del parent._modules[path[-1]]
+            vars(parent)[path[-1]] = part
+        else:
+            parent._modules[path[-1]] = part
     if swap_buffer is not None:
         for copied in ancestors.values():
             copied._buffers.update({key: swap_buffer(b) for key, b in copied._buffers.items() if b is not None})

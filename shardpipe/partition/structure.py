@@ -1,6 +1,7 @@
 """One traced forward: is the model a plain chain of blocks, joined by the hidden state alone?"""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,14 +26,15 @@ def first_output(output: Any) -> Any:
 
 
 def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
-    """The structure and the logits. `anatomy.model` must be a throw-away twin: hooks are left on it."""
+    """The structure and the logits."""
     tracer = _Tracer(anatomy, ids)
-    for part in anatomy.parts:
-        for name, module in anatomy.module(part).named_modules(prefix=part):
-            module.register_forward_hook(partial(tracer.saw_output, part, name))
     blocks = [StandIn(block, partial(tracer.run_block, i, block)) for i, block in enumerate(tracer.blocks)]
     model = with_parts(anatomy.model, {anatomy.block_list: blocks})
-    logits = model(input_ids=ids, **logits_only(model)).logits
+    with ExitStack() as hooks:
+        for part in anatomy.parts:
+            for name, module in anatomy.module(part).named_modules(prefix=part):
+                hooks.enter_context(module.register_forward_hook(partial(tracer.saw_output, part, name)))
+        logits = model(input_ids=ids, **logits_only(model)).logits
     structure = tracer.structure
     if tracer.order != list(range(len(blocks))):
         structure.objections.append("its blocks do not run once each, in order")
