@@ -1,7 +1,6 @@
 """What the modules that are running now, in this thread, are working on."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,14 +43,26 @@ class Frame:
     dropout: DropoutKeys | None = None
     is_replay: bool = False  # Backward is recomputing a block.
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = _FRAME.set(self)
-        try:
-            with nullcontext() if self.dropout is None else KeyedDropout(self.dropout):
-                yield
-        finally:
-            _FRAME.reset(token)
+    def entered(self) -> "_Entered":
+        return _Entered(self)
+
+
+class _Entered:
+    """A class and not a generator, which takes several times as long: this is on every micro-batch's path."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._mode = None if frame.dropout is None else KeyedDropout(frame.dropout)
+
+    def __enter__(self) -> None:
+        self._token = _FRAME.set(self._frame)
+        if self._mode is not None:
+            self._mode.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._mode is not None:
+            self._mode.__exit__(*error)
+        _FRAME.reset(self._token)
 
 
 _FRAME: ContextVar[Frame | None] = ContextVar("frame", default=None)

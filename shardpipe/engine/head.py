@@ -1,6 +1,7 @@
 """From the last hidden state to logits and losses, at only the positions that need them."""
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ class Head:
     """The head for one call. `is_watched`: a hook or a tap on it must see every position."""
 
     def __init__(self, assembly: Assembly, call: Call, fast_paths: FastPaths, *, is_watched: bool) -> None:
-        self._module = assembly.anatomy.module(assembly.anatomy.head or "")
+        self._module: Any = assembly.anatomy.module(assembly.anatomy.head or "")
         self._after = assembly.shell_after_blocks(after_head=True)
         self._form = assembly.probes.head_form
         self._triton = fast_paths.triton

@@ -115,6 +115,7 @@ class LanguageRunner(Runner):
             batch, device = prepared.batch, prepared.output_device
             has_logits = options.return_logits or batch.labels is None
             from_logits, labels = split_labels(batch, has_logits)
+            logits: Tensor | None
             if prepared.is_direct:
                 output, logits, losses = self._direct(prepared, labels)
             else:
@@ -190,7 +191,7 @@ class LanguageRunner(Runner):
         if reason is not None:
             self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
         is_direct = reason is not None
-        with nullcontext([]) if is_nested else self.taps(assembly.ties, rows, device) as taps:
+        with self.taps(assembly.ties, rows, device, is_nested) as taps:
             call = Call(
                 assembly.ties,
                 {i: assembly.ties.stand_ins(i, None if is_direct else gradients) for i in self.stages},
@@ -241,7 +242,7 @@ class LanguageRunner(Runner):
             assembly, batch, call, goal, paths, is_watched=prepared.is_watched, runs_whole=head.runs_whole
         )
         if rows is not None:
-            demand = replace(demand, lengths=tuple((demand.lengths * rows).tolist()))
+            demand = replace(demand, lengths=tuple((rows * demand.lengths).tolist()))
         self._sizer = self._sizer or Sizer(assembly.anatomy, self.plan)
         layout = self._sizer.layout(
             demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute

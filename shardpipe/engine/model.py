@@ -82,7 +82,7 @@ class ShardedModel(WrappedModel):
         self, runner: Runner, micro_batch_size: int | None, recompute: bool, output_device: Any, return_logits: bool
     ) -> None:
         super().__init__(runner.model)
-        vars(self)["_runner"] = runner
+        object.__setattr__(self, "_runner", runner)
         plan = self.plan
         self.micro_batch_size = micro_batch_size or (plan.micro_batch_size if plan else None)
         self.recompute |= recompute or bool(plan and plan.recompute)

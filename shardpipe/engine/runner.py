@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -62,10 +62,11 @@ class Runner:
         return chosen or (self.devices[0] if given.device.type == "cpu" else given.device)
 
     @contextmanager
-    def taps(self, ties: Ties, rows: int, output_device: torch.device) -> Iterator[list[Tap]]:
+    def taps(self, ties: Ties, rows: int, output_device: torch.device, is_nested: bool = False) -> Iterator[list[Tap]]:
+        """A nested call has none: they belong to the outer call."""
         taps = [
             Tap({name: self.model.get_submodule(name) for name in each.names}, ties, each.begin(rows, output_device))
-            for each in self.watchers
+            for each in (() if is_nested else self.watchers)
         ]
         with ExitStack() as stack:
             for tap in taps:
@@ -93,7 +94,9 @@ class Runner:
         schedule = one_f_one_b(len(self.devices), job.layout.micro_batches, job.layout.lookahead)
         # A rank sees at its next action that it is cancelled, and so needs no waking.
         links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
-        working = partial(_working, tuple(self.profiles), None if self.fast_paths.overlap else threading.Lock())
+        working: Any = partial(_working, tuple(self.profiles), None if self.fast_paths.overlap else threading.Lock())
+        if self.fast_paths.overlap and not self.profiles:
+            working = _unwatched
 
         def cancel() -> None:
             job.call.is_cancelled = True
@@ -117,11 +120,12 @@ class Runner:
         return None if stage is None else f"stage {stage} ({self.devices[stage]})"
 
 
+def _unwatched(_stage: int, _action: Action) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
 @contextmanager
 def _working(profiles: Sequence[Profile], one_at_a_time: Any, stage: int, action: Action) -> Iterator[None]:
-    if not profiles and one_at_a_time is None:
-        yield
-        return
     with one_at_a_time or nullcontext(), ExitStack() as stack:
         for profile in profiles:
             stack.enter_context(profile.span(stage, action))

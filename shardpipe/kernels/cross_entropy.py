@@ -78,9 +78,9 @@ def scratch_bytes(
     size, precise = dtype.itemsize, precise_dtype(dtype).itemsize
     stored = 4 if autocast else size
     head = vocab * (hidden + 1)
-    rows = _buffer_tokens(tokens, vocab, device_type)
+    rows, held = _buffer_tokens(tokens, vocab, device_type), _held_rows(tokens)
 
-    kept = tokens * (hidden * size + 8 * precise) + 64
+    kept = held * (hidden * size + 8 * precise) + 64
     if trained:
         kept += head * stored + 2 * vocab * precise
     piece = min(tokens, piece_tokens(vocab, device_type))
@@ -88,7 +88,7 @@ def scratch_bytes(
     if autocast:
         chunk += (tokens * hidden + (2 if trained else 1) * head) * size
     # A CPU multiplies mixed dtypes by way of two copies.
-    hidden_gradient = tokens * hidden * (stored + (2 * precise if device_type == "cpu" and size == 2 else 0))
+    hidden_gradient = held * hidden * (stored + (2 * precise if device_type == "cpu" and size == 2 else 0))
     return kept + max(chunk, hidden_gradient)
 
 

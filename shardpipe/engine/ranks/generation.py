@@ -48,7 +48,7 @@ def generate_across(
         keywords = {name: arrive(x, team.device) if isinstance(x, Tensor) else x for name, x in keywords.items()}
         with team.together("generating"), runner.links() as links, runner.explained():
             step = _Step(runner, links, batch.prompt, device)
-            model = shallow_copy(anatomy.model)
+            model: Any = shallow_copy(anatomy.model)
             vars(model)["forward"] = wraps(anatomy.model.forward)(lambda **inputs: step(inputs))
             vars(model).pop("prepare_inputs_for_generation", None)  # PEFT's, which would add its prompt again.
             try:  # The loop hands over whole rows: each stage keeps its own keys and values.
@@ -76,6 +76,7 @@ class _Step:
         slots, done = real_slots(real, length), max(self._cached - length, 0)
         rows, width = np.arange(len(ids)), ids.shape[1] - done
         columns = np.where(real[:, done:], np.arange(width), -1)
+        logits: Tensor | None = None
         with self._runner.taps(self._assembly.ties, len(ids), self._output_device) as taps:
             call = Call(self._assembly.ties, taps=taps)
             if self._links.inputs is not None:
@@ -92,13 +93,13 @@ class _Step:
                     logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
         if self._links.outputs is not None:
             self._links.outputs.send((x,))
-            (logits,) = self._links.outputs.receive()
+            logits = self._links.outputs.receive()[0]
         if self._links.inputs is not None:
             self._links.inputs.send((logits,))
         return CausalLMOutputWithPast(logits=logits)
 
     def _blocks(self, x: Tensor, slots: np.ndarray) -> Tensor:
-        placing = {}
+        placing: dict[str, Any] = {}
         if not slots.all():
             placing["attention_mask"] = upload(slots.astype(np.int64), self._device)
             if "position_ids" in self._assembly.anatomy.keywords:
