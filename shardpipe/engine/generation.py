@@ -34,7 +34,7 @@ def generate(
     with runner.turn() as is_nested, torch.no_grad():
         assembly = runner.assembly if is_nested else runner.refresh()
         anatomy, first = assembly.anatomy, runner.devices[0]
-        model = shallow_copy(anatomy.model)
+        model: Any = shallow_copy(anatomy.model)
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
         wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
         if is_peft(wrapper):
@@ -83,7 +83,8 @@ class _Step:
             with Frame(self._call).entered():
                 return self._returned(model(**inputs), None)
         given = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
-        (count, width), mask = given.shape[:2], inputs.get("attention_mask")
+        count, width = given.shape[:2]
+        mask: Any = inputs.get("attention_mask")
         is_plain = isinstance(mask, Tensor) and mask.ndim == 2
         is_static = any(isinstance(x, StaticCache) for x in inputs.values())
         if self._prompt is not None and (is_static or not (is_plain or mask is None)):
@@ -92,7 +93,8 @@ class _Step:
         rows = np.arange(count) * self._rows // count  # Beams and samples repeat each of the caller's rows.
         columns = np.where(real[:, -width:], np.arange(width), -1)
         ties, device = self._call.ties, self._output_device
-        with self._runner.taps(ties, count, device) if self._is_tapped else nullcontext([]) as taps:
+        tapping: Any = self._runner.taps(ties, count, device) if self._is_tapped else nullcontext([])
+        with tapping as taps:
             call = Call(ties, self._call.stand_ins, taps=taps)
             with Frame(call, None, rows, columns, width).entered():
                 added = 0 if self._prompt is None else self._add_prompt(self._prompt, inputs, real)

@@ -23,10 +23,10 @@ class WrappedModel(PreTrainedModel):
     def __init__(self, module: nn.Module) -> None:
         nn.Module.__init__(self)
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(module)[name] for name in shared}, module=module)
-        del vars(self)["training"]
+        self.__dict__.update({name: vars(module)[name] for name in shared}, module=module)
+        del self.__dict__["training"]
         if "name_or_path" in vars(module):
-            vars(self)["name_or_path"] = module.name_or_path
+            self.__dict__["name_or_path"] = module.name_or_path
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -38,9 +38,12 @@ class WrappedModel(PreTrainedModel):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`Trainer` asks `isinstance(model, PeftModel)` to know how to shift labels and how to resume."""
+        """`Trainer` asks `isinstance(model, PeftModel)` to shift labels and resume; pipelines read the class's name."""
         module = vars(self).get("module")
-        return type(module if is_peft(module) else self)
+        return type(module if is_peft(module) or isinstance(module, PreTrainedModel) else self)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self.module)})
 
     @property
     def name_or_path(self) -> Any:
@@ -48,7 +51,7 @@ class WrappedModel(PreTrainedModel):
 
     @name_or_path.setter
     def name_or_path(self, value: Any) -> None:
-        self.module.name_or_path = vars(self)["name_or_path"] = value  # PEFT looks for it in `__dict__`.
+        self.module.name_or_path = self.__dict__["name_or_path"] = value  # PEFT looks for it there.
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name[:2] == "__":

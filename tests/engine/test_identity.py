@@ -26,7 +26,8 @@ def test_names_and_attributes_are_the_wrapped_models(models):
         assert getattr(sharded, name) is getattr(sharded.module, name)
     for name in ("loss_type", "name_or_path", "base_model_prefix", "main_input_name", "config_class"):
         assert getattr(sharded, name) == getattr(unsplit, name)
-    assert sharded._get_name() == "GPT2LMHeadModel"
+    assert sharded._get_name() == sharded.__class__.__name__ == "GPT2LMHeadModel"
+    assert {"capture", "lm_head"} <= set(dir(sharded))
     assert sharded.num_parameters() == unsplit.num_parameters()
     assert sharded.can_generate()
     assert "loss_fn" in inspect.signature(sharded.score).parameters
