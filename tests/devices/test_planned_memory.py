@@ -106,3 +106,14 @@ def test_too_little_free_memory_raises_before_anything_moves_and_placed_weights_
             torch.accelerator.get_memory_info(devices[0])[0] - 200_000, dtype=torch.uint8, device=devices[0]
         )
         assert ShardedModel(model, stages=stages).plan == plan
+
+
+def test_rows_too_long_for_the_budget_are_recomputed(devices):
+    model, budgets = small_model("gpt2"), dict.fromkeys(devices[:2], 4_500_000)
+    step = {"max_memory": budgets, "batch_size": 3, "prompt_length": 4}
+    with pytest.raises(ValueError, match="It fits with recompute=True"):
+        make_plan(model, seq_len=200, **step)
+    plan, batch = make_plan(model, seq_len=16, **step), batch_for(model, Step(3, 200, prompt_length=4))
+    with capacities(budgets):
+        ShardedModel(model, stages=plan).forward_backward(**batch)
+    assert batch["prompt_embeds"].grad.abs().sum() > 0
