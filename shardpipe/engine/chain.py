@@ -1,7 +1,7 @@
 """Calls on hand-built stages: any modules, chained, with rows on axis 0."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,8 @@ class ChainRunner(Runner):
         device = self.output_device(options.output_device, tensors[0])
         # Any module in train mode may call dropout, so seeds are drawn, and put back if none did.
         before, seeds, after = torch.get_rng_state(), options.seeds(rows, any(seen.training)), torch.get_rng_state()
-        with nullcontext([]) if is_nested else self.taps(self.ties, rows, device) as taps:
+        with ExitStack() as stack:
+            taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
             stand_ins = {i: self.ties.stand_ins(i, gradients) for i in self.stages}
             call = Call(self.ties, stand_ins, self.recompute, seeds, taps=taps, has_user_code=True)
             job = _ChainJob(self.stages, self.devices, call, layout, x, options, gradients)

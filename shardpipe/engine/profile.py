@@ -83,7 +83,7 @@ class Profile:
 
     def __str__(self) -> str:
         lines = [
-            f"{len(self._calls)} pipelined calls in {self.seconds:.3f} s",
+            f"{len(self._calls)} pipelined call{'' if len(self._calls) == 1 else 's'} in {self.seconds:.3f} s",
             "stage  device    busy   forward  backward",
         ]
         for stage, (device, busy, line) in enumerate(zip(self._devices, self.busy, self.timeline, strict=True)):

@@ -111,7 +111,7 @@ def test_running_out_of_memory_at_any_point_of_a_step_is_harmless():
 
 
 def use_and_drop(stages, recompute):
-    module = tiny_model("gpt2").train(recompute)
+    module = tiny_model("gpt2", n_inner=57).train(recompute)  # No other test's shape, so that it is traced here.
     model, batch = ShardedModel(module, stages=stages, recompute=recompute), make_batch()
     with model.profile(), model.capture("mlp", grad=True):
         model.forward_backward(**batch)

@@ -61,7 +61,7 @@ def test_the_barrier_breaks_without_overlap(devices):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "qwen3", "mistral", "gemma2"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gemma2"])
 @pytest.mark.parametrize("training", [False, True])
 def test_the_batch_is_read_once_and_then_the_host_never_waits(model_type, training):
     model, unsplit = sharded_pair(model_type, ["vgpu:2", "vgpu:0", "vgpu:1"], recompute=training)

@@ -21,6 +21,8 @@ def link(request, devices):
     """Between two GPUs; with only one, the same code runs from it to itself."""
     route = Route(torch.device(devices[0]), torch.device(devices[1]))
     route.through_host = request.param
+    if devices[0] == devices[1]:  # A device has only one current stream.
+        route._sending = route._receiving
     for _ in range(2):  # A first allocation or launch can wait for the device, which would hide a race.
         route.copy(torch.zeros(1 << 20, device=devices[0]).fill_(0)).clone()
         torch.accelerator.synchronize(devices[1])
