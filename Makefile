@@ -1,8 +1,6 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-OLDEST := .venv-oldest
-OLDEST_PYTHON := PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python
 PYTEST_ARGS ?= -n 2
 
 .PHONY: run test test-clients test-oldest check-install lint gpu-report
@@ -16,9 +14,9 @@ test: $(VENV)/.installed-dev
 test-clients: $(VENV)/.installed-clients
 	$(BIN)/python -m pytest tests/devices/clients
 
-test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
-	$(OLDEST_PYTHON) -c "import transformers; print('transformers', transformers.__version__)"
-	$(OLDEST_PYTHON) -m pytest $(PYTEST_ARGS)
+# An environment of its own: laid over the usual one, it would inherit the newer packages' pytest plugins.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="transformers==5.17.0 huggingface_hub==1.33.0"
 
 check-install: | $(BIN)/python
 	$(BIN)/python -m tests.installing
@@ -39,17 +37,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]" $(PINS)
 	touch $@
 
 # nanoGCG pins an old transformers, and lm-eval's model class needs few of the harness's many dependencies.
 $(VENV)/.installed-clients: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[clients]"
 	$(INSTALL) --no-deps --no-compile lm-eval==0.4.13 nanogcg==0.3.0
-	touch $@
-
-# A folder that goes before the environment on the path, so torch is not installed twice.
-$(OLDEST)/.installed: pyproject.toml | $(BIN)/python
-	rm -rf $(OLDEST)
-	$(INSTALL) --no-compile --no-warn-conflicts --target $(OLDEST) transformers==5.17.0 huggingface_hub==1.33.0
 	touch $@
