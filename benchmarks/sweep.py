@@ -4,7 +4,6 @@ python -m benchmarks.sweep [--write docs/supported-models.md] [TYPE ...]
 """
 
 import argparse
-import copy
 import sys
 import warnings
 from collections import defaultdict
@@ -58,7 +57,7 @@ def check(model_type, devices):
         try:
             blocks = len(find_anatomy(unsplit).blocks)
             stages = [(devices[i % len(devices)], range(i, i + 1)) for i in range(blocks)]
-            sharded = ShardedModel(copy.deepcopy(unsplit), stages=stages)
+            sharded = ShardedModel(tiny_model(model_type), stages=stages)
         except ValueError as error:
             return "refused", first_line(error).partition(": ")[2] or first_line(error)
         note = None

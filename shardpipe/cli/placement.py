@@ -47,14 +47,4 @@ def budgets_and_stages(max_memory: str | dict[str, str] | None, stages: Stages |
         if max_memory is not None:
             raise ValueError(f"the plan {stages} has its own budgets: drop --max-memory, or name the devices.")
         return {"max_memory": None, "stages": Plan.load(stages)}
-    if isinstance(max_memory, str):
-        devices = [stage if isinstance(stage, str) else stage[0] for stage in stages or _visible_devices()]
-        return {"max_memory": dict.fromkeys(devices, max_memory), "stages": stages}
-    return {"max_memory": max_memory, "stages": stages or (max_memory and list(max_memory))}
-
-
-def _visible_devices() -> list[str]:
-    import torch
-
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return [f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count())] if accelerator else ["cpu"]
+    return {"max_memory": max_memory, "stages": stages}

@@ -110,6 +110,8 @@ class ShardedModel(WrappedModel):
         """
         _check_options(micro_batch_size, output_device)
         settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
+        if isinstance(stages, Plan) and not hf_kwargs.keys() & {"dtype", "torch_dtype"}:
+            hf_kwargs["dtype"] = stages.dtype
         runner: LanguageRunner
         if mesh is None:
             plans: list[Plan] = []

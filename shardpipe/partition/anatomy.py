@@ -178,7 +178,9 @@ def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str
             with suppress(Reached):
                 with_parts(hollowed, parts)(input_ids=ids, **logits_only(model))
         except Exception as error:
-            raise ValueError(f"{type(model).__name__} cannot be split: it fails on plain ids ({error}).") from error
+            writes = "written-to tensor" in str(error)  # Probes share the real weights, and would change them too.
+            reason = "its forward changes its own weights" if writes else f"it fails on plain ids ({error})"
+            raise ValueError(f"{type(model).__name__} cannot be split: {reason}.") from error
     return called, width, min(tables.sizes, default=None)
 
 

@@ -37,7 +37,7 @@ def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
         logits = model(input_ids=ids, **logits_only(model)).logits
     structure = tracer.structure
     if tracer.order != list(range(len(blocks))):
-        structure.objections.append("its blocks do not run once each, in order")
+        structure.objections.insert(0, "its blocks do not run once each, in order")
     if anatomy.head not in structure.token_shaped:
         structure.objections.append("its logits do not come from one output layer")
     in_parts = {weight for part in anatomy.parts for weight in anatomy.module(part).parameters()}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -29,10 +30,14 @@ def load_stage(
     with team.together("from_pretrained") as budgets:
         if isinstance(max_memory, dict):
             raise ValueError("across ranks, `max_memory` is one size, for this rank's device.")
-        budgets.mine = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
+        budget = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
+        budgets.mine = [budget, socket.gethostname() if max_memory is None else team.rank]
     devices = ["cpu" if team.device.type == "cpu" else f"{team.device.type}:{i}" for i in range(team.stages)]
-    least = [min(budgets.everyone[rank] for rank in peers) for peers in zip(*team.grid, strict=True)]
-    shares = {"cpu": min(least) * team.stages} if team.device.type == "cpu" else dict(zip(devices, least, strict=True))
+    if team.device.type == "cpu":  # The planner knows one CPU, which gets each host's memory once.
+        shares = {"cpu": sum({owner: size for size, owner in budgets.everyone}.values()) // team.replicas}
+    else:
+        columns = zip(devices, zip(*team.grid, strict=True), strict=True)
+        shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
