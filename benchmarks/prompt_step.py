@@ -15,7 +15,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
-from shardpipe import FastPaths, ShardedModel, make_plan
+from shardpipe import FastPaths, ShardedModel
 
 ROWS = 32
 NONE = FastPaths(**{field.name: False for field in dataclasses.fields(FastPaths)})
@@ -70,8 +70,8 @@ def main(folder, lengths, repeats, ladder, picture):
     by_devices = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
     for length in lengths:
         shape = {"batch_size": ROWS, "seq_len": int(batch["attention_mask"].sum()) // ROWS, "labels_per_row": 1}
-        plan = make_plan(gpt2, stages=harness.TWO_CPU_STAGES, prompt_length=length, **shape)
-        planned = ShardedModel(copy.deepcopy(gpt2), stages=plan)
+        step = {"prompt_length": length, **shape}
+        planned = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step=step)
         peft, peft_prompt = peft_step(copy.deepcopy(gpt2), length, batch)
         prompt = peft_prompt.detach().clone().requires_grad_()
         contenders = {name: (planned, paths) for name, paths in LADDER.items() if ladder}

@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
-from shardpipe import ShardedModel, make_plan
+from shardpipe import ShardedModel
 
 ROWS, COMMON, DIFFERENT, TARGET = 64, 64, 16, 8
 
@@ -46,7 +46,7 @@ def main(repeats):
     labels = ids.masked_fill(torch.arange(ids.shape[1]) < COMMON + DIFFERENT, -100)
     gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
     shape = {"batch_size": ROWS, "seq_len": DIFFERENT + TARGET, "prompt_length": COMMON, "labels_per_row": TARGET}
-    planned = ShardedModel(copy.deepcopy(gpt2), stages=make_plan(gpt2, stages=harness.TWO_CPU_STAGES, **shape))
+    planned = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step=shape)
     by_devices = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
     steps = {
         "transformers, one batch with `logits_to_keep`": lambda: batched(gpt2, ids),

@@ -1,9 +1,11 @@
 """The steps that `tune` and `search` share. Whatever can fail without the model is tried before it loads."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
@@ -16,6 +18,7 @@ from shardpipe.prompts.data.examples import Example, builtin_task, label_counts,
 from shardpipe.prompts.data.rows import shorten
 
 _DEFAULT_ROOT = Path("out")
+_SAMPLED_EXAMPLES, _CHARACTERS_A_TOKEN = 1000, 4
 
 
 @contextmanager
@@ -26,12 +29,20 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
     with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
         with _folder(command, out, flags.get("resume", False), flags["overwrite"]) as folder, Report() as report:
-            model, tokenizer = job.load(name, mesh, **loading)
+            model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), **loading)
             job.say(f"\n{model.plan}\n")
             inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
             yield inputs | flags | {"out": folder, "on_step": report.step, "on_eval": report.evaluation}
     job.say(f"Saved in {folder}. Try it:")
     job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags["chat"]))
+
+
+def _usual_step(examples: list[Example], flags: dict[str, Any]) -> dict[str, int]:
+    """For the planner, which runs before the tokenizer is known. Few labels make the head light, and move the cuts."""
+    sample = examples[:: len(examples) // _SAMPLED_EXAMPLES + 1]
+    text, target = (math.ceil(fmean(len(str(each[i])) for each in sample) / _CHARACTERS_A_TOKEN) for i in (0, 1))
+    shape = {"seq_len": text + target, "labels_per_row": target}
+    return shape | {name: flags[name] for name in ("batch_size", "prompt_length")}
 
 
 def _generate_command(name: str, text: str, folder: Path, chat: bool) -> str:

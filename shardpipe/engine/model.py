@@ -1,7 +1,7 @@
 """`ShardedModel`: the front. The work is done by a runner."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -31,7 +31,7 @@ from shardpipe.engine.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.loading import load_model
 from shardpipe.partition.placement import Placement, as_device, check_present
-from shardpipe.partition.plan import Plan
+from shardpipe.partition.plan import Plan, Step
 from shardpipe.partition.planner import plan_for
 from shardpipe.partition.saving import save_model
 
@@ -42,7 +42,8 @@ class ShardedModel(WrappedModel):
     """A model whose blocks run as stages on several devices, with the unsplit model's result for every row.
 
     `model` is a transformers causal LM or a PEFT model over one, and is moved in place. `stages` is a list of
-    devices, of (device, blocks) pairs, or a `Plan`; without `model`, of (device, module) pairs.
+    devices, of (device, blocks) pairs, or a `Plan`; without `model`, of (device, module) pairs. `step`
+    tells the planner of the calls to come, with `make_plan`'s keywords: {"batch_size": 32, "labels_per_row": 1}.
     """
 
     _OWN = ("recompute", "fast_paths", "micro_batch_size", "output_device", "return_logits")
@@ -53,13 +54,14 @@ class ShardedModel(WrappedModel):
         *,
         stages: Any = None,
         max_memory: Any = None,
+        step: Mapping[str, Any] | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
     ) -> None:
-        _check_options(micro_batch_size, output_device)
+        settings = _checked_settings(step, micro_batch_size, recompute, output_device)
         if isinstance(model, str | os.PathLike):
             raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
         runner: LanguageRunner | ChainRunner
@@ -73,7 +75,6 @@ class ShardedModel(WrappedModel):
                     "`model.module` and shard the result."
                 )
             anatomy = find_anatomy(model)
-            settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
             plan = plan_for(anatomy, stages=stages, max_memory=max_memory, **settings)
             runner = LanguageRunner(model, anatomy, plan, fast_paths)
         self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
@@ -97,6 +98,7 @@ class ShardedModel(WrappedModel):
         mesh: Any = None,
         stages: Any = None,
         max_memory: Any = None,
+        step: Mapping[str, Any] | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
@@ -108,8 +110,7 @@ class ShardedModel(WrappedModel):
 
         With a `mesh` of ("dp", "pp") or ("pp",), each rank is one stage, and loads only that stage's weights.
         """
-        _check_options(micro_batch_size, output_device)
-        settings: dict[str, Any] = {"recompute": recompute, "micro_batch_size": micro_batch_size}
+        settings = _checked_settings(step, micro_batch_size, recompute, output_device)
         if isinstance(stages, Plan) and not hf_kwargs.keys() & {"dtype", "torch_dtype"}:
             hf_kwargs["dtype"] = stages.dtype
         runner: LanguageRunner
@@ -359,9 +360,17 @@ def _rebuilt(model: nn.Module | None, stages: Any, options: dict[str, Any]) -> S
     return ShardedModel(model, stages=stages, **options)
 
 
-def _check_options(micro_batch_size: int | None, output_device: Device | None) -> None:
+def _checked_settings(
+    step: Mapping[str, Any] | None, micro_batch_size: int | None, recompute: bool, output_device: Device | None
+) -> dict[str, Any]:
+    """Those that the planner takes."""
     check_micro_batch_size(micro_batch_size)
     check_present([] if output_device is None else [as_device(output_device)])
+    return {
+        "step": None if step is None else Step(**step),
+        "recompute": recompute,
+        "micro_batch_size": micro_batch_size,
+    }
 
 
 @contextmanager

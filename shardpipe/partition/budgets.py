@@ -27,10 +27,14 @@ def read_devices(
         raise ValueError(f"`max_memory` names {', '.join(unused)}, where no stage runs: remove it, or change `stages`.")
     if max_memory is not None and not isinstance(max_memory, Mapping):
         given = dict.fromkeys(devices, max_memory)
-    return devices, blocks, {each: parse_bytes(given[each]) if each in given else _default(each) for each in devices}
+    return (
+        devices,
+        blocks,
+        {each: parse_bytes(given[each]) if each in given else default_budget(each) for each in devices},
+    )
 
 
-def _default(device: torch.device) -> int:
+def default_budget(device: torch.device) -> int:
     if device.type == "cpu":
         return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     try:

@@ -61,9 +61,10 @@ def plan_for(
     max_memory: Any,
     recompute: bool,
     micro_batch_size: int | None,
+    step: Step | None = None,
     is_local: bool = True,
 ) -> Plan:
-    """The plan of a model that is about to be placed. Its calls are not known, so the largest usual one that fits.
+    """The plan of a model that is about to be placed. It is for `step`, or else the largest usual one that fits.
 
     Devices that are not local belong to other processes, and are not looked at: `max_memory` must cover them.
     """
@@ -80,6 +81,8 @@ def plan_for(
         rows = micro_batch_size or stages.micro_batch_size
         problem = replace(problem, step=stages.step, recompute=recompute or stages.recompute, micro_batch_size=rows)
         plan = stages if problem.is_described_by(stages) else problem.solve()
+    elif step is not None:
+        plan = problem.with_step(step).solve()
     for attempt in () if plan else _usual_steps(problem):
         if plan := attempt.solve(labels_unknown=True):
             break

@@ -139,13 +139,14 @@ class _Run:
     """One forward and backward. Here the parts are numbered as they run, with repeated blocks left out."""
 
     def __init__(self, anatomy: Anatomy, kinds: Sequence[int], is_cuda: bool, meter: Meter) -> None:
-        self._anatomy, self._meter, self._is_cuda = anatomy, meter, is_cuda
+        self._meter, self._is_cuda = meter, is_cuda
         firsts = sorted(set(kinds))
         self._parts = [0, *(1 + firsts.index(kind) for kind in kinds), 1 + len(firsts)]
         self._held: list[Any] = []  # The stage's input, and the masks and tables that its blocks are given.
         self._outputs: list[weakref.ref] = []
         self._tail: tuple[Any, ...] | None = None  # What a block returns after its hidden state.
         model = on_meta(anatomy.model)
+        self._anatomy = replace(anatomy, model=model)  # This object is in a cycle, and must not hold real weights.
         for module in model.modules():
             vars(module).update({"gradient_checkpointing": False} if hasattr(module, "gradient_checkpointing") else {})
         for weight in (weight for weight in model.parameters() if weight.requires_grad):

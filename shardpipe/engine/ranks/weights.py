@@ -15,7 +15,7 @@ from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.budgets import _default as default_budget
+from shardpipe.partition.budgets import default_budget
 from shardpipe.partition.loading import load_model
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.plan import Plan, parse_bytes
