@@ -35,14 +35,17 @@ def peak_bytes(way, device):
 @click.option("--blocks", type=click.IntRange(1), default=12, show_default=True)
 @click.option("--width", type=click.IntRange(64), default=768, show_default=True, help="A multiple of 64.")
 @click.option("--tokens", type=click.IntRange(2, 1024), default=1024, show_default=True, help="In each of 8 rows.")
+@click.option("--vocab", type=click.IntRange(2), default=50_257, show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=7, show_default=True)
-def main(virtual, blocks, width, tokens, repeats):
+def main(virtual, blocks, width, tokens, vocab, repeats):
     device = accelerators(virtual)[0]
     print(f"{describe(device)}, {ROWS} x {tokens} tokens, median of {repeats}\n")
     print("| Dropout of 0.1 on | Unsplit, torch's dropout | Keyed |\n|---|---|---|")
     for name, (hidden, attention) in RATES.items():
         rates = {"embd_pdrop": hidden, "resid_pdrop": hidden, "attn_pdrop": attention}
-        config = GPT2Config(n_layer=blocks, n_embd=width, n_head=width // 64, use_cache=False, **rates)
+        config = GPT2Config(
+            vocab_size=vocab, n_layer=blocks, n_embd=width, n_head=width // 64, use_cache=False, **rates
+        )
         with torch.device(device):
             unsplit, ids = GPT2LMHeadModel(config).bfloat16(), torch.randint(config.vocab_size, (ROWS, tokens))
         sharded = ShardedModel(copy.deepcopy(unsplit), stages=[device], micro_batch_size=ROWS)

@@ -67,10 +67,12 @@ class Run:
         """Without a collection, which would hide tensors that only the cycle collector frees."""
         time.sleep(0.05)  # `backward()` returns just before autograd's threads let go of the graph.
         stats = self.model.memory_stats()
+        resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
         return Reading(
             device_bytes=sum(each["current_bytes"] for device, each in stats.items() if device != "cpu"),
             tensors=sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects()),
-            process_bytes=int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
+            # Without the libraries' pages, which the system may drop and so hide a leak.
+            process_bytes=(resident - from_files) * os.sysconf("SC_PAGE_SIZE"),
         )
 
 

@@ -1,5 +1,8 @@
 """The report command, at its smallest: each benchmark in its list still runs."""
 
+import time
+from importlib import import_module
+
 import pytest
 from click.testing import CliRunner
 
@@ -15,15 +18,23 @@ def report(tmp_path, *arguments):
 
 
 def test_the_report_has_hardware_versions_links_and_every_result(tmp_path):
-    status, text = report(tmp_path, "--tests", ONE_TEST)
+    status, text = report(tmp_path, "--tests", ONE_TEST, "--benchmark", "transfers")
     assert status == 0, text
-    assert all(f"| {benchmark.module} | passed |" in text for benchmark in gpu_report.BENCHMARKS)
+    assert "| tests | passed |\n| transfers | passed |" in text
     for part in ("simulated", "| transformers | 5.", "| vgpu:0 and vgpu:3 | direct", "1 passed", "| cpu to vgpu:0 |"):
         assert part in text
 
 
+@pytest.mark.parametrize("entry", gpu_report.BENCHMARKS, ids=lambda entry: entry.module)
+def test_each_benchmark_runs_at_its_small_size(entry):
+    """In this process, since each of its own would spend seconds on imports."""
+    command = import_module(f"benchmarks.{entry.module}").main
+    result = CliRunner().invoke(command, entry.on_virtual.split(), catch_exceptions=False)
+    assert result.exit_code == 0 and result.stdout.count("\n|") >= 3, result.output
+
+
 @pytest.mark.parametrize(("seconds", "result"), [(60, "FAILED"), (0, "STOPPED")])
 def test_a_part_that_fails_or_overruns_is_reported(seconds, result):
-    outcome = gpu_report.Job("absent", ["benchmarks.absent"], True).finish(gpu_report.time.monotonic() + seconds)
+    outcome = gpu_report.Job("absent", ["benchmarks.absent"], True).finish(time.monotonic() + seconds)
     assert outcome.result.startswith(result)
     assert ("No module named" in outcome.text) == (result == "FAILED")
