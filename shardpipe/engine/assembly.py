@@ -75,9 +75,11 @@ class Assembly:
     def _probe_randomness(self) -> Randomness:
         return self.probes.randomness()
 
-    def shell(self, stage: int) -> Shell:
-        arities = self.probes.structure.arities
-        return Shell(self.anatomy, arities, self.placement.blocks[stage], self.devices[stage], arrive)
+    def shell(self, stage: int, *, replays: bool = False) -> Shell:
+        arities, blocks = self.probes.structure.arities, self.placement.blocks[stage]
+        # In inference mode tensors keep no count of changes, which a replay needs to check.
+        replays = replays and self.probes.may_replay and not torch.is_inference_mode_enabled()
+        return Shell(self.anatomy, arities, blocks, self.devices[stage], arrive, replays=replays)
 
     def shell_after_blocks(self, *, after_head: bool = False) -> Callable[[Tensor], Tensor]:
         arities = self.probes.structure.arities

@@ -21,4 +21,5 @@ class FastPaths:
     share_prompt: bool = True  # Compute `prompt_embeds` once for all rows.
     share_prefix: bool = True  # In `score`, likewise the leading tokens common to all rows.
     token_chunks: bool = True  # Cut long rows when there are too few to fill the stages.
+    replay: bool = True  # Reuse masks and rotary tables for a micro-batch shaped like the one before.
     overlap: bool = True  # Let stages work at the same time.

@@ -25,6 +25,7 @@ class Call:
     replays_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
     taps: Sequence[Any] = ()
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
+    replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     is_cancelled: bool = False
 
     def dropout_keys(

@@ -248,6 +248,7 @@ class LanguageRunner(Runner):
             demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute
         )
         call.recompute |= layout.recompute
+        call.replays = paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
         stages = {i: self.stages[i] for i in self.local_stages}
         return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
 

@@ -45,7 +45,7 @@ class PipelinedJob:
     ) -> None:
         self.call, self.layout, self.gradients = call, layout, gradients
         self._assembly, self._stages, self._batch, self._head, self._goal = assembly, stages, batch, head, goal
-        self._shells = {stage: assembly.shell(stage) for stage in stages}
+        self._shells = {stage: assembly.shell(stage, replays=call.replays) for stage in stages}
         self.inputs = Inputs(assembly, batch, gradients)
         self._keys_values: dict[tuple[int, int], KeysValues] = {}
         self._hidden: dict[int, Tensor] = {}

@@ -16,7 +16,7 @@ from shardpipe.engine.frames import Frame, current_frame, upload
 from shardpipe.engine.gradients import scaffold
 from shardpipe.engine.ties import Ties
 from shardpipe.engine.transfer import arrive
-from shardpipe.partition.structure import first_output
+from shardpipe.partition.replay import first_output
 
 TapFunction = Callable[[Tensor, Tensor], Tensor]
 

@@ -50,6 +50,7 @@ class Probes:
         self._devices = placement.devices
         self._padding: dict[str, bool] = {}
         self.may_pad = False  # On the right, with no mask.
+        self.may_replay = False
         self.head_form: HeadForm | None = None
         with self._twin() as copy, _TopK() as among_long:
             self.structure, long = trace_structure(copy, self._ids(_LONG))
@@ -88,6 +89,7 @@ class Probes:
     @contextmanager
     def _twin(self, *, keep_mode: bool = False) -> Iterator[Anatomy]:
         with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             for kind in {device.type for device in self._devices} | {"cpu"}:
                 indices = [device.index for device in self._devices if device.type == kind != "cpu"]
@@ -111,10 +113,15 @@ class Probes:
     def _direct(self, copy: Anatomy, **inputs: Any) -> Tensor:
         return copy.model(**inputs, **logits_only(copy.model)).logits
 
-    def _staged(self, copy: Anatomy, ids: Tensor, pasts: list[Past] | None = None) -> Tensor:
+    def _shells(self, copy: Anatomy, *, replays: bool = False) -> list[Shell]:
+        stages = zip(self._placement.blocks, self._devices, strict=True)
+        return [Shell(copy, self.structure.arities, *stage, self._move, replays=replays) for stage in stages]
+
+    def _staged(
+        self, copy: Anatomy, ids: Tensor, pasts: list[Past] | None = None, shells: list[Shell] | None = None
+    ) -> Tensor:
         x = copy.module(copy.embedding)(ids)
-        for stage, (device, blocks) in enumerate(zip(self._devices, self._placement.blocks, strict=True)):
-            shell = Shell(copy, self.structure.arities, blocks, device, self._move)
+        for stage, (device, shell) in enumerate(zip(self._devices, shells or self._shells(copy), strict=True)):
             x = shell(self._move(x, device), pasts[stage] if pasts else None)
         assert copy.head is not None
         after_head = Shell.after_blocks(copy, self.structure.arities, self._devices[-1], self._move, after_head=True)
@@ -128,7 +135,10 @@ class Probes:
         return actual.shape == wanted.shape and bool((actual - wanted).norm() <= tolerance * spread + 1e-5)
 
     def _try_stages(self, copy: Anatomy) -> str | None:
-        logits = self._staged(copy, self._ids(_LONG, _SHORT + (8,) * (len(_LONG) - len(_SHORT))))
+        shells = self._shells(copy, replays=True)
+        ids = self._ids(_LONG, _SHORT + (8,) * (len(_LONG) - len(_SHORT)))
+        logits = self._staged(copy, ids, shells=shells)
+        self.may_replay = self._agree(self._staged(copy, ids.flip(0), shells=shells)[1], self._expected[0])
         self.may_pad = not self._picks_tokens and self._agree(logits[1, : len(_SHORT)], self._expected[1])
         return None if self._agree(logits[0], self._expected[0]) else "its stages give other logits than it does whole"
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.past import Past
+from shardpipe.partition.replay import Replay
 from shardpipe.partition.rope import reset_rope
 
 Move = Callable[[Tensor, torch.device], Tensor]
@@ -41,7 +42,9 @@ class Shell:
         move: Move,
         *,
         after_head: bool = False,
+        replays: bool = False,
     ) -> None:
+        self._replay = Replay() if replays else None
         self._anatomy = anatomy
         self._keywords = logits_only(anatomy.model)
         self._is_first = 0 in blocks
@@ -59,6 +62,8 @@ class Shell:
             else:
                 parts[name] = twin(module, lambda buffer: move(buffer, device).clone()).eval()
                 self._rotary.append(parts[name])
+        for name in anatomy.epilogue if is_last else ():
+            parts[name] = self._recorded(anatomy.module(name))
         if anatomy.head is not None:
             head = partial(_give, self._incoming, None) if after_head else _stop
             parts[anatomy.head] = StandIn(anatomy.module(anatomy.head), head)
@@ -82,11 +87,31 @@ class Shell:
                 skip = partial(_give, self._incoming, arities[i]) if gives else partial(_skip_block, arities[i])
                 result[i] = StandIn(block, skip)
             elif i == blocks.start and i > 0:
-                result[i] = StandIn(block, partial(_enter, self._incoming, block))
+                result[i] = StandIn(block, partial(_enter, self._incoming, self._recorded(block)))
+            else:
+                result[i] = self._recorded(block)
         return result
+
+    def _recorded(self, module: nn.Module) -> Any:
+        return module if self._replay is None else StandIn(module, partial(self._replay.record, module))
 
     def __call__(self, x: Tensor, past: Past | None = None, **placing: Tensor | None) -> Tensor:
         """`placing` may hold `position_ids` and a mask. Right padding needs none, and masks cost a host sync."""
+        replay = self._replay
+        if replay is None or not replay.is_chain or any(value is not None for value in placing.values()):
+            return self._forward(x, past, placing)
+        key = (x.shape, x.dtype, None if past is None else past.get_seq_length())
+        if key == replay.key:
+            return replay.run(x, past)
+        result = None
+        replay.begin(x, past)
+        try:
+            result = self._forward(x, past, placing)
+        finally:
+            replay.end(key, result)
+        return result
+
+    def _forward(self, x: Tensor, past: Past | None, placing: dict[str, Tensor | None]) -> Tensor:
         kwargs = self._keywords | {name: value for name, value in placing.items() if value is not None}
         kwargs["use_cache"] = past is not None
         if past is not None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardpipe.partition.anatomy import Anatomy, logits_only
 from shardpipe.partition.copies import StandIn, with_parts
+from shardpipe.partition.replay import first_output
 from shardpipe.partition.stage import hidden_of
 
 
@@ -19,10 +20,6 @@ class Structure:
     arities: list[int | None] = field(default_factory=list)
     token_shaped: set[str] = field(default_factory=set)  # Modules whose output is [rows, tokens, ...].
     objections: list[str] = field(default_factory=list)  # To running it as stages.
-
-
-def first_output(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:

@@ -19,6 +19,7 @@ def test_core_types_match_on_one_to_four_stages(model_type):
     cases = [
         ((), left, None),
         ((3,), {**right, "prompt_embeds": prompt}, 2),
+        ((2,), {**make_batch((7, 7, 7, 7, 5, 5)), "prompt_embeds": prompt}, 1),  # Shapes repeat, and are replayed.
         ((1, 3), with_embeds(unsplit, right), 3),
         ((1, 2, 3), {**with_embeds(unsplit, left), "prompt_embeds": prompt}, 2),
     ]
