@@ -68,16 +68,15 @@ def at_its_best(name, processes):
 def in_processes(work, rows, tokens):
     """(name, processes, builder, its arguments)."""
     if work != "one-row":
-        cuts = (8, 9, 10) if work == "trained" else (8, 9)
         yield (
             "`torch.distributed.pipelining`",
             2,
             peers.torch_pipelining,
-            (rows, tokens, work == "trained", cuts, (4, 8, 16)),
+            (rows, tokens, work == "trained", (8, 9), (4, 8, 16)),
         )
     if work == "frozen":
-        yield "torchgpipe, a thread a stage", 1, peers.torchgpipe, (rows, tokens, (8, 9), (4, 8, 16), True)
-        yield "torchgpipe, two threads, no overlap", 1, peers.torchgpipe, (rows, tokens, (9,), (1, 4), False)
+        yield "torchgpipe, a thread a stage", 1, peers.torchgpipe, (rows, tokens, (8, 9), (4, 8), True)
+        yield "torchgpipe, two threads, no overlap", 1, peers.torchgpipe, (rows, tokens, (9,), (4,), False)
         yield "shardpipe, two ranks", 2, our_ranks, (rows, tokens, False)
 
 

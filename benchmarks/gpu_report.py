@@ -39,7 +39,6 @@ class Benchmark:
 BENCHMARKS = [
     Benchmark("transfers", "--virtual --megabytes 1 --width 32 --repeats 1"),
     Benchmark("fused_loss", "--device vgpu:0 --head tiny --tokens 64 --repeats 1"),
-    Benchmark("gpu_prompt_step", "--device vgpu:0 --shape tiny --rows 4 --repeats 1"),
     Benchmark("gpu_prompt_step", "--device vgpu:0 --shape tiny --rows 2 --repeats 1"),
     Benchmark("dropout", "--virtual --blocks 1 --width 64 --tokens 4 --vocab 99 --repeats 1"),
     Benchmark("growth", "--virtual --steps 10", "--steps 4000", is_timed=False),

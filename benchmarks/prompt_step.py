@@ -74,17 +74,22 @@ def main(folder, lengths, repeats, ladder, picture):
         planned = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step=step)
         peft, peft_prompt = peft_step(copy.deepcopy(gpt2), length, batch)
         prompt = peft_prompt.detach().clone().requires_grad_()
-        contenders = {name: (planned, paths) for name, paths in LADDER.items() if ladder}
-        contenders["+ overlap (all fast paths)"] = planned, FastPaths()
-        contenders["all, with a cut chosen from the devices alone"] = by_devices, FastPaths()
-        steps = {name: partial(our_step, model, prompt, batch, paths) for name, (model, paths) in contenders.items()}
+        ladder_steps = {name: (planned, paths) for name, paths in LADDER.items() if ladder}
+        raced = {"+ overlap: all fast paths": planned, "all, cut from the devices alone": by_devices}
+        steps = {name: partial(our_step, model, prompt, batch, FastPaths()) for name, model in raced.items()}
         times = harness.race({"PEFT": peft, **steps}, repeats)
         rows = [[f"PEFT, {torch.get_num_threads()} threads", "", f"{times['PEFT']:.2f}", "1.00x", "", ""]]
-        for name, (model, paths) in contenders.items():
-            busy = harness.busy_shares(model, steps[name], picture if model is planned and paths.overlap else None)
-            error = harness.relative_error(prompt.grad, peft_prompt.grad)
-            gain = f"{times['PEFT'] / times[name]:.2f}x"
-            rows.append([name, harness.cut_of(model), f"{times[name]:.2f}", gain, busy, f"{error:.0e}"])
+        for name, (model, paths) in (
+            ladder_steps | {name: (each, FastPaths()) for name, each in raced.items()}
+        ).items():
+            with model.profile() as profile:
+                seconds = harness.seconds(partial(our_step, model, prompt, batch, paths))
+            seconds = times.get(name, seconds)  # The ladder's slow rungs are timed once.
+            if picture and model is planned and paths.overlap and length == lengths[0]:
+                profile.save(picture)
+            busy = ", ".join(f"{share:.0%}" for share in profile.busy)
+            error = f"{harness.relative_error(prompt.grad, peft_prompt.grad):.0e}"
+            rows.append([name, harness.cut_of(model), f"{seconds:.2f}", f"{times['PEFT'] / seconds:.2f}x", busy, error])
         harness.print_table([f"{length} prompt tokens", "Cut", "Seconds", "Speed", "Busy", "Gradient error"], rows)
 
 

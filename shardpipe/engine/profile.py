@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -50,6 +51,10 @@ class Profile:
         device = self._devices[stage]
         if device.type == "cpu":
             return time.perf_counter()
+        if device.type == "cuda":  # Unlike the generic event, this one never gives the current device a context.
+            timed: Any = torch.cuda.Event(enable_timing=True)
+            timed.record(torch.cuda.current_stream(device))
+            return timed
         event = torch.Event(device, enable_timing=True)
         event.record(torch.accelerator.current_stream(device))
         return event
@@ -141,7 +146,7 @@ class Profile:
 def _between(origin: _Moment, moment: _Moment) -> float:
     if isinstance(origin, float) and isinstance(moment, float):
         return moment - origin
-    assert isinstance(origin, torch.Event) and isinstance(moment, torch.Event)
+    assert not isinstance(origin, float) and not isinstance(moment, float)
     moment.synchronize()
     return origin.elapsed_time(moment) / 1000
 

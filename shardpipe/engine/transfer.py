@@ -79,9 +79,13 @@ class Route:
 
     def copy(self, x: Tensor, ready: torch.Event | None = None, out: Tensor | None = None) -> Tensor:
         """Whoever gives `ready` promises not to change `x` afterwards."""
-        x = x.detach()
         if x.layout != torch.strided:
-            return x.cpu().to(self._target)
+            return x.detach().cpu().to(self._target)
+        # An event puts the current device back by setting it, which would give an unnamed cuda:0 a context.
+        with torch.accelerator.device_index((self._source if self._receiving is None else self._target).index):
+            return self._copy(x.detach(), ready, out)
+
+    def _copy(self, x: Tensor, ready: torch.Event | None, out: Tensor | None) -> Tensor:
         if self._sending is not None:
             self._sending.wait_event(ready or torch.accelerator.current_stream(self._source).record_event())
             x.record_stream(self._sending)  # The allocator could reuse this buffer while the copy still reads it.
@@ -118,15 +122,13 @@ def _current(*streams: torch.Stream | None) -> Iterator[None]:
     """Not `with stream`, which keeps what it must restore on the stream, where other threads overwrite it."""
     given = [stream for stream in streams if stream is not None]
     earlier = [torch.accelerator.current_stream(stream.device) for stream in given]
-    # Setting a stream sets its device. This sets it back without giving an unnamed cuda:0 a context.
-    with torch.accelerator.device_index(given[-1].device_index):
-        try:
-            for stream in given:
-                torch.accelerator.set_stream(stream)
-            yield
-        finally:
-            for stream in earlier:
-                torch.accelerator.set_stream(stream)
+    try:
+        for stream in given:
+            torch.accelerator.set_stream(stream)
+        yield
+    finally:
+        for stream in earlier:
+            torch.accelerator.set_stream(stream)
 
 
 def route(source: torch.device, target: torch.device) -> Route:

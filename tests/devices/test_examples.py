@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from transformers import AutoTokenizer
 
-from tests.run_example import SMALL, run_example
+from tests.prompts.tiny_lm import train_tokenizer
+from tests.run_example import run_example
 from tests.tiny_models import tiny_model
 
 
@@ -17,7 +17,7 @@ def test_device_order(devices, tmp_path):
 
 
 def test_the_lens_reaches_past_the_first_device(devices, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    tokenizer = train_tokenizer()
     tokenizer.save_pretrained(tmp_path)
     tiny_model("qwen3", vocab_size=len(tokenizer), tie_word_embeddings=True).save_pretrained(tmp_path)
     arguments = (tmp_path, "--text", "Two words", "--out", tmp_path / "lens.svg", "--stages")
