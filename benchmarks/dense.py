@@ -67,6 +67,10 @@ def at_its_best(name, processes):
 
 def in_processes(work, rows, tokens):
     """(name, processes, builder, its arguments)."""
+    if work == "frozen":
+        yield "torchgpipe, a thread a stage", 1, peers.torchgpipe, (rows, tokens, (8, 9), (4, 8), True)
+        yield "torchgpipe, two threads, no overlap", 1, peers.torchgpipe, (rows, tokens, (9,), (4,), False)
+        yield "shardpipe, two ranks", 2, our_ranks, (rows, tokens, False)
     if work != "one-row":
         yield (
             "`torch.distributed.pipelining`",
@@ -74,10 +78,6 @@ def in_processes(work, rows, tokens):
             peers.torch_pipelining,
             (rows, tokens, work == "trained", (8, 9), (4, 8, 16)),
         )
-    if work == "frozen":
-        yield "torchgpipe, a thread a stage", 1, peers.torchgpipe, (rows, tokens, (8, 9), (4, 8), True)
-        yield "torchgpipe, two threads, no overlap", 1, peers.torchgpipe, (rows, tokens, (9,), (4,), False)
-        yield "shardpipe, two ranks", 2, our_ranks, (rows, tokens, False)
 
 
 @click.command(help=__doc__)

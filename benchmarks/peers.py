@@ -88,7 +88,10 @@ def torchgpipe(rows, tokens, cuts, counts, is_virtual):
 
         def forward(self, pair):
             x = self.piece(pair[0])
-            return (x, pair[1]) if self.piece.head is None else loss_of(x, pair[1].to(x.device).long())[None]
+            # It takes every device but CUDA for the CPU, so what crosses between stages must be there.
+            return (
+                (x.cpu(), pair[1]) if self.piece.head is None else loss_of(x, pair[1].to(x.device).long())[None].cpu()
+            )
 
     def step(pipe):
         leaf = embeds.detach().requires_grad_()

@@ -43,6 +43,8 @@ _SIZES = {
 }
 _SIZE_OF = {field: size for size, fields in _SIZES.items() for field in fields.split()}
 
+_ALWAYS_SET = ("head_dim", "num_key_value_heads", "intermediate_size")  # By default None, or one for each block.
+
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _SHARED_KEYS = {"num_kv_shared_layers": 2, "layer_types": [_SLIDING, _FULL] * 2}
 _MULTIPLIERS = {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
@@ -99,9 +101,7 @@ def _shrunk_fields(default):
             value = field.default
         if isinstance(value, PreTrainedConfig):
             fields[name] = {**_shrunk_fields(value), "model_type": value.model_type}
-        elif name in _SIZE_OF and (type(value) is int or name in ("head_dim", "num_key_value_heads")):
-            fields[name] = _SIZE_OF[name]
-        elif name == "intermediate_size" and isinstance(value, list):
+        elif name in _SIZE_OF and (type(value) is int or name in _ALWAYS_SET):
             fields[name] = _SIZE_OF[name]
         elif name.endswith("token_id") and value is not None:
             fields[name] = 1 if "pad" in name else 2

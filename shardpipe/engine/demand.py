@@ -1,7 +1,5 @@
 """Which positions a call must compute, and which fast paths it may take."""
 
-import sys
-
 import numpy as np
 import torch
 
@@ -38,7 +36,6 @@ def find_demand(
     needs_no_gradient = not torch.is_grad_enabled()
     if may_share and fast_paths.share_prefix and needs_no_gradient and not is_watched and shared == prompt:
         shared += min(_common_tokens(batch), max(int(tokens.max()) - 1, 0))
-    limit = min(anatomy.max_positions or sys.maxsize, anatomy.rope_limit or sys.maxsize)
     is_on_cpu = all(device.type == "cpu" for device in assembly.devices)
     given = [x for x in (batch.prompt, batch.embeds) if x is not None]
     return Demand(
@@ -52,7 +49,7 @@ def find_demand(
         input_bytes=_input_bytes(batch, assembly.devices[0]),
         may_chunk=may_share and fast_paths.token_chunks and not is_watched,
         may_pad=may_pad,
-        round_up_to=limit if may_pad and not is_on_cpu else 0,
+        round_up_to=anatomy.padding_limit if may_pad and not is_on_cpu else 0,
     )
 
 

@@ -11,7 +11,7 @@ class DirectPathWarning(SlowPathWarning):
     """A call runs the stages one after another, with the whole batch, where it could be expected to overlap."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FastPaths:
     """All on by default. Each changes only time, memory and rounding; benchmarks turn them off to show their share."""
 

@@ -54,8 +54,10 @@ def generate(
         step = _Step(runner, Call(assembly.ties, stand_ins), prompt, device, rows, is_tapped)
 
         @wraps(anatomy.model.forward)  # `generate` reads the signature.
-        def forward(**inputs: Any) -> Any:
-            return step(inputs)
+        def forward(*given_ids: Tensor, **inputs: Any) -> Any:
+            if given_ids and prompt is not None:  # Only guidance calls it so, for a second sequence.
+                raise ValueError("`guidance_scale` cannot be used with a soft prompt: leave out one of them.")
+            return step(inputs | dict(zip(["input_ids"], given_ids, strict=False)))
 
         # With a static cache it would compile the forward, which cannot be done across devices.
         vars(model).update(forward=forward, get_compiled_call=lambda _: forward, hf_device_map=assembly.device_map)

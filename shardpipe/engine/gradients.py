@@ -64,9 +64,9 @@ class Gradients:
         def gather(tensor: Tensor, grad: Tensor) -> None:
             gathered[tensor] = gathered[tensor] + arrive(grad, gathered[tensor].device) if tensor in gathered else grad
 
-        leaves = _leaves(roots, stop_at_replicas=True)
+        leaves = leaves_of(roots, stop_at_replicas=True)
         known = {leaf for _, leaf in self._stand_ins}
-        self.set_aside(leaf for leaf in leaves if leaf not in known and not hasattr(leaf, "_is_scaffold"))
+        self.set_aside(leaf for leaf in leaves if leaf not in known and not is_scaffold(leaf))
         token = _GATHER.set(gather)
         try:
             _backward(roots, leaves)
@@ -83,7 +83,7 @@ class Gradients:
     def backward_whole(self, roots: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Backward through a graph of the caller's or the direct path's."""
         self.has_run = True
-        self.set_aside(_leaves(roots, stop_at_replicas=False))
+        self.set_aside(leaves_of(roots, stop_at_replicas=False))
         # In this thread, so that a hook which calls the model does not wait for the call that runs it.
         with torch.autograd.set_multithreading_enabled(False):
             _backward(roots)
@@ -116,7 +116,7 @@ def _backward(roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | Non
         torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], inputs=leaves)
 
 
-def _leaves(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:
+def leaves_of(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:
     leaves = [root for root, _ in roots if root.grad_fn is None]
     pending: list[Any] = [root.grad_fn for root, _ in roots if root.grad_fn is not None]
     seen = set(pending)
@@ -135,6 +135,10 @@ def scaffold(x: Tensor) -> Tensor:
     """Make `x` a leaf of the engine's own, whose `.grad` is not the user's and so is never set aside."""
     vars(x)["_is_scaffold"] = True
     return x.requires_grad_()
+
+
+def is_scaffold(x: Tensor) -> bool:
+    return "_is_scaffold" in vars(x)
 
 
 def inlet(x: Tensor, receive: Callable[[Tensor], object]) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.adapters import adapter_objection, has_own_prompt, own_prompt
+from shardpipe.engine.adapters import adapter_objection, has_own_prompt, is_peft, own_prompt
 from shardpipe.engine.assembly import Assembly
 from shardpipe.engine.batch import Batch, read_batch
 from shardpipe.engine.demand import find_demand
@@ -180,7 +180,9 @@ class LanguageRunner(Runner):
         needs_loss: bool,
     ) -> Iterator[Prepared]:
         assembly = self.assembly if is_nested else self.refresh()
-        batch = read_batch(assembly.anatomy, **inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))})
+        inputs = inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
+        known = assembly.anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
+        batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
         rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
         counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
         divisor = options.divisor(counts)
@@ -217,6 +219,8 @@ class LanguageRunner(Runner):
         objection = self.assembly.probes.stage_objection or adapter_objection(self.model)
         if objection is not None:
             return f"{type(self.assembly.anatomy.model).__name__} cannot run as stages: {objection}"
+        if self._survey.has_row_hooks:
+            return "PEFT chooses an adapter for each row"
         if randomness.other:
             return "the model draws random numbers other than dropout masks in train mode"
         hooked = self._survey.user_hooked

@@ -95,6 +95,7 @@ class ShardedModel(WrappedModel):
         name_or_path: str | os.PathLike[str],
         *,
         trainable: bool | str | Iterable[str] = False,
+        peft_config: Any = None,
         mesh: Any = None,
         stages: Any = None,
         max_memory: Any = None,
@@ -108,11 +109,13 @@ class ShardedModel(WrappedModel):
     ) -> "ShardedModel":
         """Load each weight straight onto its stage. The model is in eval mode, and frozen but for `trainable`.
 
-        With a `mesh` of ("dp", "pp") or ("pp",), each rank is one stage, and loads only that stage's weights.
+        `peft_config` adds a new adapter. With a `mesh` of ("dp", "pp") or ("pp",), each rank is one stage,
+        and loads only that stage's weights.
         """
         settings = _checked_settings(step, micro_batch_size, recompute, output_device)
         if isinstance(stages, Plan) and not hf_kwargs.keys() & {"dtype", "torch_dtype"}:
             hf_kwargs["dtype"] = stages.dtype
+        hf_kwargs |= {"trainable": trainable, "peft_config": peft_config}
         runner: LanguageRunner
         if mesh is None:
             plans: list[Plan] = []
@@ -121,11 +124,11 @@ class ShardedModel(WrappedModel):
                 plans.append(plan_for(anatomy, stages=stages, max_memory=max_memory, **settings))
                 return plans[0].placement
 
-            model = load_model(name_or_path, choose, trainable=trainable, move=move_weight, **hf_kwargs)
+            model = load_model(name_or_path, choose, move=move_weight, **hf_kwargs)
             runner = LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)
         else:
             team = Team.of(mesh)
-            model, plan = load_stage(team, name_or_path, stages, max_memory, settings, trainable=trainable, **hf_kwargs)
+            model, plan = load_stage(team, name_or_path, stages, max_memory, settings, **hf_kwargs)
             with team.together("probing"):
                 runner = RankRunner(model, find_anatomy(model), plan, fast_paths, team)
         sharded = cls.__new__(cls)
@@ -261,7 +264,7 @@ class ShardedModel(WrappedModel):
 
     def replicate(self, tensor: Tensor) -> Replicas:
         """`tensor` by device, for functions that run on the stages. Its gradient is gathered and sent once."""
-        return Replicas(tensor, self._runner.devices)
+        return self._runner.replicate(tensor)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record when each stage works, for the calls in the `with` block."""

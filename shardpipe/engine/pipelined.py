@@ -1,6 +1,7 @@
 """The pipelined path: what each stage computes for each micro-batch of a language model's call."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from shardpipe.partition.past import KeysValues, joined
 from shardpipe.partition.stage import Stage
 
 Roots = list[tuple[Tensor, Tensor]]
+
+_MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class PipelinedJob:
         self._keys_values: dict[tuple[int, int], KeysValues] = {}
         self._hidden: dict[int, Tensor] = {}
         self._shared: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}  # Each tensor, and the leaf that is read.
+        self._sums: dict[int, Tensor] = {}  # By the id of such a leaf.
         self._frames: dict[int, Frame] = {}
         self.losses = Losses(batch.shape[: 1 if goal.loss_fn else 2], assembly.devices[-1])
         self.logits = Logits(batch.shape[0], len(batch.kept))
@@ -88,7 +92,8 @@ class PipelinedJob:
         self._keys_values.pop((stage, micro_batch), None)
         if stage == self._assembly.last_stage:
             self._hidden.pop(micro_batch, None)
-        return [(x, leaf.grad) for x, leaf in self._shared.pop((stage, micro_batch), ()) if leaf.grad is not None]
+        grads = [(x, self._sums.pop(id(leaf), leaf.grad)) for x, leaf in self._shared.pop((stage, micro_batch), ())]
+        return [(x, grad.to(x.dtype)) for x, grad in grads if grad is not None]
 
     def _share(self, key: tuple[int, int], x: Tensor) -> Tensor:
         """Readers run their backward first, into a leaf; the producer's then starts from the sum."""
@@ -96,6 +101,9 @@ class PipelinedJob:
             return x
         leaf = scaffold(x.detach())
         self._shared.setdefault(key, []).append((x, leaf))
+        pieces = self.layout.micro_batches
+        if x.itemsize < 4 and not pieces[key[1]].rows and len(pieces) > _MOST_HALF_PRECISION_TERMS:
+            leaf.register_post_accumulate_grad_hook(partial(_sum_in_fp32, self._sums))
         return leaf
 
     def _columns(self, piece: MicroBatch, shift: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -166,3 +174,9 @@ class PipelinedJob:
             losses = call_loss_fn(loss_fn, CausalLMOutputWithPast(logits=logits.whole()), rows, hidden.device)
         self.losses.add(rows, losses.detach())
         return losses.sum()
+
+
+def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:
+    if leaf.grad is not None:
+        sums[id(leaf)] = sums[id(leaf)].add_(leaf.grad) if id(leaf) in sums else leaf.grad.float()
+        leaf.grad = None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardpipe.engine.errors import explain
 from shardpipe.engine.executor import Job, Links, StageRun, thread_links
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
-from shardpipe.engine.gradients import Gradients
+from shardpipe.engine.gradients import Gradients, Replicas
 from shardpipe.engine.profile import Profile
 from shardpipe.engine.taps import Capture, Intervention, Tap
 from shardpipe.engine.ties import Ties
@@ -115,6 +115,9 @@ class Runner:
             self.workers.run(
                 [partial(work, stage, ends) for stage, ends in zip(self.local_stages, links, strict=True)], cancel
             )
+
+    def replicate(self, tensor: Tensor) -> Replicas:
+        return Replicas(tensor, self.devices)
 
     def describe(self, stage: int | None) -> str | None:
         return None if stage is None else f"stage {stage} ({self.devices[stage]})"

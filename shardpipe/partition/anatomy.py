@@ -1,6 +1,7 @@
 """The parts of a transformers causal LM: its blocks, what runs before them, and what runs after."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Anatomy:
     width: int  # Of `inputs_embeds`.
     vocab_size: int
     max_positions: int | None  # Rows in a table of positions, if the model has one.
-    rope_limit: int | None  # Past this length, rotary tables depend on the length of the call.
+    rope_limit: int | None  # Past this length, rotary tables (or the keys that Doge keeps) depend on a call's length.
     keywords: frozenset[str]  # Those that the model's forward names.
 
     @property
@@ -50,6 +51,12 @@ class Anatomy:
     @property
     def cache_keyword(self) -> str:
         return next((name for name in ("cache", "cache_params") if name in self.keywords), "past_key_values")
+
+    @property
+    def padding_limit(self) -> int:
+        """Rows are never padded past this. Some models build a table of their config's length in each forward."""
+        declared = getattr(self.model.config, "max_seq_len", None)
+        return min(limit for limit in (self.max_positions, self.rope_limit, declared, sys.maxsize) if limit)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -107,7 +114,7 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         width=width,
         vocab_size=next(base.get_submodule(embedding).parameters()).shape[0],
         max_positions=max_positions or _buffered_positions(base),
-        rope_limit=rope_limit(base),
+        rope_limit=rope_limit(base) or getattr(base.config, "keep_window_size", None),
         keywords=frozenset(inspect.signature(type(base).forward).parameters) - {"self", "kwargs"},
     )
 

@@ -47,6 +47,7 @@ def load_model(
     choose: Callable[[Anatomy], Placement],
     *,
     trainable: Trainable = False,
+    peft_config: Any = None,
     move: Move,
     only_stage: int | None = None,
     **hf_kwargs: Any,
@@ -56,6 +57,10 @@ def load_model(
     With `only_stage`, the parameters of other stages' parts stay on `meta`, unless they are tied to this stage's.
     """
     source = find_source(name_or_path, **hf_kwargs)
+    if peft_config is not None and (source.adapter or trainable is not False):
+        raise ValueError(
+            "`peft_config` adds a new adapter and trains only that: give a base model, and no `trainable`."
+        )
     trainable = trainable if isinstance(trainable, bool | str) else list(trainable)
     outline = _on_meta(source)
     if source.config.dtype is None:
@@ -78,6 +83,10 @@ def load_model(
     if source.adapter:
         model = _load_adapter(_with_adapter(model, source, trainable), source, home)
     set_trainable(model, trainable)
+    if peft_config is not None:
+        from peft import get_peft_model
+
+        model = get_peft_model(model, peft_config)
     return model.eval()
 
 

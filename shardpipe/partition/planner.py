@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -83,6 +84,9 @@ def plan_for(
         plan = stages if problem.is_described_by(stages) else problem.solve()
     elif step is not None:
         plan = problem.with_step(step).solve()
+    if plan is None and (step is not None or isinstance(stages, Plan)):
+        message = "the step that was asked for does not fit, so the plan is for a smaller one: `make_plan` says why."
+        warnings.warn(message, stacklevel=2)
     for attempt in () if plan else _usual_steps(problem):
         if plan := attempt.solve(labels_unknown=True):
             break

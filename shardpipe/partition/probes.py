@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.partition.anatomy import Anatomy, logits_only
+from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
 from shardpipe.partition.copies import twin
+from shardpipe.partition.narrow import narrow_model
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.rope import reset_rope
@@ -65,6 +66,12 @@ class Probes:
             self.sharing_objection = self.stage_objection or _attempt(self._try_sharing, copy)
             if self.stage_objection is None:
                 self.head_form = find_head_form(copy, self.structure.arities, self._devices[-1], move)
+        self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in _TOLERANCE else None
+        if self._precise is not None:
+            self.stage_objection = self.stage_objection or self._precise.stage_objection
+            self.sharing_objection = self.sharing_objection or self._precise.sharing_objection
+            self.may_pad &= self._precise.may_pad
+            self.may_replay &= self._precise.may_replay
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding."""
@@ -73,7 +80,7 @@ class Probes:
         if padding not in self._padding:
             with self._twin() as copy:
                 self._padding[padding] = _attempt(self._try_padding, copy, padding) is None
-        return self._padding[padding]
+        return self._padding[padding] and (self._precise is None or self._precise.keeps_rows_apart(padding))
 
     def randomness(self) -> Randomness:
         """What the model draws in its present mode."""
@@ -132,7 +139,10 @@ class Probes:
         tolerance = _TOLERANCE.get(self._anatomy.dtype, _TF32_TOLERANCE if uses_tf32 else _FP32_TOLERANCE)
         actual, wanted = (x.cpu().float().log_softmax(-1).clamp(min=-1e4) for x in (logits, expected))
         spread = (wanted - wanted.mean(-1, keepdim=True)).norm()
-        return actual.shape == wanted.shape and bool((actual - wanted).norm() <= tolerance * spread + 1e-5)
+        grid = (
+            torch.finfo(self._anatomy.dtype).eps / 2 * expected.float().clamp(min=-1e4).norm()
+        )  # GPT-2's lie near -100.
+        return actual.shape == wanted.shape and bool((actual - wanted).norm() <= tolerance * spread + grid + 1e-5)
 
     def _try_stages(self, copy: Anatomy) -> str | None:
         shells = self._shells(copy, replays=True)
@@ -174,6 +184,20 @@ class Probes:
         logits = self._direct(copy, **inputs)
         agree = self._agree(logits[1], self._expected[0])
         return None if agree and (padding == "no" or self._agree(logits[0, real], self._expected[1])) else "rows differ"
+
+
+def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
+    """Half precision can hide a small fault in its rounding, so a narrow fp32 model of the type must pass too."""
+    config = anatomy.model.config
+    if config._attn_implementation not in ("eager", "sdpa"):  # The others run only in half precision.
+        return None
+    try:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            narrow = find_anatomy(narrow_model(config))
+    except ValueError:  # The type cannot be shrunk, so the model's own probes stand alone.
+        return None
+    on_cpu = Placement((torch.device("cpu"),) * len(placement.blocks), placement.blocks)
+    return Probes(narrow, on_cpu, lambda _: None, move) if narrow.blocks == anatomy.blocks else None
 
 
 def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, move: Move) -> HeadForm | None:

@@ -1,7 +1,6 @@
 """One step of one model on given devices, and the best plan for it."""
 
 import math
-import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,7 +54,6 @@ class Problem:
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
         may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
         may_share = may_pad and costs.any_trace.takes_past
-        limit = min(anatomy.max_positions or sys.maxsize, anatomy.rope_limit or sys.maxsize)
         return Demand(
             lengths=(step.prompt_length + max(step.seq_len - may_pad, 1),) * step.batch_size,  # The last predicts none.
             shared=step.prompt_length * (may_share and step.batch_size > 1),
@@ -64,7 +62,9 @@ class Problem:
             input_bytes=2 * embeds_bytes * is_to_inputs,
             may_chunk=may_share,
             may_pad=may_pad,
-            round_up_to=limit if may_pad and any(device.type != "cpu" for device in self.devices) else 0,
+            round_up_to=anatomy.padding_limit
+            if may_pad and any(device.type != "cpu" for device in self.devices)
+            else 0,
         )
 
     def forecast(self, placement: Placement) -> Forecast:

@@ -62,6 +62,8 @@ def staging_folder(model: Any, folder: Folder) -> Path:
         raise NotADirectoryError(f"{folder} is a file: a model is saved to a folder.")
     if Path(folder, "adapter_config.json").exists() and not _is_adapter(model):
         raise FileExistsError(f"{folder} holds a PEFT adapter, which would be loaded over the model: save elsewhere.")
+    if not _is_adapter(model) and any(name.endswith(".base_layer") for name, _ in model.named_modules()):
+        raise ValueError("PEFT has wrapped this model's layers: save the PEFT model, or merge its adapter first.")
     os.makedirs(folder, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
 

@@ -68,6 +68,10 @@ class Shell:
             head = partial(_give, self._incoming, None) if after_head else _stop
             parts[anatomy.head] = StandIn(anatomy.module(anatomy.head), head)
         self._model = with_parts(anatomy.model, parts, lambda buffer: move(buffer, device))
+        if not blocks:  # The model's own dropout would work on the dummy input.
+            path = anatomy.block_list.split(".")
+            for depth in range(len(path)):
+                self._model.get_submodule(".".join(path[:depth])).training = False
 
     @classmethod
     def after_blocks(

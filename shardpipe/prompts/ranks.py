@@ -1,6 +1,8 @@
 """Keeping the ranks of a torchrun job in step. In one process these do the obvious thing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -10,6 +12,20 @@ T = TypeVar("T")
 
 def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+@lru_cache(maxsize=1)
+def _gloo_group(_world: Any) -> Any:
+    """Unlike NCCL, gloo sees at once that a rank is gone."""
+    return dist.new_group(backend="gloo")
+
+
+@contextmanager
+def _on_the_host() -> Iterator[Any]:
+    try:
+        yield _gloo_group(dist.group.WORLD)
+    except RuntimeError as error:
+        raise dist.DistError("a rank is gone: see its own output, then start all ranks again with --resume.") from error
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
@@ -22,7 +38,8 @@ def on_first_rank(work: Callable[[], T]) -> T:
             outcome[0] = work()
         except Exception as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0)
+    with _on_the_host() as group:
+        dist.broadcast_object_list(outcome, src=0, group=group)
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
@@ -33,5 +50,6 @@ def largest(value: int) -> int:
     if _world_size() == 1:
         return value
     values = [0] * _world_size()
-    dist.all_gather_object(values, value)
+    with _on_the_host() as group:
+        dist.all_gather_object(values, value, group)
     return max(values)

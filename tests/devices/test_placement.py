@@ -82,3 +82,8 @@ def test_an_unnamed_device_sees_nothing_and_the_current_one_stays(current):
         assert len(profile.busy) == len(model.memory_stats()) == 2
         assert torch.accelerator.current_device_index() == current
     assert log.devices == {"cpu", "vgpu:2", "vgpu:3"} and seen == {2, 3}
+
+
+def test_rounded_widths_stay_inside_a_table_that_the_forward_builds(devices):
+    sharded, unsplit = sharded_pair("mpt", devices[:2])
+    assert_exact(sharded, unsplit, {**make_batch((93, 90), labelled=1), "prompt_embeds": make_prompt(unsplit)})

@@ -115,3 +115,10 @@ def test_other_models_are_refused():
         ShardedModel(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="from_pretrained"):
         ShardedModel("gpt2")
+
+
+def test_a_step_that_cannot_fit_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="does not fit"):
+        ShardedModel(tiny_model("llama"), stages=["cpu"] * 2, max_memory="3MB", step={"seq_len": 8000})
+    step = {"batch_size": 3, "seq_len": 9, "labels_per_row": 1}
+    assert ShardedModel(tiny_model("llama"), stages=["cpu"] * 2, step=step).plan.step.seq_len == 9

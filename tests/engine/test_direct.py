@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -108,3 +109,26 @@ def test_building_fires_no_hook_moves_no_generator_and_keeps_the_mode():
     assert not fired and torch.equal(state, torch.get_rng_state())
     assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
     assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in before.parameters()]
+
+
+@pytest.mark.parametrize("added", ["before", "after"])
+def test_an_adapter_for_each_row_stays_with_its_row(added):
+    from peft import LoraConfig, get_peft_model
+
+    def adapted(model):
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+        model.add_adapter("b", LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+        return model.eval()
+
+    shard, unsplit = partial(ShardedModel, stages=["cpu", "cpu"]), adapted(tiny_model("llama"))
+    sharded = shard(adapted(tiny_model("llama"))) if added == "before" else adapted(shard(tiny_model("llama")))
+    batch = {**make_batch((3, 9, 6)), "labels": None, "adapter_names": ["default", "b", "__base__"]}
+    with pytest.warns(DirectPathWarning, match="adapter"):
+        assert_close(sharded(**batch).logits, unsplit(**batch).logits * batch["attention_mask"][..., None])
+
+
+def test_generation_with_guidance():
+    sharded, unsplit = sharded_pair("llama")
+    ids, options = make_batch((5,))["input_ids"], {"guidance_scale": 3.0, "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(sharded.generate(ids, **options), unsplit.generate(ids, **options))

@@ -163,3 +163,42 @@ def test_rotary_tables_are_made_once_for_each_run_of_equal_shapes(monkeypatch, r
     monkeypatch.setattr(rotary, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
     sharded.forward_backward(**batch, micro_batch_size=1)
     assert len(calls) == tables
+
+
+def test_a_forward_patched_after_sharding_is_not_skipped():
+    sharded, unsplit = sharded_pair("llama")
+    for head in (sharded.lm_head, unsplit.lm_head):
+        head.forward = lambda x, forward=head.forward: 2 * forward(x)
+    assert_exact(sharded, unsplit, make_batch())
+
+
+def test_rows_past_the_keys_that_a_model_keeps_run_whole():
+    sharded, unsplit = sharded_pair("doge", config={"keep_window_size": 12})
+    assert_exact(sharded, unsplit, {**make_batch((40, 17, 1, 33)), "prompt_embeds": make_prompt(unsplit, 9)})
+
+
+def test_a_half_precision_prompt_gradient_does_not_decay_with_the_micro_batches():
+    sharded, unsplit = sharded_pair("llama", ["cpu"], config={"num_hidden_layers": 1})
+    ids, prompt = torch.tensor([[5, 6]]), make_prompt(unsplit)
+    batch = {"input_ids": ids, "labels": torch.tensor([[-100, 7]])}
+    (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch, prompt_embeds=prompt).loss, prompt)
+    many = {name: x.expand(400, -1) for name, x in batch.items()}
+    sharded.to(torch.bfloat16).requires_grad_(False).forward_backward(**many, prompt_embeds=prompt, micro_batch_size=1)
+    assert (prompt.grad - expected).norm() < 0.03 * expected.norm()  # A few of bf16's roundings, of 0.4% each.
+
+
+def test_half_precision_hides_no_fault_from_the_probes():
+    sharded = ShardedModel(tiny_model("blenderbot-small").bfloat16(), stages=["cpu", "cpu"])
+    with pytest.warns(SlowPathWarning) as caught:
+        sharded.lm_head.register_forward_hook(lambda *_: None)
+        sharded(**make_batch(side="left"))
+    assert any("run apart" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("model_type", ["xglm", "starcoder2"])
+def test_dropout_in_the_models_own_forward(model_type):
+    rates = {"dropout": 0.1} if model_type == "xglm" else {"embedding_dropout": 0.1}
+    sharded, unsplit = sharded_pair(model_type, config=rates)
+    batch = {**make_batch(side="left"), "row_seeds": torch.arange(5)}
+    whole = ShardedModel(unsplit.train(), stages=["cpu"])
+    assert_close(sharded.train()(**batch, micro_batch_size=3).row_losses, whole.score(**batch).row_losses)

@@ -60,7 +60,10 @@ class Ranks:
         assert not errors, "\n".join(errors)
         return [answers[pipe][0] for pipe in self._pipes]
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         for process in self._processes:
             process.kill()
             process.join()

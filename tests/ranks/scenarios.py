@@ -2,15 +2,16 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardpipe import ShardedModel
+from shardpipe import ShardedModel, tune_prompt
 from shardpipe.engine.ranks.team import RankError
 from tests.oracle import (
     assert_close,
@@ -21,6 +22,7 @@ from tests.oracle import (
     take_gradients,
     with_embeds,
 )
+from tests.prompts.tiny_lm import PAIRS
 
 
 @cache
@@ -145,6 +147,26 @@ def custom_loss_and_taps(folder, shape, lengths):
     return list(acts)
 
 
+def one_tensor_on_several_stages(folder, shape):
+    sharded, unsplit = load(folder, shape, trainable=False)
+    vector, prompt = make_prompt(unsplit, 1, seed=3), make_prompt(unsplit)
+
+    def run(model, steer):
+        with model.intervene("mlp", lambda x, rows: x + steer):
+            model.forward_backward(
+                **make_batch(),
+                prompt_embeds=prompt,
+                loss_fn=lambda out, rows: out.logits.square().mean((1, 2)) + prompt.square().sum(),
+            )
+        return take_gradients(model, vector=vector, prompt=prompt)
+
+    whole = ShardedModel(unsplit.requires_grad_(False), stages=["cpu"])
+    expected = run(whole, whole.replicate(vector.tanh())["cpu"])
+    assert_same_gradients(run(sharded, sharded.replicate(vector.tanh())["cpu"]), expected)
+    with pytest.raises(RankError, match="replicate"):
+        run(sharded, vector)
+
+
 def greedy(folder, shape):
     sharded, unsplit = load(folder, shape, trainable=False)
     batch = make_batch((7, 3), "left")
@@ -156,6 +178,21 @@ def greedy(folder, shape):
     assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
 
 
+def lora(folder, shape, saved):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    config, batch = LoraConfig(target_modules=["q_proj"], init_lora_weights=False), make_batch()
+    torch.manual_seed(dist.get_rank())  # Replicas start from different adapters.
+    sharded, unsplit = load(folder, shape, trainable=False, peft_config=config)
+    sharded.forward_backward(**batch)
+    torch.optim.SGD(sharded.parameters(), lr=1).step()
+    sharded.save_pretrained(saved, safe_serialization=True)
+    expected = rows_alone(PeftModel.from_pretrained(unsplit, saved), **batch)
+    assert_close(sharded.score(**batch).token_losses, expected.token_losses)
+    with pytest.raises(ValueError, match="peft_config="):
+        get_peft_model(load(folder, shape)[0], config).forward_backward(**batch)
+
+
 def what_cannot_work(folder, shape):
     sharded, _ = load(folder, shape)
     batch = make_batch()
@@ -165,6 +202,11 @@ def what_cannot_work(folder, shape):
         sharded.score(**batch, output_hidden_states=True)
     with pytest.raises(ValueError, match="num_beams=1"):
         sharded.generate(batch["input_ids"], num_beams=2)
+    with pytest.raises(RankError, match="different tokens"):
+        stop = [lambda ids, _: torch.tensor([ids.shape[1] > 13 + dist.get_rank()] * len(ids))]
+        sharded.generate(batch["input_ids"], max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop)
+    with pytest.raises(ValueError, match="cannot pass `position_ids`"):
+        sharded.generate(batch["input_ids"], position_ids=batch["input_ids"])
     with pytest.raises(ValueError, match="give that many `stages`"):
         load(folder, shape, stages=["cpu"] * 3)
 
@@ -204,3 +246,16 @@ def one_rank_is_killed(folder, shape, victim):
     with pytest.raises(RankError) as caught:
         sharded.forward_backward(**make_batch(), micro_batch_size=1)
     return str(caught.value)
+
+
+def tune(folder, shape, out, resume=False, killed_at=None):
+    def on_step(step):
+        if step.number == killed_at and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape))
+    settings = {"steps": 8, "batch_size": 3, "prompt_length": 2, "checkpoint_every": 2, "out": out, "resume": resume}
+    with pytest.raises(dist.DistError, match="is gone") if killed_at else nullcontext():
+        result = tune_prompt(model, AutoTokenizer.from_pretrained(folder), PAIRS, on_step=on_step, **settings)
+        return result.prompt.weight.tolist()
+    return "stopped"

@@ -19,12 +19,12 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, folders):
-    worlds = {world: Ranks(world, tmp_path_factory.mktemp("store")) for world in (2, 4)}
-    yield lambda scenario, model_type, shape, *args: worlds[2 if shape == (2,) else 4].run(
-        scenario, folders / model_type, shape, *args
-    )
-    for ranks in worlds.values():
-        ranks.close()
+    with Ranks(2, tmp_path_factory.mktemp("store")) as two, Ranks(4, tmp_path_factory.mktemp("store")) as four:
+
+        def run(scenario, model_type, shape, *args):
+            return (two if shape == (2,) else four).run(scenario, folders / model_type, shape, *args)
+
+        yield run
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,15 @@ def test_greedy_generation(run, model_type, shape):
     run(scenarios.greedy, model_type, shape)
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+def test_a_tensor_used_on_several_stages_gets_its_whole_gradient(run, shape):
+    run(scenarios.one_tensor_on_several_stages, "gpt2", shape)
+
+
+def test_a_new_adapter_trains_and_saves(run, tmp_path):
+    run(scenarios.lora, "mistral", (2, 2), tmp_path / "adapter")
+
+
 def test_what_cannot_span_ranks_names_the_alternative(run):
     run(scenarios.what_cannot_work, "gpt2", (2,))
 
@@ -79,10 +88,7 @@ def test_a_fault_on_one_rank_stops_all(run, shape, culprit):
 
 @pytest.mark.parametrize(("shape", "victim"), [((4,), 2), ((2, 2), 1)], ids=str)
 def test_a_killed_rank_stops_all(folders, tmp_path, shape, victim):
-    ranks = Ranks(4, tmp_path)
-    try:
+    with Ranks(4, tmp_path) as ranks:
         messages = ranks.run(scenarios.one_rank_is_killed, folders / "gpt2", shape, victim)
-    finally:
-        ranks.close()
     assert messages.pop(victim) is None
     assert all(f"rank {victim} is gone" in message for message in messages)

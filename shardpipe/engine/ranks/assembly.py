@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from shardpipe.engine.adapters import is_peft
 from shardpipe.engine.assembly import Assembly, random_settings, wire
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.ties import Ties
@@ -21,6 +22,11 @@ class RankAssembly(Assembly):
         super().__init__(model, anatomy, Placement((team.device,) * team.stages, blocks))
 
     def _place(self, model: nn.Module) -> Ties:
+        if hasattr(model, "peft_config") and not is_peft(model):
+            raise ValueError(
+                "an adapter added after loading could not be saved across ranks: "
+                "pass its config as `from_pretrained(..., peft_config=...)`."
+            )
         users: dict[Tensor, set[int]] = {}
         for name, stage in self.stage_of_parts.items():
             for weight in self.anatomy.module(name).parameters():

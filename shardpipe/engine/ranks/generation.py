@@ -16,6 +16,7 @@ from shardpipe.engine.frames import Call, Frame, upload
 from shardpipe.engine.gates import moved
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.runner import RankRunner
+from shardpipe.engine.ranks.team import RankError
 from shardpipe.engine.transfer import arrive
 from shardpipe.engine.workers import Cancelled
 from shardpipe.partition.copies import shallow_copy
@@ -31,12 +32,17 @@ def generate_across(
             assembly = runner.refresh()
             anatomy, mask = assembly.anatomy, keywords.get("attention_mask")
             batch = read_batch(anatomy, input_ids=ids, attention_mask=mask, prompt_embeds=runner.prompt_for(prompt))
-            config, _ = anatomy.model._prepare_generation_config(
+            config, others = anatomy.model._prepare_generation_config(
                 keywords.get("generation_config"),
                 **{name: value for name, value in keywords.items() if name != "generation_config"},
             )
             if config.get_generation_mode(keywords.get("assistant_model")) != GenerationMode.GREEDY_SEARCH:
                 raise ValueError("across ranks `generate` is greedy: pass do_sample=False and num_beams=1.")
+            asked = [name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)]
+            for name in (*asked, *(others.keys() & anatomy.keywords - {"attention_mask"})):
+                raise ValueError(f"across ranks `generate` cannot pass `{name}` to the model: leave it out.")
+            if config.max_time is not None:
+                raise ValueError("`max_time` would stop the ranks at different steps: use `max_new_tokens`.")
             if not batch.real.all() and not assembly.probes.keeps_rows_apart("left"):
                 raise ValueError("this model's results change with padding: generate one row at a time.")
             given = {"`input_ids`": batch.ids, "`attention_mask`": batch.real, "the prompt": batch.prompt}
@@ -46,7 +52,7 @@ def generate_across(
         assert ids is not None
         device = runner.output_device(output_device, ids)
         keywords = {name: arrive(x, team.device) if isinstance(x, Tensor) else x for name, x in keywords.items()}
-        with team.together("generating"), runner.links() as links, runner.explained():
+        with team.together("generating") as ends, runner.links() as links, runner.explained():
             step = _Step(runner, links, batch.prompt, device)
             model: Any = shallow_copy(anatomy.model)
             vars(model)["forward"] = wraps(anatomy.model.forward)(lambda **inputs: step(inputs))
@@ -56,7 +62,10 @@ def generate_across(
                     arrive(ids, team.device), **keywords | {"use_cache": False, "synced_gpus": False}
                 )
             except Cancelled:
-                output = None  # Leaving the round names the rank that failed.
+                output = None  # Leaving the round names the rank that failed, if one did.
+            ends.mine = fingerprint(getattr(output, "sequences", output))
+        if any(end != ends.mine for end in ends.everyone):
+            raise RankError("the ranks generated different tokens: give all the same processors and stopping criteria.")
         return moved(output, device)
 
 

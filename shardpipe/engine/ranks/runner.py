@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,14 +15,16 @@ from shardpipe.engine.assembly import Assembly
 from shardpipe.engine.batch import IGNORED
 from shardpipe.engine.executor import Links
 from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.gradients import Replicas
 from shardpipe.engine.language import LanguageRunner, Prepared
 from shardpipe.engine.outputs import LossOutput
-from shardpipe.engine.pipelined import Goal, PipelinedJob
+from shardpipe.engine.pipelined import Goal
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.link import RankLink
-from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
-from shardpipe.engine.ranks.team import RankError, Team
+from shardpipe.engine.ranks.sums import RankGradients
+from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.totals import Totals, anyone
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.taps import Capture
 from shardpipe.engine.transfer import arrive
@@ -36,6 +39,7 @@ class RankRunner(LanguageRunner):
 
     def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths, team: Team) -> None:
         self.team = team
+        self._replicated: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         super().__init__(model, anatomy, plan, fast_paths)
         self.devices, self.local_stages = self.assembly.devices, (team.stage,)
         self.workers = Workers([team.device])
@@ -62,16 +66,18 @@ class RankRunner(LanguageRunner):
                 gradients = stack.enter_context(self.all_or_nothing(False)) if backward else None
                 stack.enter_context(torch.set_grad_enabled(backward))
                 prepared = stack.enter_context(self._prepared(inputs, options, False, gradients, needs_loss=True))
-                start.mine = self._opening_note(prepared)
+                replicated = list(self._replicated.values()) if backward else []
+                start.mine = self._opening_note(prepared, replicated)
             prepared = self._agreed(prepared, start.everyone)
             with team.together("the stages") as end, self.links() as links:
                 rows, is_spare = self._own_rows(prepared.batch.counts)
                 goal = _for_rows(self._loss_goal(prepared, backward), rows, is_spare)
                 job = self._job(prepared, goal, gradients, rows)
                 self.execute(job, links)
-                others = self._closed_over_and_captured(job, is_spare) if team.replicas > 1 else []
-                end.mine = self._closing_note(job, others)
-            self._add_up(job, others, end.everyone)
+                captures = [each for each in self.watchers if isinstance(each, Capture)]
+                totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
+                end.mine = totals.note()
+            totals.add_up(end.everyone)
             losses = job.losses.whole().detach().float() * (not is_spare)
             team.spread_(losses, team.stages - 1)
             return loss_output(losses, prepared.counts, prepared.divisor, prepared.output_device)
@@ -84,7 +90,7 @@ class RankRunner(LanguageRunner):
     def current(self) -> Assembly:
         return self.assembly if self.is_nested else super().current()
 
-    def _opening_note(self, prepared: Prepared) -> dict[str, Any]:
+    def _opening_note(self, prepared: Prepared, replicated: list[Tensor]) -> dict[str, Any]:
         batch, options, seeds = prepared.batch, prepared.options, prepared.call.seeds
         must_match = {
             "`input_ids`": batch.ids,
@@ -97,6 +103,7 @@ class RankRunner(LanguageRunner):
             "`row_seeds`": options.row_seeds,
             "`num_items_in_batch`": prepared.divisor,
             "their settings": (options.micro_batch_size, options.loss_fn is None, self.recompute, self.fast_paths),
+            "the tensors given to `replicate`": [tuple(x.shape) for x in replicated],
             "train or eval mode": seeds is None,
             "which weights are trained": np.array(self._survey.trained),
         }
@@ -114,7 +121,7 @@ class RankRunner(LanguageRunner):
             self._has_shared_weights = True
         if notes[0]["seeds"] is not None:
             prepared.call.seeds = torch.tensor(notes[0]["seeds"], device="cpu")
-        is_watched, is_head_watched = _anyone(note["watch"] for note in notes)
+        is_watched, is_head_watched = anyone(note["watch"] for note in notes)
         return replace(prepared, is_watched=is_watched, is_head_watched=is_head_watched)
 
     def _own_rows(self, lengths: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -122,41 +129,10 @@ class RankRunner(LanguageRunner):
         dealt = np.argsort(-lengths, kind="stable")[self.team.replica :: self.team.replicas]
         return np.isin(np.arange(len(lengths)), dealt if len(dealt) else lengths.argmin()), not len(dealt)
 
-    def _closed_over_and_captured(self, job: PipelinedJob, is_spare: bool) -> list[Tensor]:
-        captures = [each for each in self.watchers if isinstance(each, Capture)]
-        captured = [x for capture in captures for x in (*capture.values(), *capture.grads.values())]
-        for x in captured if is_spare else ():
-            x.zero_()
-        if isinstance(job.gradients, RankGradients):
-            return captured + job.gradients.closed_over(set(self._weights))
-        return captured
-
-    def _closing_note(self, job: PipelinedJob, others: list[Tensor]) -> dict[str, Any]:
-        groups = {"own": self.assembly.own_weights, "tied": self.assembly.tied_weights, "given": job.inputs.leaves}
-        note: dict[str, Any] = {name: [x.grad is not None for x in leaves] for name, leaves in groups.items()}
-        has_run = job.gradients is not None and job.gradients.has_run
-        return note | {"has_run": has_run, "others": [[*x.shape, str(x.dtype)] for x in others]}
-
-    def _add_up(self, job: PipelinedJob, others: list[Tensor], notes: list[Any]) -> None:
-        team, assembly = self.team, self.assembly
-        for stage, peers in enumerate(zip(*team.grid, strict=True)):
-            if any(notes[rank]["others"] != notes[peers[0]]["others"] for rank in peers):
-                raise RankError(
-                    f"the replicas of stage {stage} captured, or closed over, different tensors, so these cannot be "
-                    "summed: use the same captures, interventions and `loss_fn` on every rank."
-                )
-        sum_all_(team, others, team.along_dp)
-        if job.gradients is None:
-            return
-        job.gradients.has_run = any(note["has_run"] for note in notes)
-        if team.replicas > 1:
-            grads = filled_gradients(assembly.own_weights, _anyone(notes[rank]["own"] for rank in team.peers))
-            sum_all_(team, grads, team.along_dp)
-        if assembly.tied_weights:
-            grads = filled_gradients(assembly.tied_weights, _anyone(note["tied"] for note in notes if note["tied"]))
-            sum_all_(team, grads, team.both_ends)
-        for grad in filled_gradients(job.inputs.leaves, _anyone(note["given"] for note in notes)):
-            team.spread_(grad, 0)
+    def replicate(self, tensor: Tensor) -> Replicas:
+        if tensor.requires_grad and not self.is_nested:  # Then every rank gets here, and in the same order.
+            self._replicated[id(tensor)] = tensor
+        return super().replicate(tensor)
 
     @contextmanager
     def links(self) -> Iterator[Links]:
@@ -192,7 +168,3 @@ def _for_rows(goal: Goal, rows: np.ndarray, is_spare: bool) -> Goal:
     labels = None if goal.labels is None else np.where(rows[:, None], goal.labels, IGNORED)
     gradient = None if goal.loss_gradient is None else goal.loss_gradient * (not is_spare)
     return replace(goal, labels=labels, loss_gradient=gradient)
-
-
-def _anyone(flags: Any) -> list[bool]:
-    return [any(column) for column in zip(*flags, strict=True)]

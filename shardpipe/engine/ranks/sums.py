@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpipe.engine.gradients import Gradients
+from shardpipe.engine.gradients import Gradients, is_scaffold, leaves_of
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.transfer import arrive
 
@@ -14,13 +14,28 @@ _BUCKET_BYTES = 2**22  # Smaller tensors travel together: each sum costs a round
 
 
 class RankGradients(Gradients):
-    def closed_over(self, weights: set[Tensor]) -> list[Tensor]:
-        """The new gradients of tensors that `loss_fn` or an intervention brought to this rank's stage."""
-        leaves = [leaf for leaf in self._set_aside if leaf not in weights and leaf.grad is not None]
+    """Sorts out the tensors that `loss_fn` or an intervention brought to this rank's stage."""
+
+    def known_to_all(self, given: Sequence[Tensor], replicated: Sequence[Tensor], weights: set[Tensor]) -> list[Tensor]:
+        """Leaves that every rank can list in the same order, and whose gradients can thus be summed over all.
+
+        They are one for each replicated tensor, and those that it, the prompt or the inputs were computed from.
+        """
+        sources = [(x, x) for x in (*given, *replicated) if x.requires_grad]
+        leaves = [x for x in leaves_of(sources, stop_at_replicas=False) if x not in weights and not is_scaffold(x)]
+        self.set_aside(leaves)
+        for tensor in replicated:
+            leaves.append(self.stand_in(tensor, tensor))
+            for grad in (gathered.pop(tensor) for gathered in self._gathered.values() if tensor in gathered):
+                leaves[-1].grad = arrive(grad, tensor.device).clone()
+        return list(dict.fromkeys(leaves))
+
+    def closed_over(self, known: set[Tensor]) -> dict[Tensor, Tensor]:
+        """The others, with their new gradients."""
         for gathered in self._gathered.values():
             gathered.update({tensor: grad.clone() for tensor, grad in gathered.items()})  # They may be views.
-        grads: list[Any] = [leaf.grad for leaf in leaves]
-        return grads + [grad for gathered in self._gathered.values() for grad in gathered.values()]
+        found = {leaf: leaf.grad for leaf in self._set_aside if leaf not in known and leaf.grad is not None}
+        return found | {tensor: grad for gathered in self._gathered.values() for tensor, grad in gathered.items()}
 
 
 def filled_gradients(leaves: Sequence[Tensor], anyone_has: Sequence[bool]) -> list[Tensor]:

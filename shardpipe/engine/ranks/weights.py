@@ -73,11 +73,15 @@ def norms_across(runner: RankRunner, norms_of: Callable[[Iterable[Tensor]], list
     return list(torch.tensor([norm for rank in team.grid[0] for norm in notes.everyone[rank]], device=team.device))
 
 
-def save_stages(runner: RankRunner, folder: str | os.PathLike[str], **options: Any) -> None:
+def save_stages(
+    runner: RankRunner, folder: str | os.PathLike[str], *, safe_serialization: bool = True, **options: Any
+) -> None:
     """One ordinary checkpoint: each stage writes its own shards, and rank 0 publishes them."""
     team, model = runner.team, runner.model
     with runner.turn(), ExitStack() as on_error:
         with team.together("save_pretrained") as staging:
+            if not safe_serialization or options.keys() - {"max_shard_size"}:
+                raise TypeError("across ranks `save_pretrained` writes safetensors, and takes only `max_shard_size`.")
             assembly = runner.refresh()
             if team.rank == 0:
                 staging.mine = str(staging_folder(model, folder))

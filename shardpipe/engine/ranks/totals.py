@@ -1,0 +1,85 @@
+"""What each rank holds once its stage has run, and over which ranks each thing is summed."""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from typing import Any
+
+from torch import Tensor
+
+from shardpipe.engine.batch import Batch
+from shardpipe.engine.pipelined import PipelinedJob
+from shardpipe.engine.ranks.agreement import fingerprint
+from shardpipe.engine.ranks.assembly import RankAssembly
+from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
+from shardpipe.engine.ranks.team import RankError, Team
+from shardpipe.engine.taps import Capture
+
+
+def anyone(flags: Iterable[Sequence[bool]]) -> list[bool]:
+    return [any(column) for column in zip(*flags, strict=True)]
+
+
+class Totals:
+    def __init__(
+        self,
+        team: Team,
+        assembly: RankAssembly,
+        job: PipelinedJob,
+        batch: Batch,
+        replicated: Sequence[Tensor],
+        captures: Sequence[Capture],
+        is_spare: bool,
+    ) -> None:
+        self._team, self._gradients = team, job.gradients
+        self._leaves = {"own": assembly.own_weights, "tied": assembly.tied_weights, "inputs": job.inputs.leaves}
+        self._closed_over: dict[Tensor, Tensor] = {}
+        if isinstance(job.gradients, RankGradients):
+            weights = set(assembly.anatomy.model.parameters())
+            given = [x for x in (batch.prompt, batch.embeds) if x is not None]
+            self._leaves["known"] = job.gradients.known_to_all(given, replicated, weights)
+            self._closed_over = job.gradients.closed_over(weights | set(self._leaves["known"]))
+        captured = [x for each in captures if team.replicas > 1 for x in (*each.values(), *each.grads.values())]
+        for x in captured if is_spare else ():
+            x.zero_()
+        self._along_dp = [*captured, *self._closed_over.values()]
+
+    def note(self) -> dict[str, Any]:
+        return {name: [x.grad is not None for x in leaves] for name, leaves in self._leaves.items()} | {
+            "has_run": self._gradients is not None and self._gradients.has_run,
+            "along_dp": [[*x.shape, str(x.dtype)] for x in self._along_dp],
+            "closed_over": [fingerprint(x.reshape(1, -1)) for x in self._closed_over],
+        }
+
+    def add_up(self, notes: list[Any]) -> None:
+        team = self._team
+        _check_can_be_summed(team, notes)
+        sum_all_(team, self._along_dp, team.along_dp)
+        if self._gradients is None:
+            return
+        self._gradients.has_run = any(note["has_run"] for note in notes)
+
+        def gradients(name: str, holders: Iterable[Any]) -> list[Tensor]:
+            return filled_gradients(self._leaves[name], anyone(note[name] for note in holders))
+
+        sum_all_(team, gradients("own", [notes[rank] for rank in team.peers]), team.along_dp)
+        if self._leaves["tied"]:
+            sum_all_(team, gradients("tied", [note for note in notes if note["tied"]]), team.both_ends)
+        for group in (team.along_dp, team.along_pp):
+            sum_all_(team, gradients("known", notes), group)
+        for grad in gradients("inputs", notes):
+            team.spread_(grad, 0)
+
+
+def _check_can_be_summed(team: Team, notes: list[Any]) -> None:
+    for stage, peers in enumerate(zip(*team.grid, strict=True)):
+        if any(notes[rank]["along_dp"] != notes[peers[0]]["along_dp"] for rank in peers):
+            raise RankError(
+                f"the replicas of stage {stage} captured, or closed over, different tensors, so these cannot be "
+                "summed: use the same captures, interventions and `loss_fn` on every rank."
+            )
+    for (one, a), (other, b) in combinations(enumerate(team.grid[0]), 2):
+        if any(each in notes[b]["closed_over"] for each in notes[a]["closed_over"]):
+            raise RankError(
+                f"functions on stages {one} and {other} seem to use the same tensor, and each rank would get only its "
+                "own share of the gradient: before the call, pass it through `model.replicate` on every rank."
+            )
