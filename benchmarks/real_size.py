@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardpipe
-from shardpipe.partition.loading import load_model
+from shardpipe.partition.checkpoints.loading import load_model
 from shardpipe.partition.placement import Placement
 
 SHAPES = {

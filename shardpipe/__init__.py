@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
     from shardpipe.engine.model import ShardedModel
     from shardpipe.engine.outputs import LossOutput
-    from shardpipe.engine.transfer import Transfer, transfer
-    from shardpipe.partition.plan import Plan
-    from shardpipe.partition.planner import make_plan
+    from shardpipe.engine.runtime.transfer import Transfer, transfer
+    from shardpipe.partition.planning.plan import Plan
+    from shardpipe.partition.planning.planner import make_plan
     from shardpipe.prompts.data.examples import read_examples
     from shardpipe.prompts.search import search_prompt
     from shardpipe.prompts.soft_prompt import SoftPrompt
@@ -37,15 +37,15 @@ _HOMES = {
     "DirectPathWarning": "engine.fast_paths",
     "FastPaths": "engine.fast_paths",
     "LossOutput": "engine.outputs",
-    "Plan": "partition.plan",
+    "Plan": "partition.planning.plan",
     "ShardedModel": "engine.model",
     "SlowPathWarning": "engine.fast_paths",
     "SoftPrompt": "prompts.soft_prompt",
-    "Transfer": "engine.transfer",
-    "make_plan": "partition.planner",
+    "Transfer": "engine.runtime.transfer",
+    "make_plan": "partition.planning.planner",
     "read_examples": "prompts.data.examples",
     "search_prompt": "prompts.search",
-    "transfer": "engine.transfer",
+    "transfer": "engine.runtime.transfer",
     "tune_prompt": "prompts.tuning",
 }
 

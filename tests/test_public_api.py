@@ -8,8 +8,8 @@ import click
 
 import shardpipe
 from shardpipe.cli import main
-from shardpipe.engine.profile import Profile
-from shardpipe.partition.plan import StagePlan, Step
+from shardpipe.engine.runtime.profile import Profile
+from shardpipe.partition.planning.plan import StagePlan, Step
 from shardpipe.prompts import task
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.evaluation import Evaluation

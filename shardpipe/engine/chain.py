@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.assembly import check_routes
+from shardpipe.engine.causal_lm.assembly import check_routes
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.frames import Call, Frame
-from shardpipe.engine.gates import Gate, moved
-from shardpipe.engine.gradients import Gradients, together
 from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
-from shardpipe.engine.runner import Runner
-from shardpipe.engine.survey import survey
-from shardpipe.engine.ties import Ties
-from shardpipe.engine.transfer import arrive, move_weight
-from shardpipe.partition.layout import Layout, MicroBatch
+from shardpipe.engine.runtime.frames import Call, Frame
+from shardpipe.engine.runtime.gates import Gate, moved
+from shardpipe.engine.runtime.gradients import Gradients, together
+from shardpipe.engine.runtime.runner import Runner
+from shardpipe.engine.runtime.survey import survey
+from shardpipe.engine.runtime.ties import Ties
+from shardpipe.engine.runtime.transfer import arrive, move_weight
 from shardpipe.partition.placement import as_device, check_present, place
+from shardpipe.partition.planning.layout import Layout, MicroBatch
 
 Value = Tensor | tuple[Tensor, ...]
 _MICRO_BATCHES_A_STAGE = 4  # Nothing is known of these modules' costs. This keeps the stages at least 80% busy.

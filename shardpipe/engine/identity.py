@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardpipe.engine.adapters import adapter_objection, is_peft, outer_prompt
+from shardpipe.engine.runtime.adapters import adapter_objection, is_peft, outer_prompt
 
 # What the base class defines would hide the wrapped model's own, and `__getattr__` would never be asked.
 _INHERITED = frozenset(name for name in dir(PreTrainedModel) if name[:2] != "__" and not hasattr(nn.Module, name))

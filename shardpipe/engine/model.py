@@ -10,30 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine import generation, inspection
+from shardpipe.engine import inspection
+from shardpipe.engine.causal_lm import generation
+from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.chain import ChainRunner
-from shardpipe.engine.clipping import clip_, gradient_norms
-from shardpipe.engine.errors import letting_go
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.gradients import Replicas
 from shardpipe.engine.identity import WrappedModel
-from shardpipe.engine.language import LanguageRunner
 from shardpipe.engine.outputs import LossFunction, LossOutput
-from shardpipe.engine.profile import Profile
 from shardpipe.engine.ranks.generation import generate_across
 from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.ranks.weights import load_stage, norms_across, save_stages
 from shardpipe.engine.request import Options, check_micro_batch_size
-from shardpipe.engine.runner import Runner
-from shardpipe.engine.taps import Capture, Intervention, TapFunction
-from shardpipe.engine.transfer import move_weight
+from shardpipe.engine.runtime.clipping import clip_, gradient_norms
+from shardpipe.engine.runtime.errors import letting_go
+from shardpipe.engine.runtime.gradients import Replicas
+from shardpipe.engine.runtime.profile import Profile
+from shardpipe.engine.runtime.runner import Runner
+from shardpipe.engine.runtime.taps import Capture, Intervention, TapFunction
+from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.loading import load_model
+from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.checkpoints.saving import save_model
 from shardpipe.partition.placement import Placement, as_device, check_present
-from shardpipe.partition.plan import Plan, Step
-from shardpipe.partition.planner import plan_for
-from shardpipe.partition.saving import save_model
+from shardpipe.partition.planning.plan import Plan, Step
+from shardpipe.partition.planning.planner import plan_for
 
 Device = torch.device | str | int
 

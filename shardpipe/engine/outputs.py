@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardpipe.engine.frames import upload
-from shardpipe.engine.transfer import arrive
+from shardpipe.engine.runtime.frames import upload
+from shardpipe.engine.runtime.transfer import arrive
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.batch import IGNORED, read_integers
+from shardpipe.engine.causal_lm.batch import IGNORED, read_integers
 from shardpipe.engine.outputs import LossFunction, LossOutput
-from shardpipe.engine.transfer import arrive
+from shardpipe.engine.runtime.transfer import arrive
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardpipe.engine.transfer import arrive
+from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys
 from tests.keyed_rows import assert_batch_equals_rows, with_dropout
 

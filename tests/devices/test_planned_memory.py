@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardpipe import ShardedModel, make_plan
-from shardpipe.partition.plan import Step
+from shardpipe.partition.planning.plan import Step
 from tests import virtual
 from tests.planned_step import allocated, batch_for, peaks_during, planned_and_measured, small_model
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardpipe import transfer
-from shardpipe.engine.transfer import Route
+from shardpipe.engine.runtime.transfer import Route
 from tests.oracle import assert_exact, make_batch, make_prompt, sharded_pair
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")

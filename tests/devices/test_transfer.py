@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardpipe import Transfer, transfer
-from shardpipe.engine.transfer import _checked_routes
+from shardpipe.engine.runtime.transfer import _checked_routes
 from tests import virtual
 from tests.oracle import assert_exact, make_batch, sharded_pair
 

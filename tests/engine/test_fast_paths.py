@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
-from shardpipe.partition import sizing
-from shardpipe.partition.layout import Layout, group_rows, lay_out
+from shardpipe.partition.planning import sizing
+from shardpipe.partition.planning.layout import Layout, group_rows, lay_out
 from tests.oracle import (
     assert_close,
     assert_exact,

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from shardpipe import FastPaths
-from shardpipe.partition.schedule import one_f_one_b
+from shardpipe.partition.planning.schedule import one_f_one_b
 from tests.meddling import at, fail, raises
 from tests.oracle import make_batch, sharded_pair
 

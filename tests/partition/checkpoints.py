@@ -3,7 +3,7 @@
 import peft
 import torch
 
-from shardpipe.partition.loading import load_model
+from shardpipe.partition.checkpoints.loading import load_model
 from shardpipe.partition.placement import Placement, as_device
 
 IDS = torch.tensor([[5, 9, 3, 7, 11, 4]])

@@ -5,7 +5,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from shardpipe.partition.cuts import best_cuts
+from shardpipe.partition.planning.cuts import best_cuts
 
 
 def table(per_block):

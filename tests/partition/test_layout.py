@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from shardpipe.partition.layout import Demand, MicroBatch, group_rows, lay_out, rounded_width
+from shardpipe.partition.planning.layout import Demand, MicroBatch, group_rows, lay_out, rounded_width
 
 
 def test_rows_are_grouped_longest_first_and_empty_rows_are_left_out():

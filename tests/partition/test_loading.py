@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from shardpipe.partition import reading
-from shardpipe.partition.loading import load_model, set_trainable
+from shardpipe.partition.checkpoints import reading
+from shardpipe.partition.checkpoints.loading import load_model, set_trainable
 from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
 from tests.tiny_models import CORE_TYPES, tiny_model
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardpipe import Plan, make_plan
-from shardpipe.partition.plan import StagePlan, Step, parse_bytes
+from shardpipe.partition.planning.plan import StagePlan, Step, parse_bytes
 from tests.tiny_models import tiny_config
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1.json"

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.planner import plan_for
+from shardpipe.partition.planning.planner import plan_for
 from tests.oracle import assert_exact, make_batch
 from tests.tiny_models import tiny_config, tiny_model
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from shardpipe.partition import schedule
-from shardpipe.partition.layout import Demand, lay_out
-from shardpipe.partition.schedule import Action, Schedule, one_f_one_b
-from shardpipe.partition.simulator import Times, simulate
+from shardpipe.partition.planning import schedule
+from shardpipe.partition.planning.layout import Demand, lay_out
+from shardpipe.partition.planning.schedule import Action, Schedule, one_f_one_b
+from shardpipe.partition.planning.simulator import Times, simulate
 
 
 def most_in_flight(actions):

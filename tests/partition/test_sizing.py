@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 from shardpipe import make_plan
 from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.costs import Costs, Mode
-from shardpipe.partition.forecast import Forecast
-from shardpipe.partition.layout import Demand
-from shardpipe.partition.sizing import Sizer
+from shardpipe.partition.planning.costs import Costs, Mode
+from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.layout import Demand
+from shardpipe.partition.planning.sizing import Sizer
 
 CPUS = [("cpu", range(8)), ("cpu", range(8, 12))]
 GPUS = [("cuda:0", range(8)), ("cuda:1", range(8, 12))]

@@ -75,8 +75,8 @@ def losses_and_gradients(folder, shape):
 
 
 def token_chunks(folder, shape):
-    from shardpipe.partition.layout import Layout, group_rows, lay_out
-    from shardpipe.partition.sizing import Sizer
+    from shardpipe.partition.planning.layout import Layout, group_rows, lay_out
+    from shardpipe.partition.planning.sizing import Sizer
 
     def layout(_self, demand, **_settings):
         return Layout(lay_out(demand, group_rows(demand), lambda start, stop: range(start, stop, 3)), 1)

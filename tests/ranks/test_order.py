@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardpipe.engine.executor import Links, StageRun
-from shardpipe.partition.layout import Demand, Layout, group_rows, lay_out
-from shardpipe.partition.schedule import one_f_one_b
+from shardpipe.engine.runtime.executor import Links, StageRun
+from shardpipe.partition.planning.layout import Demand, Layout, group_rows, lay_out
+from shardpipe.partition.planning.schedule import one_f_one_b
 
 
 def posted_by(stage, stages, layout):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.adapters import is_peft
-from shardpipe.engine.assembly import Assembly, random_settings, wire
+from shardpipe.engine.causal_lm.assembly import Assembly, random_settings, wire
 from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.ties import Ties
-from shardpipe.engine.transfer import arrive, move_weight
+from shardpipe.engine.runtime.adapters import is_peft
+from shardpipe.engine.runtime.ties import Ties
+from shardpipe.engine.runtime.transfer import arrive, move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.narrow import narrow_model
 from shardpipe.partition.placement import Placement, place

@@ -9,16 +9,16 @@ from torch import Tensor
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from shardpipe.engine.batch import read_batch
-from shardpipe.engine.direct import real_slots, with_prompt
-from shardpipe.engine.executor import Links
-from shardpipe.engine.frames import Call, Frame, upload
-from shardpipe.engine.gates import moved
+from shardpipe.engine.causal_lm.batch import read_batch
+from shardpipe.engine.causal_lm.direct import real_slots, with_prompt
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import RankError
-from shardpipe.engine.transfer import arrive
-from shardpipe.engine.workers import Cancelled
+from shardpipe.engine.runtime.executor import Links
+from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.runtime.gates import moved
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.copies import shallow_copy
 from shardpipe.partition.past import KeysValues, Past
 

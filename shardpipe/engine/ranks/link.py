@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.executor import Message
 from shardpipe.engine.ranks.team import HEADERS_TAG, Team
-from shardpipe.engine.workers import Cancelled
+from shardpipe.engine.runtime.executor import Message
+from shardpipe.engine.runtime.workers import Cancelled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _END, _EMPTY, _NO_GRADIENT, _TENSOR = range(4)

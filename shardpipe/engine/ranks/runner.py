@@ -11,14 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.batch import IGNORED
-from shardpipe.engine.executor import Links
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.batch import IGNORED
+from shardpipe.engine.causal_lm.pipelined import Goal
+from shardpipe.engine.causal_lm.runner import LanguageRunner, Prepared
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.gradients import Replicas
-from shardpipe.engine.language import LanguageRunner, Prepared
 from shardpipe.engine.outputs import LossOutput
-from shardpipe.engine.pipelined import Goal
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.link import RankLink
@@ -26,11 +24,13 @@ from shardpipe.engine.ranks.sums import RankGradients
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.ranks.totals import Totals, anyone
 from shardpipe.engine.request import Options, loss_output
-from shardpipe.engine.taps import Capture
-from shardpipe.engine.transfer import arrive
-from shardpipe.engine.workers import Workers
+from shardpipe.engine.runtime.executor import Links
+from shardpipe.engine.runtime.gradients import Replicas
+from shardpipe.engine.runtime.taps import Capture
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.plan import Plan
+from shardpipe.partition.planning.plan import Plan
 
 
 class RankRunner(LanguageRunner):

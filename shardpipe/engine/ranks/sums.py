@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardpipe.engine.gradients import Gradients, is_scaffold, leaves_of
 from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.transfer import arrive
+from shardpipe.engine.runtime.gradients import Gradients, is_scaffold, leaves_of
+from shardpipe.engine.runtime.transfer import arrive
 
 _BUCKET_BYTES = 2**22  # Smaller tensors travel together: each sum costs a round trip, however small.
 

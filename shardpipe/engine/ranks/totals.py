@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from shardpipe.engine.batch import Batch
-from shardpipe.engine.pipelined import PipelinedJob
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.ranks.agreement import fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
 from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.taps import Capture
+from shardpipe.engine.runtime.taps import Capture
 
 
 def anyone(flags: Iterable[Sequence[bool]]) -> list[bool]:

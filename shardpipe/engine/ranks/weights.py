@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.transfer import move_weight
+from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.budgets import default_budget
-from shardpipe.partition.loading import load_model
+from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.checkpoints.saving import finish_parts, save_part, staging_folder
 from shardpipe.partition.placement import Placement
-from shardpipe.partition.plan import Plan, parse_bytes
-from shardpipe.partition.planner import plan_for
-from shardpipe.partition.saving import finish_parts, save_part, staging_folder
+from shardpipe.partition.planning.budgets import default_budget
+from shardpipe.partition.planning.plan import Plan, parse_bytes
+from shardpipe.partition.planning.planner import plan_for
 
 
 def load_stage(

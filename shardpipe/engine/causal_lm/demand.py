@@ -1,0 +1,76 @@
+"""Which positions a call must compute, and which fast paths it may take."""
+
+import numpy as np
+import torch
+
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.batch import IGNORED, Batch
+from shardpipe.engine.causal_lm.pipelined import Goal
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.runtime.frames import Call
+from shardpipe.partition.planning.layout import Demand
+
+
+def find_demand(
+    assembly: Assembly,
+    batch: Batch,
+    call: Call,
+    goal: Goal,
+    fast_paths: FastPaths,
+    *,
+    is_watched: bool,
+    runs_whole: bool,
+) -> Demand:
+    """`is_watched`: hooks or taps must see every token of every row."""
+    anatomy, prompt = assembly.anatomy, batch.prompt_length
+    # Past its limit, RoPE depends on the length of the call, so a row must run at exactly its own.
+    may_pad = assembly.probes.may_pad and batch.longest <= (anatomy.rope_limit or batch.longest)
+    may_share = may_pad and assembly.probes.sharing_objection is None and call.seeds is None
+    has_logits = goal.logits or goal.loss_fn is not None
+    tokens = batch.counts
+    if may_pad and not fast_paths.trim:
+        tokens = np.full_like(tokens, tokens.max())
+    elif may_pad and not is_watched and not has_logits and goal.labels is not None:
+        tokens = (np.where(goal.labels != IGNORED, np.arange(batch.shape[1]), 0).max(1) - batch.first).clip(0)
+    shared = prompt if may_share and fast_paths.share_prompt and len(tokens) > 1 else 0
+    needs_no_gradient = not torch.is_grad_enabled()
+    if may_share and fast_paths.share_prefix and needs_no_gradient and not is_watched and shared == prompt:
+        shared += min(_common_tokens(batch), max(int(tokens.max()) - 1, 0))
+    is_on_cpu = all(device.type == "cpu" for device in assembly.devices)
+    given = [x for x in (batch.prompt, batch.embeds) if x is not None]
+    return Demand(
+        lengths=tuple(np.maximum(prompt + tokens, max(shared, prompt) + 1).tolist()),
+        shared=shared,
+        head_positions=0 if goal.labels is None else int((goal.labels != IGNORED).sum()),
+        has_logits=runs_whole or (has_logits and len(batch.kept) * 2 > batch.shape[1]),
+        backward=not needs_no_gradient,
+        keeps_graph=not needs_no_gradient and goal.loss_gradient is None,
+        inputs_need_gradient=any(x.requires_grad for x in given) or is_watched,
+        input_bytes=_input_bytes(batch, assembly.devices[0]),
+        may_chunk=may_share and fast_paths.token_chunks and not is_watched,
+        may_pad=may_pad,
+        round_up_to=anatomy.padding_limit if may_pad and not is_on_cpu else 0,
+    )
+
+
+def _common_tokens(batch: Batch) -> int:
+    """How many leading tokens all rows share, leaving each row one of its own."""
+    length = int(batch.counts.min()) - 1
+    if batch.shape[0] == 1 or length < 1 or batch.positions is not None:
+        return 0
+    rows, columns = np.arange(batch.shape[0])[:, None], batch.first[:, None] + np.arange(length)
+    if batch.ids is not None:
+        ids = batch.ids[rows, columns]
+        is_common = (ids == ids[0]).all(0)
+    else:
+        assert batch.embeds is not None
+        embeds = batch.embeds[torch.from_numpy(rows), torch.from_numpy(columns)]
+        is_common = (embeds == embeds[0]).all(2).all(0).cpu().numpy()
+    return int(is_common.cumprod().sum())
+
+
+def _input_bytes(batch: Batch, device: torch.device) -> int:
+    if batch.embeds is None:
+        return 0
+    copies = (batch.embeds.device != device) + (batch.embeds.requires_grad and torch.is_grad_enabled())
+    return batch.embeds.nbytes * copies

@@ -1,0 +1,75 @@
+"""From the last hidden state to logits and losses, at only the positions that need them."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.outputs import cross_entropies
+from shardpipe.engine.runtime.frames import Call
+from shardpipe.kernels import cross_entropy
+from shardpipe.partition.planning.layout import rounded_width
+
+
+class Head:
+    """The head for one call. `is_watched`: a hook or a tap on it must see every position."""
+
+    def __init__(self, assembly: Assembly, call: Call, fast_paths: FastPaths, *, is_watched: bool) -> None:
+        self._module: Any = assembly.anatomy.module(assembly.anatomy.head or "")
+        self._after = assembly.shell_after_blocks(after_head=True)
+        self._form = assembly.probes.head_form
+        self._triton = fast_paths.triton
+        # Dropout inside a head, as LoRA's, is keyed by row and position.
+        self.runs_whole = is_watched or not fast_paths.fused_head or (self._form is None and call.seeds is not None)
+        self.is_fused = self._form is not None and not self.runs_whole
+        if self.is_fused:
+            stand_ins = call.stand_ins[assembly.last_stage]
+            self._weight, self._bias = (stand_ins.get(x, x) for x in (self._module.weight, self._module.bias))
+            kind = self._weight.device.type
+            if self._triton and not self._weight.is_meta:  # Its first use checks it, which waits for the device.
+                dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._weight.dtype
+                cross_entropy.prepare(self._weight.device, dtype)
+
+    def whole_logits(self, hidden: Tensor) -> Tensor:
+        return self._after(self._module(hidden))
+
+    def states(self, hidden: Tensor) -> Tensor:
+        """[rows * tokens, ...]: what `logits` and `losses` pick positions from."""
+        return (self.whole_logits(hidden) if self.runs_whole else hidden).flatten(0, 1)
+
+    def logits(self, states: Tensor, index: Tensor) -> Tensor:
+        if self.runs_whole:
+            return states.index_select(0, index)
+        if not len(index):  # Models reshape with -1, which fails on nothing.
+            return self.whole_logits(states[:1, None])[:0, 0]
+        return self.whole_logits(states.index_select(0, index)[:, None])[:, 0]
+
+    def losses(self, states: Tensor, index: Tensor, targets: Tensor, *, summed: bool) -> tuple[Tensor, Tensor]:
+        """The sum and the losses. With `summed` only the sum has a gradient, which saves a trained head work."""
+        if self._form is None or not self.is_fused:
+            losses = cross_entropies(self.logits(states, index), targets)
+            return losses.sum(), losses.detach() if summed else losses
+        fused = cross_entropy.summed_linear_cross_entropy if summed else cross_entropy.linear_cross_entropy
+        result = fused(
+            _picked(states, index),
+            self._weight,
+            targets,
+            bias=self._bias,
+            scale=self._form.scale,
+            softcap=self._form.softcap,
+            use_triton=self._triton,
+        )
+        return (result.sum(), result) if isinstance(result, Tensor) else result
+
+
+def _picked(states: Tensor, index: Tensor) -> Tensor:
+    """On an accelerator, into a buffer of one of a few sizes: ever-new ones fragment its allocator."""
+    count = len(index)
+    spare = 0 if states.is_cpu else rounded_width(count, sys.maxsize) - count
+    if not spare:
+        return states.index_select(0, index)
+    return states.index_select(0, functional.pad(index, (0, spare)))[:count]

@@ -1,0 +1,51 @@
+"""What `model(...)` returns: a transformers output whose loss hangs on the very logits that the caller gets."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from shardpipe.engine.causal_lm.batch import IGNORED, Batch
+from shardpipe.engine.outputs import cross_entropies
+from shardpipe.engine.runtime.frames import upload
+from shardpipe.engine.runtime.gates import moved
+from shardpipe.engine.runtime.transfer import arrive
+
+
+def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The labels that the returned logits predict, and the others, such as those that the prompt predicts."""
+    if batch.labels is None or not has_logits or not np.array_equal(batch.kept, np.arange(batch.shape[1])):
+        return None, batch.labels
+    others = np.where(batch.predictors >= 0, IGNORED, batch.labels)
+    return np.where(batch.predictors >= 0, batch.labels, IGNORED), others if (others != IGNORED).any() else None
+
+
+def row_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
+    row, column = np.nonzero(labels != IGNORED)
+    width = batch.shape[1]
+    wanted = np.stack([row * width + batch.predictors[row, column], labels[row, column], row * width + column])
+    sources, targets, places = upload(wanted, logits.device)
+    losses = cross_entropies(logits.flatten(0, 1).index_select(0, sources), targets)
+    return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape).sum(1)
+
+
+def model_output(own: Any, device: torch.device, loss: Any, logits: Any, row_losses: Any) -> Any:
+    """`row_losses` is an attribute and not an item, since tools take every item but the loss for a prediction."""
+    extras = {} if own is None else {name: moved(value, device) for name, value in own.items()}
+    output = (CausalLMOutputWithPast if own is None else type(own))(**extras | {"loss": loss, "logits": logits})
+    output.row_losses = row_losses
+    return output
+
+
+def auxiliary_loss(model: Any, output: Any, device: torch.device) -> Tensor | float:
+    """A mixture of experts' balancing loss, which transformers adds when router logits are asked for."""
+    auxiliary = getattr(output, "aux_loss", None)
+    if not isinstance(auxiliary, Tensor):
+        return 0.0
+    for holder in (model, model.config.get_text_config()):
+        for name in ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"):
+            if hasattr(holder, name):
+                return getattr(holder, name) * arrive(auxiliary, device)
+    raise ValueError("the weight of this model's auxiliary loss is unknown: leave out `labels` and add it yourself.")

@@ -1,0 +1,284 @@
+"""Calls on a transformers causal LM: check the batch, choose the path, and put the results together."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.batch import Batch, read_batch
+from shardpipe.engine.causal_lm.demand import find_demand
+from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
+from shardpipe.engine.causal_lm.head import Head
+from shardpipe.engine.causal_lm.model_output import auxiliary_loss, model_output, row_losses_of, split_labels
+from shardpipe.engine.causal_lm.pipelined import Goal, PipelinedJob
+from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
+from shardpipe.engine.outputs import LossOutput, call_loss_fn
+from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, is_peft, own_prompt
+from shardpipe.engine.runtime.errors import explain
+from shardpipe.engine.runtime.frames import Call
+from shardpipe.engine.runtime.gradients import Gradients, together
+from shardpipe.engine.runtime.runner import Runner
+from shardpipe.engine.runtime.survey import Survey, settings, survey
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.probes import Randomness
+from shardpipe.partition.stage import Shell, Stage
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A call that has passed its checks."""
+
+    batch: Batch
+    call: Call
+    options: Options
+    counts: np.ndarray  # What each row adds to the divisor of the loss.
+    divisor: float
+    output_device: torch.device
+    is_direct: bool
+    is_watched: bool  # Taps or hooks must see every token.
+    is_head_watched: bool
+
+
+class LanguageRunner(Runner):
+    def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths) -> None:
+        super().__init__(model, plan.placement.devices, fast_paths)
+        self.plan = plan
+        self.stages = {i: Stage([], partial(_new_shell, weakref.ref(self), i)) for i in range(len(self.devices))}
+        has_own_prompt(model)
+        self._assemble(anatomy)
+
+    def _assemble(self, anatomy: Anatomy) -> None:
+        self._look()
+        with torch.inference_mode(False):
+            self.assembly = self._new_assembly(anatomy)
+        for i, stage in self.stages.items():
+            owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
+            stage.parts = nn.ModuleList(map(anatomy.module, owned))
+        self._weights = list(self.model.parameters())  # The survey knows them by id, which must not be reused.
+        self._survey, self._settings = self._look(), self._read_settings()
+        self._sizer: Sizer | None = None
+
+    def _new_assembly(self, anatomy: Anatomy) -> Assembly:
+        return Assembly(self.model, anatomy, self.plan.placement)
+
+    def _read_settings(self) -> list[Any]:
+        base = self.assembly.anatomy.model
+        return settings(base, base.config, base.config.get_text_config())
+
+    def _look(self) -> Survey:
+        seen = survey(self.model)
+        for module in seen.checkpointed:  # It would drop the cache, and do nothing in eval mode.
+            vars(module)["gradient_checkpointing"] = False
+            self.recompute = True
+        return seen
+
+    def refresh(self) -> Assembly:
+        """Catch up with what the user has changed since the last call. Only with the turn."""
+        seen = self._look()
+        if seen.structure != self._survey.structure or self._read_settings() != self._settings:
+            self._assemble(find_anatomy(self.model))
+        else:
+            self._sizer = self._sizer if seen.trained == self._survey.trained else None
+            self._survey = seen
+        return self.assembly
+
+    def current(self) -> Assembly:
+        with self.turn() as is_nested:
+            return self.assembly if is_nested else self.refresh()
+
+    def prompt_for(self, given: Any) -> Any:
+        if has_own_prompt(self.model):
+            if given is not None:
+                raise ValueError("this PEFT model has a prompt of its own: leave out `prompt_embeds`.")
+            given = own_prompt(self.model)
+        if given is not None and self.assembly.probes.embeds_objection:
+            raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.embeds_objection}.")
+        return given
+
+    @property
+    def direct_model(self) -> nn.Module:
+        return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
+
+    def forward(self, inputs: dict[str, Any], options: Options) -> Any:
+        with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
+            batch, device = prepared.batch, prepared.output_device
+            has_logits = options.return_logits or batch.labels is None
+            from_logits, labels = split_labels(batch, has_logits)
+            logits: Tensor | None
+            if prepared.is_direct:
+                output, logits, losses = self._direct(prepared, labels)
+            else:
+                job = self._job(prepared, Goal(labels, logits=has_logits), None)
+                self.execute(job)
+                output, logits = None, job.logits.whole() if has_logits else None
+                losses = None if labels is None else job.losses.whole()
+            logits, losses = together(logits, losses)
+            logits = arrive(logits, device) if has_logits and logits is not None else None
+            row_losses = None if losses is None else arrive(losses, device).sum(1)
+            if from_logits is not None and logits is not None:
+                row_losses = row_losses_of(logits, from_logits, batch) + (0 if row_losses is None else row_losses)
+            if row_losses is None:
+                return model_output(output, device, None, logits, None)
+            loss = row_losses.sum() / prepared.divisor + auxiliary_loss(self.assembly.anatomy.model, output, device)
+            return model_output(output, device, loss, logits, row_losses)
+
+    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+        with (
+            self.turn() as is_nested,
+            self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
+            torch.set_grad_enabled(backward),
+            self._prepared(inputs, options, is_nested, gradients, needs_loss=True) as prepared,
+        ):
+            goal = self._loss_goal(prepared, backward)
+            if prepared.is_direct:
+                return self._direct_losses(prepared, goal, gradients)
+            job = self._job(prepared, goal, gradients)
+            self.execute(job)
+            return loss_output(job.losses.whole(), prepared.counts, prepared.divisor, prepared.output_device)
+
+    def _loss_goal(self, prepared: Prepared, backward: bool) -> Goal:
+        options, dtype = prepared.options, self.assembly.anatomy.dtype
+        gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
+        return Goal(None if options.loss_fn else prepared.batch.labels, False, options.loss_fn, gradient)
+
+    def _direct_losses(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> LossOutput:
+        output, logits, losses = self._direct(prepared, goal.labels)
+        last, divisor = self.devices[-1], prepared.divisor
+        extra: Tensor | float = 0.0
+        if goal.loss_fn is None:
+            extra = auxiliary_loss(self.assembly.anatomy.model, output, last) * divisor
+        else:
+            out = model_output(output, last, None, logits, None)
+            losses = call_loss_fn(goal.loss_fn, out, np.arange(len(logits)), last)
+        assert losses is not None
+        total = losses.sum() + extra
+        if gradients is not None and goal.loss_gradient is not None and total.requires_grad:
+            with self.explained():
+                gradients.backward_whole([(total, goal.loss_gradient.to(total.dtype))])
+        result = loss_output(losses, prepared.counts, divisor, prepared.output_device)
+        return replace(result, loss=arrive(total.detach() / divisor, prepared.output_device).float())
+
+    @contextmanager
+    def _prepared(
+        self,
+        inputs: dict[str, Any],
+        options: Options,
+        is_nested: bool,
+        gradients: Gradients | None,
+        *,
+        needs_loss: bool,
+    ) -> Iterator[Prepared]:
+        assembly = self.assembly if is_nested else self.refresh()
+        inputs = inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
+        known = assembly.anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
+        batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
+        rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
+        counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
+        divisor = options.divisor(counts)
+        given = inputs["input_ids"] if batch.embeds is None else batch.embeds
+        device = self.output_device(options.output_device, given)
+        randomness = assembly.randomness(self._survey.training)
+        reason = "it is made inside another call" if is_nested else self._direct_reason(batch, options, randomness)
+        if reason is not None:
+            self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
+        is_direct = reason is not None
+        with self.taps(assembly.ties, rows, device, is_nested) as taps:
+            call = Call(
+                assembly.ties,
+                {i: assembly.ties.stand_ins(i, None if is_direct else gradients) for i in self.stages},
+                recompute=self.recompute and not batch.uses_cache,
+                seeds=options.seeds(rows, randomness.dropout),
+                replays_generators=is_direct,
+                taps=taps,
+                has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
+            )
+            tapped = {module for tap in taps for module in tap.modules.values()}
+            in_head = set(assembly.anatomy.module(assembly.anatomy.head or "").modules())
+            watched = bool(tapped or self._survey.user_hooked), bool(in_head & (tapped | self._survey.hooked))
+            yield Prepared(batch, call, options, counts, divisor, device, is_direct, *watched)
+
+    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+        if not is_expected:
+            self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
+
+    def _has_stage_hooks(self) -> bool:
+        return any(stage._forward_hooks or stage._forward_pre_hooks for stage in self.stages.values())
+
+    def _direct_reason(self, batch: Batch, options: Options, randomness: Randomness) -> str | None:
+        objection = self.assembly.probes.stage_objection or adapter_objection(self.model)
+        if objection is not None:
+            return f"{type(self.assembly.anatomy.model).__name__} cannot run as stages: {objection}"
+        if self._survey.has_row_hooks:
+            return "PEFT chooses an adapter for each row"
+        if randomness.other:
+            return "the model draws random numbers other than dropout masks in train mode"
+        hooked = self._survey.user_hooked
+        if hooked and not options.sets_micro_batch_size:
+            return (
+                "a module has a plain hook, which must see the whole batch at once; use `capture` or `intervene`, "
+                "or pass `micro_batch_size` to the call to let hooks fire for each micro-batch"
+            )
+        if hooked and not hooked <= {module for stage in self.stages.values() for module in stage.modules()}:
+            return "a module that spans the stages has a hook"
+        return "a cache is used" if batch.uses_cache else batch.irregularity()
+
+    def _job(
+        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, rows: np.ndarray | None = None
+    ) -> PipelinedJob:
+        """`rows` marks those that this process computes, if not all."""
+        assembly, batch, call, paths = self.assembly, prepared.batch, prepared.call, self.fast_paths
+        objection = assembly.probes.sharing_objection
+        if objection and batch.prompt is not None and batch.shape[0] > 1 and paths.share_prompt:
+            self.warn_once(f"the prompt is computed for each row, because this model cannot share it: {objection}.")
+        head = Head(assembly, call, paths, is_watched=prepared.is_head_watched)
+        demand = find_demand(
+            assembly, batch, call, goal, paths, is_watched=prepared.is_watched, runs_whole=head.runs_whole
+        )
+        if rows is not None:
+            demand = replace(demand, lengths=tuple((rows * demand.lengths).tolist()))
+        self._sizer = self._sizer or Sizer(assembly.anatomy, self.plan)
+        layout = self._sizer.layout(
+            demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute
+        )
+        call.recompute |= layout.recompute
+        call.replays = paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
+        stages = {i: self.stages[i] for i in self.local_stages}
+        return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
+
+    def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
+        run = DirectRun(self.assembly, self.direct_model, prepared.call, prepared.batch)
+        groups = run.groups()
+        if groups is not None:
+            self.warn_once("rows of different lengths run apart, because this model's results change with padding.")
+        with self.explained():
+            return run.run(groups, labels)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            explain(error, self.model, lambda name: self.describe(self.stage_of(name)) if name else None)
+            raise
+
+    def stage_of(self, name: str) -> int | None:
+        module = self.model.get_submodule(name)
+        return next((i for i, stage in self.stages.items() if any(module is part for part in stage.modules())), None)
+
+
+def _new_shell(runner: "weakref.ref[LanguageRunner]", stage: int) -> Shell:
+    alive = runner()
+    if alive is None:
+        raise RuntimeError("this stage's ShardedModel has been dropped: keep a reference to it.")
+    return alive.current().shell(stage)

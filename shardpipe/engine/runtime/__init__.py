@@ -1,0 +1,1 @@
+"""What runs any stages: threads, links, gradients, and the gates and taps around modules."""

@@ -1,0 +1,79 @@
+"""What the modules that are running now, in this thread, are working on."""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.engine.runtime.ties import StandIns, Ties
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+
+
+@dataclass
+class Call:
+    """What holds on every stage throughout one call."""
+
+    ties: Ties  # Also tells one model's calls from another's.
+    stand_ins: Mapping[int, StandIns] = field(default_factory=dict)  # By stage.
+    recompute: bool = False
+    seeds: Tensor | None = None  # One a row, if dropout is active.
+    replays_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
+    taps: Sequence[Any] = ()
+    has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
+    replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
+    is_cancelled: bool = False
+
+    def dropout_keys(
+        self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None
+    ) -> DropoutKeys | None:
+        return None if self.seeds is None else DropoutKeys(self.seeds[rows], arrive, tokens, positions)
+
+
+@dataclass(frozen=True)
+class Frame:
+    call: Call
+    stage: int | None = None  # None on the direct path.
+    rows: np.ndarray | None = None  # The caller's; None where taps must not fire.
+    columns: np.ndarray | None = None  # [rows, tokens]: the caller's column, or -1 for the prompt and padding.
+    caller_width: int = 0
+    dropout: DropoutKeys | None = None
+    is_replay: bool = False  # Backward is recomputing a block.
+
+    def entered(self) -> "_Entered":
+        return _Entered(self)
+
+
+class _Entered:
+    """A class and not a generator, which takes several times as long: this is on every micro-batch's path."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._mode = None if frame.dropout is None else KeyedDropout(frame.dropout)
+
+    def __enter__(self) -> None:
+        self._token = _FRAME.set(self._frame)
+        if self._mode is not None:
+            self._mode.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._mode is not None:
+            self._mode.__exit__(*error)
+        _FRAME.reset(self._token)
+
+
+_FRAME: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+
+def current_frame(ties: Ties) -> Frame | None:
+    frame = _FRAME.get()
+    return frame if frame is not None and frame.call.ties is ties else None
+
+
+def upload(indices: np.ndarray, device: torch.device) -> Tensor:
+    """Indices are worked out on the host, so that no stage waits for its device."""
+    return arrive(torch.from_numpy(np.ascontiguousarray(indices)), device)

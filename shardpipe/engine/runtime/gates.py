@@ -1,0 +1,137 @@
+"""What the engine does around each call of a block or other part: moves, tied weights, dropout keys, recomputation."""
+
+import itertools
+import weakref
+from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from shardpipe.engine.runtime.frames import Frame, current_frame
+from shardpipe.engine.runtime.ties import Ties
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.runtime.workers import Cancelled
+from shardpipe.partition.copies import twin
+from shardpipe.partition.rope import reset_rope
+
+
+class Gate:
+    """Sits where `Module.compile` would put its wrapper: outside the module's hooks, and left out of its copies."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        stage: int,
+        device: torch.device,
+        ties: Ties,
+        *,
+        site: str | None = None,  # Keys dropout masks. Hand-built stages have none: their names change with the split.
+        is_block: bool = True,
+        home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
+        has_rope: bool = False,
+    ) -> None:
+        self._module = weakref.ref(module)
+        self._stage, self._device, self._ties, self._site = stage, device, ties, site
+        self._is_block, self._home, self._has_rope = is_block, home, has_rope
+        self._is_tied = any(weight in ties for weight in module.parameters())
+        earlier = module._compiled_call_impl
+        self._compiled: Callable[..., Any] | None = earlier._compiled if isinstance(earlier, Gate) else earlier
+        module._compiled_call_impl = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        frame = current_frame(self._ties)
+        is_visit = frame is None or frame.stage != self._stage
+        if is_visit:
+            args, kwargs = moved(args, self._device), moved(kwargs, self._device)
+        run = self._runner(frame)
+        if frame is None:
+            output = run(*args, **kwargs)
+        elif frame.call.is_cancelled:
+            raise Cancelled
+        else:
+            output = self._run_in(frame, run, args, kwargs)
+        return moved(output, self._home) if is_visit and self._home is not None else output
+
+    def _runner(self, frame: Frame | None) -> Callable[..., Any]:
+        module = self._module()
+        assert module is not None
+        stand_ins = {}
+        if self._is_tied:
+            stand_ins = self._ties.stand_ins(self._stage) if frame is None else frame.call.stand_ins[self._stage]
+        if frame is not None and frame.is_replay and self._site is None:  # Batch norm must not count a batch twice.
+            norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
+            stand_ins = stand_ins | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
+        if stand_ins:
+            return twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
+        return self._compiled or module._call_impl
+
+    def _run_in(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        keys = frame.dropout if self._site is not None else None
+        if keys is not None:
+            outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
+            keys.site, keys.count = self._site or "", 0
+        if self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_replay:
+            output = self._recomputed(frame, run, args, kwargs)
+        else:
+            output = run(*args, **kwargs)
+        if keys is not None:
+            keys.site, keys.count = outside
+        return output
+
+    def _recomputed(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        keys = frame.dropout and frame.dropout.copy()
+        passes = itertools.count()
+        call, module = frame.call, self._module()
+
+        def block(*args: Any) -> Any:
+            if self._site is None:  # A hand-built stage may change its input in place.
+                args = tree_map_only(Tensor, Tensor.clone, args)
+            if next(passes) == 0:
+                return run(*args, **kwargs)
+            with ExitStack() as stack:
+                for tap in call.taps:  # Backward may come after the user's `with` has ended.
+                    stack.enter_context(tap.installed())
+                if call.has_user_code and not call.replays_generators:
+                    stack.enter_context(_NoRandomDraws())
+                if self._has_rope and module is not None:
+                    reset_rope(module)
+                replay = replace(frame, dropout=keys and keys.copy(), is_replay=True)
+                stack.enter_context(replay.entered())
+                return self._runner(replay)(*args, **moved(kwargs, self._device))
+
+        return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.replays_generators)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """`value` with its tensors on `device`. Lists and mappings keep their identity: blocks write to some."""
+    if isinstance(value, Tensor):
+        return arrive(value, device)
+    if isinstance(value, tuple):
+        items = [moved(item, device) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, list | MutableMapping):
+        for key in range(len(value)) if isinstance(value, list) else list(value):
+            value[key] = moved(value[key], device)
+    return value
+
+
+class _NoRandomDraws(TorchDispatchMode):
+    """Stages share the generators, so a draw cannot be made again as it was."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        names = [argument.name for argument in func._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        has_no_rate = "dropout_p" in names and not given.get("dropout_p")
+        if torch.Tag.nondeterministic_seeded in func.tags and not has_no_rate and given.get("generator") is None:
+            raise RuntimeError(
+                f"a recomputed block draws random numbers ({func}), so its gradient would be wrong: "
+                "draw them before the call, or set recompute=False."
+            )
+        return func(*args, **kwargs)

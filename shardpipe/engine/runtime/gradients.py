@@ -1,0 +1,231 @@
+"""The bookkeeping that lets `forward_backward` act as one `loss.backward()`, all or nothing."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.engine.runtime.modes import without_autocast
+from shardpipe.engine.runtime.transfer import arrive, transfer
+from shardpipe.partition.placement import as_device
+
+# Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
+_GATHER: ContextVar[Callable[[Tensor, Tensor], None] | None] = ContextVar("gather", default=None)
+
+
+class Gradients:
+    """On leaving, new gradients are added to the old ones; after an error they are dropped."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._set_aside: dict[Tensor, Tensor | None] = {}
+        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self._gathered: dict[int, dict[Tensor, Tensor]] = {}  # By stage, so that sums come in a fixed order.
+        self.has_run = False
+
+    def __enter__(self) -> "Gradients":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            if error_type is None:
+                self._settle()
+                self._add_to_old()
+        finally:
+            # One call, which Ctrl-C cannot cut short as it could a loop.
+            list(map(setattr, self._set_aside, repeat("grad"), self._set_aside.values()))
+            self._set_aside, self._stand_ins, self._gathered = {}, [], {}
+
+    def set_aside(self, leaves: Iterable[Tensor]) -> None:
+        with self._lock:
+            for leaf in leaves:
+                if leaf.requires_grad and leaf not in self._set_aside:
+                    self._set_aside[leaf] = leaf.grad
+                    leaf.grad = None
+
+    def stand_in(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """A leaf holding `value`, whose gradient goes to `tensor` once, at the end."""
+        leaf = value.detach().requires_grad_(tensor.requires_grad)
+        self._stand_ins.append((tensor, leaf))
+        return leaf
+
+    def backward(self, roots: Sequence[tuple[Tensor, Tensor]], stage: int, *, has_user_code: bool) -> None:
+        """One micro-batch's backward on one stage. Users' code may have brought in tensors of its own."""
+        self.has_run = True
+        if not has_user_code:
+            _backward(roots)
+            return
+        gathered = self._gathered.setdefault(stage, {})
+
+        def gather(tensor: Tensor, grad: Tensor) -> None:
+            gathered[tensor] = gathered[tensor] + arrive(grad, gathered[tensor].device) if tensor in gathered else grad
+
+        leaves = leaves_of(roots, stop_at_replicas=True)
+        known = {leaf for _, leaf in self._stand_ins}
+        self.set_aside(leaf for leaf in leaves if leaf not in known and not is_scaffold(leaf))
+        token = _GATHER.set(gather)
+        try:
+            _backward(roots, leaves)
+        except RuntimeError as error:
+            if "through the graph a second time" not in str(error):
+                raise
+            raise RuntimeError(
+                "a function given to this call uses a tensor that was computed from others before the call, and each "
+                "micro-batch would run that computation's backward: use `model.replicate(tensor)[device]` in its place."
+            ) from error
+        finally:
+            _GATHER.reset(token)
+
+    def backward_whole(self, roots: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Backward through a graph of the caller's or the direct path's."""
+        self.has_run = True
+        self.set_aside(leaves_of(roots, stop_at_replicas=False))
+        # In this thread, so that a hook which calls the model does not wait for the call that runs it.
+        with torch.autograd.set_multithreading_enabled(False):
+            _backward(roots)
+
+    @torch.no_grad()
+    def _add_to_old(self) -> None:
+        """In place, as autograd does, and in one call, so that Ctrl-C finds all added or none."""
+        sums, olds, news = dict(self._set_aside), [], []
+        for leaf, old in self._set_aside.items():
+            if (new := leaf.grad) is None:
+                continue
+            if old is None or old.is_sparse or new.is_sparse:
+                sums[leaf] = new if old is None else new + old if old.is_sparse else old + new
+            else:
+                olds.append(old)
+                news.append(new)
+        self._set_aside = sums
+        if olds:
+            torch._foreach_add_(olds, news)
+
+    def _settle(self) -> None:
+        owed = [(tensor, leaf.grad) for tensor, leaf in self._stand_ins if leaf.grad is not None]
+        owed += [pair for stage in sorted(self._gathered) for pair in self._gathered[stage].items()]
+        if owed:
+            self.backward_whole([(tensor, arrive(grad, tensor.device)) for tensor, grad in owed])
+
+
+def _backward(roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | None = None) -> None:
+    with without_autocast():
+        torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], inputs=leaves)
+
+
+def leaves_of(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:
+    leaves = [root for root, _ in roots if root.grad_fn is None]
+    pending: list[Any] = [root.grad_fn for root, _ in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        edges = node.next_functions[:1] if stop_at_replicas and hasattr(node, "replicated") else node.next_functions
+        fresh = dict.fromkeys(earlier for earlier, _ in edges if earlier is not None and earlier not in seen)
+        seen.update(fresh)  # Not a set itself: ranks must find the leaves in the same order.
+        pending += fresh
+    return leaves
+
+
+def scaffold(x: Tensor) -> Tensor:
+    """Make `x` a leaf of the engine's own, whose `.grad` is not the user's and so is never set aside."""
+    vars(x)["_is_scaffold"] = True
+    return x.requires_grad_()
+
+
+def is_scaffold(x: Tensor) -> bool:
+    return "_is_scaffold" in vars(x)
+
+
+def inlet(x: Tensor, receive: Callable[[Tensor], object]) -> Tensor:
+    """`x` cut from its graph; its gradient goes to `receive`.
+
+    A plain leaf would refuse in-place changes, and autocast would keep a copy of it until the call ends.
+    """
+    return _Inlet.apply(_anchor(x), x.detach(), receive)
+
+
+def _anchor(x: Tensor) -> Tensor:
+    """An empty input that makes a function's result need a gradient."""
+    return scaffold(torch.empty(0, device=x.device))
+
+
+class _Inlet(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, x: Tensor, receive: Callable[[Tensor], object]) -> Tensor:
+        ctx.receive = receive
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None, None]:
+        if grad is not None:
+            ctx.receive(grad)
+        return None, None, None
+
+
+def together(*tensors: Any) -> tuple[Any, ...]:
+    """The same tensors, whose backward starts only when all their gradients are there.
+
+    Gradients that come from another device's thread one by one would be added in an order that changes from run to run.
+    """
+    live = [x for x in tensors if x is not None and x.requires_grad]
+    if len(live) < 2 or not torch.is_grad_enabled():
+        return tensors
+    joined = iter(_Together.apply(*live))
+    return tuple(next(joined) if x is not None and x.requires_grad else x for x in tensors)
+
+
+class _Together(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grads
+
+
+def connected(tensor: Tensor, value: Tensor) -> Tensor:
+    """`value`, a copy of `tensor` on any device, whose gradient goes to `tensor`."""
+    return _Replica.apply(_anchor(value), tensor, value.detach()) if tensor.requires_grad else value
+
+
+class _Replica(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, value: Tensor) -> Tensor:
+        ctx.replicated = tensor
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+        gather = _GATHER.get()
+        if gather is None:
+            return None, arrive(grad, ctx.replicated.device), None
+        gather(ctx.replicated, grad)
+        return None, None, None
+
+
+class Replicas(Mapping[Any, Tensor]):
+    """A tensor by device. In `forward_backward` its gradient is gathered, and sent into its graph once."""
+
+    def __init__(self, tensor: Tensor, devices: Iterable[torch.device]) -> None:
+        self._tensor = tensor
+        self._devices = list(dict.fromkeys(devices))
+
+    def __getitem__(self, device: Any) -> Tensor:
+        return connected(self._tensor, transfer(self._tensor.detach(), device))
+
+    def __contains__(self, device: object) -> bool:
+        return as_device(device) in self._devices
+
+    def __iter__(self) -> Iterator[torch.device]:
+        return iter(self._devices)
+
+    def __len__(self) -> int:
+        return len(self._devices)

@@ -1,0 +1,135 @@
+"""What calls on every kind of sharded model share: one call at a time, workers, taps, profiles and warnings."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
+from shardpipe.engine.runtime.errors import explain
+from shardpipe.engine.runtime.executor import Job, Links, StageRun, thread_links
+from shardpipe.engine.runtime.gradients import Gradients, Replicas
+from shardpipe.engine.runtime.profile import Profile
+from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
+from shardpipe.engine.runtime.ties import Ties
+from shardpipe.engine.runtime.workers import Workers
+from shardpipe.partition.planning.schedule import Action, one_f_one_b
+
+_INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
+
+
+class Runner:
+    gradients_type = Gradients
+
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths) -> None:
+        self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
+        self.local_stages: Sequence[int] = range(len(self.devices))  # Those that this process runs.
+        self.recompute = False
+        self.watchers: list[Capture | Intervention] = []
+        self.profiles: list[Profile] = []
+        self.workers = Workers(self.devices)
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
+
+    @property
+    def is_nested(self) -> bool:
+        """A hook, a tap or `loss_fn` is calling the model, whose workers are busy with the outer call."""
+        return id(self) in _INSIDE.get()
+
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Wait for other threads' calls. Yields whether this call is nested."""
+        is_nested = self.is_nested
+        with nullcontext() if is_nested else self._lock:
+            token = _INSIDE.set((*_INSIDE.get(), id(self)))
+            try:
+                yield is_nested
+            finally:
+                _INSIDE.reset(token)
+
+    def warn_once(self, message: str, category: type[Warning] = SlowPathWarning) -> None:
+        if message not in self._warned:
+            warnings.warn(message, category, stacklevel=2)
+            self._warned.add(message)
+
+    def output_device(self, chosen: torch.device | None, given: Tensor) -> torch.device:
+        return chosen or (self.devices[0] if given.device.type == "cpu" else given.device)
+
+    @contextmanager
+    def taps(self, ties: Ties, rows: int, output_device: torch.device, is_nested: bool = False) -> Iterator[list[Tap]]:
+        """A nested call has none: they belong to the outer call."""
+        taps = [
+            Tap({name: self.model.get_submodule(name) for name in each.names}, ties, each.begin(rows, output_device))
+            for each in (() if is_nested else self.watchers)
+        ]
+        with ExitStack() as stack:
+            for tap in taps:
+                stack.enter_context(tap.installed())
+            yield taps
+
+    @contextmanager
+    def all_or_nothing(self, is_nested: bool) -> Iterator[Gradients]:
+        if is_nested:
+            raise RuntimeError(
+                "`forward_backward` cannot run inside another call of the model: use `model(...)` there."
+            )
+        if not torch.is_grad_enabled():
+            raise RuntimeError("`forward_backward` was called under `no_grad` or `inference_mode`: use `score` there.")
+        with self.gradients_type() as gradients:
+            gradients.set_aside(self.model.parameters())
+            yield gradients
+            if not gradients.has_run:
+                raise RuntimeError(
+                    "nothing in this call needs a gradient: pass a prompt or `inputs_embeds` that requires one, make "
+                    "some weights trainable, or use `score`."
+                )
+
+    def execute(self, job: Job, rank_links: Links | None = None) -> None:
+        schedule = one_f_one_b(len(self.devices), job.layout.micro_batches, job.layout.lookahead)
+        # A rank sees at its next action that it is cancelled, and so needs no waking.
+        links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
+        working: Any = partial(_working, tuple(self.profiles), None if self.fast_paths.overlap else threading.Lock())
+        if self.fast_paths.overlap and not self.profiles:
+            working = _unwatched
+
+        def cancel() -> None:
+            job.call.is_cancelled = True
+            wake()
+
+        def work(stage: int, ends: Links) -> None:
+            try:
+                StageRun(job, stage, ends, working).run(schedule.stages[stage])
+            except Exception as error:
+                explain(error, self.model, lambda _: self.describe(stage))
+                raise
+
+        with ExitStack() as stack:
+            for profile in self.profiles:
+                stack.enter_context(profile.call())
+            self.workers.run(
+                [partial(work, stage, ends) for stage, ends in zip(self.local_stages, links, strict=True)], cancel
+            )
+
+    def replicate(self, tensor: Tensor) -> Replicas:
+        return Replicas(tensor, self.devices)
+
+    def describe(self, stage: int | None) -> str | None:
+        return None if stage is None else f"stage {stage} ({self.devices[stage]})"
+
+
+def _unwatched(_stage: int, _action: Action) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+@contextmanager
+def _working(profiles: Sequence[Profile], one_at_a_time: Any, stage: int, action: Action) -> Iterator[None]:
+    with one_at_a_time or nullcontext(), ExitStack() as stack:
+        for profile in profiles:
+            stack.enter_context(profile.span(stage, action))
+        yield

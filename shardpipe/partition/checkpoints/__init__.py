@@ -1,0 +1,1 @@
+"""Reading weights straight onto their stages, and writing them back."""

@@ -1,0 +1,122 @@
+"""A model's costs by part, and the forms in which the memory model and the simulator are asked about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.planning.layout import Demand, MicroBatch
+from shardpipe.partition.planning.tracing import TRACED_WIDTH, trace
+
+_SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+class Head(NamedTuple):
+    vocab: int
+    width: int
+    is_trained: bool
+    is_fused: bool
+    is_capped: bool
+
+
+class Costs:
+    """The traces, and the weights of each part. A weight that several parts hold counts with the first."""
+
+    def __init__(self, anatomy: Anatomy, devices: Sequence[torch.device]) -> None:
+        self.traces = {is_cuda: trace(anatomy, is_cuda) for is_cuda in {device.type == "cuda" for device in devices}}
+        self.any_trace = next(iter(self.traces.values()))
+        self.blocks, self.dtype = len(anatomy.blocks), anatomy.dtype
+        seen: set[Tensor] = set()
+        sizes = []
+        for names in (anatomy.prelude, *([name] for name in anatomy.blocks), anatomy.epilogue):
+            tensors = {x for module in map(anatomy.module, names) for x in (*module.parameters(), *module.buffers())}
+            sizes.append(_sizes(tensors - seen))
+            tied = tensors & seen
+            seen |= tensors
+        self.weights = np.array(sizes, dtype=float).T  # [all or trained, part]
+        self.tied = np.array(_sizes(tied), dtype=float)  # Those that the last part borrows.
+        self.first_trained = next((part for part, (_, trained) in enumerate(sizes) if trained), self.blocks + 2)
+        config = anatomy.model.config.get_text_config()
+        self._window = getattr(config, "sliding_window", None) or 0
+        self.head = None
+        if anatomy.head is not None:
+            module = anatomy.module(anatomy.head)
+            table = max(module.parameters(), key=torch.numel)
+            is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
+            self.head = Head(len(table), table.shape[-1], table.requires_grad, type(module) is nn.Linear, is_capped)
+
+    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
+        scan = self.any_trace.scan_tokens
+        plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
+        terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
+        terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first piece of a scan was traced; it saves least.
+        # A window that the plain trace did not reach needs a mask, as a past does.
+        is_masked = (keys > width) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
+        return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
+
+
+def _sizes(tensors: set[Tensor]) -> tuple[int, int]:
+    return sum(x.nbytes for x in tensors), sum(x.nbytes for x in tensors if x.requires_grad)
+
+
+class Mode(NamedTuple):
+    """How a call runs, whatever its shape."""
+
+    graph_from: int  # The first part that saves activations and runs a backward.
+    recompute: bool
+    autocast: bool
+
+    @classmethod
+    def of(cls, costs: Costs, demand: Demand, recompute: bool, autocast: bool = False) -> "Mode":
+        first = 0 if demand.inputs_need_gradient else costs.first_trained
+        return cls(first if demand.backward else costs.blocks + 2, recompute, autocast)
+
+
+class Options:
+    """Ranges of blocks that one stage might be given: thousands for the planner, one once it is placed."""
+
+    def __init__(
+        self, costs: Costs, mode: Mode, devices: Sequence[torch.device], stage: int, ranges: Sequence[range]
+    ) -> None:
+        self.costs, self.mode, self.devices, self.device = costs, mode, devices, devices[stage]
+        self.is_first, self.is_last = stage == 0, stage == len(devices) - 1
+        self.trace = costs.traces[self.device.type == "cuda"]
+        starts, stops = np.array([(blocks.start, blocks.stop) for blocks in ranges]).T
+        parts = np.arange(costs.blocks + 2)[:, None]
+        self.owns = ((starts < parts) & (parts <= stops)).astype(float)  # [part, option]
+        self.owns[0], self.owns[-1] = self.is_first, self.is_last
+        self.in_graph = self.owns * (parts >= mode.graph_from)
+        self.head = costs.head if self.is_last else None
+
+
+@dataclass(frozen=True)
+class Load:
+    """Micro-batches as arrays, with an entry for each."""
+
+    demand: Demand
+    terms: np.ndarray
+    head_tokens: np.ndarray  # Expected: a demand does not say where its labels are.
+    most_head_tokens: np.ndarray
+    is_read: np.ndarray
+    late_head: np.ndarray
+
+    @classmethod
+    def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
+        table = [(*each.shape, each.stop, bool(each.rows), each.is_read, each.late_head) for each in micro_batches]
+        return cls.of_table(costs, demand, table)
+
+    @classmethod
+    def of_table(cls, costs: Costs, demand: Demand, table: Sequence[Sequence[float]]) -> "Load":
+        rows, width, keys, is_own, is_read, late_head = np.array(table, dtype=float).T
+        if demand.has_logits:  # A `loss_fn` is given whole rows, with their last chunk and in the caller's columns.
+            expected = most = rows * (max(demand.lengths) - demand.shared + 1) * (1 - is_read)
+        else:  # The last shared position predicts a token of every row.
+            expected = rows * width * is_own * min(demand.head_positions / demand.own_tokens, 1.0)
+            shared = len(demand.lengths) + width * (not demand.backward)
+            most = np.minimum(np.where(is_own, rows * width, shared), demand.head_positions)
+        return cls(demand, costs.terms(rows, width, keys), expected, most, is_read, late_head)

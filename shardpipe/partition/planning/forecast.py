@@ -1,0 +1,71 @@
+"""The memory and time of a call on stages that are already placed."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
+from shardpipe.partition.planning.layout import Demand, Layout
+from shardpipe.partition.planning.memory import Memory
+from shardpipe.partition.planning.plan import OPTIMIZER_COPIES
+from shardpipe.partition.planning.schedule import one_f_one_b
+from shardpipe.partition.planning.simulator import Clock, Outcome, Times, sharing, simulate
+
+Budgets = Mapping[torch.device, int]
+
+
+class Forecast:
+    def __init__(self, costs: Costs, mode: Mode, placement: Placement, budgets: Budgets, optimizer: str | None) -> None:
+        self.costs, self.devices, self._budgets = costs, placement.devices, budgets
+        stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in enumerate(placement.blocks)]
+        self._memories, self._clocks = list(map(Memory, stages)), list(map(Clock, stages))
+        self._sharing = sharing(self.devices)
+        self.can_overlap = not self._sharing.all()
+        self.most_tokens = max(clock.speed.most_tokens for clock in self._clocks)
+        self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])
+        self._trained_bytes = np.concatenate([memory.trained_bytes for memory in self._memories])
+        self._optimizer_copies = OPTIMIZER_COPIES[optimizer]
+
+    def peak_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> np.ndarray:
+        """Of each stage. In training, a gradient and the optimizer's state are there before the call."""
+        load = Load.of(self.costs, demand, layout.micro_batches)
+        schedule = one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead)
+        copies = (1 + self._optimizer_copies) * is_training
+        return np.concatenate(
+            [each.peak_bytes(load, schedule.stages[i], copies) for i, each in enumerate(self._memories)]
+        )
+
+    def excess_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> dict[torch.device, int]:
+        """For each device that would pass its budget, by how much."""
+        return self._excess(self.peak_bytes(demand, layout, is_training))
+
+    def _excess(self, peaks: np.ndarray) -> dict[torch.device, int]:
+        excess = {device: -budget for device, budget in self._budgets.items()}
+        for device, peak in zip(self.devices, peaks.tolist(), strict=True):
+            excess[device] += int(peak)
+        return {device: size for device, size in excess.items() if size > 0}
+
+    def can_train(self) -> bool:
+        return not self._excess(self.weight_bytes + (2 + self._optimizer_copies) * self._trained_bytes)
+
+    def times(self, load: Load) -> Times:
+        stages = [clock.times(load) for clock in self._clocks]
+        return Times(*(np.concatenate(each, axis=2) for each in zip(*stages, strict=True)))
+
+    def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
+        times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))
+        return simulate(one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead), times, self.devices)
+
+    def estimate(self, demand: Demand, table: Sequence[Sequence[float]], *, is_chain: bool = False) -> np.ndarray:
+        """Without simulating, for each (count, rows, width, keys, is not shared): the time of so many micro-batches."""
+        counts = np.array([[count] for count, *_ in table])
+        times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0) for _, *shape in table]))
+        stages = times.total.sum(0)
+        pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None])
+        if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
+            return (stages.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
+        # A stage waits for those before it once. While later ones work, it gets on with other micro-batches.
+        busy = stages.cumsum(1) + (counts - 1) * pace
+        return np.maximum(busy, stages.sum(1, keepdims=True) + (counts - 1) * times.total.min(0)).max(1)

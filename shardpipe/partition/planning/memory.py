@@ -1,0 +1,84 @@
+"""The most memory that a stage holds during a call."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from shardpipe.kernels.cross_entropy import scratch_bytes
+from shardpipe.kernels.softmax_loss import piece_tokens
+from shardpipe.partition.planning.costs import Load, Options
+from shardpipe.partition.planning.meter import TERMS
+from shardpipe.partition.planning.schedule import Action
+
+_MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
+_BYTES_PER_POSITION = 64  # Ids, labels, positions and losses.
+_CUDA_WORKSPACE_BYTES = 64 * 2**20  # cuBLAS takes up to 32 MiB for each thread and stream that it is called on.
+
+
+class Memory:
+    """Each result has an entry for each option."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        costs, trace, mode, graph = options.costs, options.trace, options.mode, options.in_graph
+        self.weight_bytes, self.trained_bytes = costs.weights @ options.owns
+        tied, tied_trained = costs.tied * options.is_last
+        self.weight_bytes += tied * (options.device != options.devices[0])  # A replica.
+        self._gradient_bytes = self.trained_bytes + tied_trained * (not options.is_first)
+
+        saved, (size, buffers, unsaved) = trace.saved.copy(), trace.keys_values
+        if mode.autocast:  # Each product saves a half-size copy of its weight.
+            saved[1:-1, [0, TERMS]] += costs.weights[0, 1:-1, None] / 2
+        if mode.recompute:
+            saved[1:-1] = trace.passed
+        # Every stage has an input, and its own masks and rotary tables. [term, option]
+        self._held = saved[0, :, None] + saved[1:].T @ graph[1:]
+        is_output_saved = graph[1:-1].any(0) * (mode.recompute or trace.saves_output or options.is_last)
+        self._held += trace.passed[:, None] * ~is_output_saved
+        self._kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
+        is_plain = mode.graph_from <= costs.blocks and not mode.recompute
+        self._moments = trace.running if is_plain else trace.recomputing
+        self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
+
+    def peak_bytes(self, load: Load, actions: Sequence[Action], copies: int) -> np.ndarray:
+        """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state."""
+        options, demand = self._options, load.demand
+        order = np.array([action.micro_batch for action in actions])
+        is_forward = np.array([[action.kind == "F"] for action in actions])
+        head_held, head_peak = self._head_bytes(load)
+        held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept + head_held[:, None]
+        running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_peak) - head_held
+
+        after = np.where(is_forward, held[order], -held[order]).cumsum(0)  # [action, option]
+        peak = (after + held[order] * ~is_forward + running[order, None]).max(0)
+        if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
+            embedding = (load.terms @ options.trace.embedding.T).max(1)
+            peak = np.maximum(peak, (after + embedding[order, None])[~is_forward[:, 0]].max(0))
+        fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths) + demand.input_bytes * options.is_first
+        fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+        state = self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
+        return state + peak * _MARGIN + fixed
+
+    def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
+        """For each micro-batch, what the head and the loss hold until its backward, and their peak."""
+        head, mode, dtype = self._options.head, self._options.mode, self._options.costs.dtype
+        tokens, backward = load.most_head_tokens, load.demand.backward
+        if head is None:
+            return np.zeros_like(tokens), np.zeros_like(tokens)
+        is_trained, is_early = head.is_trained and backward, (1 - load.late_head) * backward
+        picked = tokens * head.width * dtype.itemsize
+        gradient = (tokens > 0) * head.vocab * head.width * dtype.itemsize * is_trained
+        if load.demand.has_logits or not head.is_fused:
+            logits = tokens * head.vocab  # Held as a softmax in fp32; at the peak, beside two gradients of that size.
+            return (picked + 4 * logits) * is_early, picked + gradient + logits * (12 + dtype.itemsize)
+        dtype, kind = torch.bfloat16 if mode.autocast else dtype, self._options.device.type
+        scratch = {
+            count: scratch_bytes(int(count), head.vocab, head.width, dtype, is_trained, kind, autocast=mode.autocast)
+            for count in set(tokens.tolist())
+        }
+        peak = picked + np.array([scratch[count] for count in tokens.tolist()])
+        # That allows for two fp32 copies of a piece of logits: one is for half precision, and one for a soft-cap.
+        piece, copies = piece_tokens(head.vocab, kind), (dtype.itemsize < 4) + head.is_capped
+        peak -= (2 - copies) * np.minimum(tokens, piece) * head.vocab * 4 * ((tokens <= piece) | (copies == 0))
+        return (2 * picked + gradient) * is_early, peak

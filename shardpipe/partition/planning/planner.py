@@ -1,0 +1,173 @@
+"""Choosing the cuts for a step, and saying what to change when none fits."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.checkpoints.loading import Trainable, load_config, set_trainable
+from shardpipe.partition.placement import check_present
+from shardpipe.partition.planning.budgets import check_free, read_devices
+from shardpipe.partition.planning.plan import Plan, Step, check_count
+from shardpipe.partition.planning.problem import Problem
+from shardpipe.partition.planning.sizing import describe_excess
+from shardpipe.partition.planning.tracing import on_meta
+
+_NOMINAL_LENGTHS = (512, 128, 32)
+_LEAST_STEP = Step(batch_size=1, seq_len=4)
+
+
+def make_plan(
+    model: Any,
+    *,
+    stages: Any = None,
+    max_memory: Any = None,
+    batch_size: int = 8,
+    seq_len: int = 512,
+    prompt_length: int = 0,
+    labels_per_row: int | None = None,
+    dtype: torch.dtype | str | None = None,
+    trainable: Trainable = False,
+    optimizer: str | None = "adamw",
+    recompute: bool = False,
+    micro_batch_size: int | None = None,
+    **hf_kwargs: Any,
+) -> Plan:
+    """Plan a step of a model, a config, a Hub name or a folder. No weight is read, and a model is left as it is.
+
+    `labels_per_row=None` means that every token is labelled. A PEFT model's adapters count as trained if their flags
+    say so. With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
+    """
+    step = Step(batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower())
+    check_count("micro_batch_size", micro_batch_size, may_be_none=True)
+    outline = _outline(model, _as_dtype(dtype), hf_kwargs)
+    if trainable is not False or not hasattr(outline, "active_peft_config"):
+        set_trainable(outline, trainable)
+    anatomy = find_anatomy(outline)
+    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), step, recompute, micro_batch_size)
+    return problem.solve() or _refuse(problem)
+
+
+def plan_for(
+    anatomy: Anatomy,
+    *,
+    stages: Any,
+    max_memory: Any,
+    recompute: bool,
+    micro_batch_size: int | None,
+    step: Step | None = None,
+    is_local: bool = True,
+) -> Plan:
+    """The plan of a model that is about to be placed. It is for `step`, or else the largest usual one that fits.
+
+    Devices that are not local belong to other processes, and are not looked at: `max_memory` must cover them.
+    """
+    name, count = type(anatomy.model).__name__, len(anatomy.blocks)
+    if isinstance(stages, Plan) and (stages.model, stages.blocks) != (name, count):
+        raise ValueError(
+            f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a {name} with {count}: "
+            "make a plan for this model."
+        )
+    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), _LEAST_STEP, recompute, micro_batch_size)
+    check_present(problem.devices if is_local else ())
+    plan = None
+    if isinstance(stages, Plan):
+        rows = micro_batch_size or stages.micro_batch_size
+        problem = replace(problem, step=stages.step, recompute=recompute or stages.recompute, micro_batch_size=rows)
+        plan = stages if problem.is_described_by(stages) else problem.solve()
+    elif step is not None:
+        plan = problem.with_step(step).solve()
+    if plan is None and (step is not None or isinstance(stages, Plan)):
+        message = "the step that was asked for does not fit, so the plan is for a smaller one: `make_plan` says why."
+        warnings.warn(message, stacklevel=2)
+    for attempt in () if plan else _usual_steps(problem):
+        if plan := attempt.solve(labels_unknown=True):
+            break
+    plan = plan or _refuse(attempt)
+    if is_local:
+        check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
+    return plan
+
+
+def _usual_steps(problem: Problem) -> Iterator[Problem]:
+    """A new model has every flag set even if it is never trained, so training is assumed only while it fits."""
+    anatomy, rows = problem.anatomy, max(Step.batch_size, problem.micro_batch_size or 0)
+    lengths = dict.fromkeys(min(length, anatomy.max_positions or length) for length in _NOMINAL_LENGTHS)
+    steps = [*(Step(rows, length) for length in lengths), _LEAST_STEP]
+    yield from (problem.with_step(step) for step in steps)
+    if problem.costs.weights[1].any():
+        notes = ("Planned without an optimizer's state, which would not fit.",)
+        yield from (problem.with_step(replace(step, optimizer=None), notes) for step in steps)
+        frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
+        notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)
+        yield from (frozen.with_step(step, notes) for step in steps)
+
+
+def _refuse(problem: Problem) -> Plan:
+    step = problem.step
+    excess = problem.least_excess()
+    changes = next((" and ".join(words) for words, changed in _remedies(problem) if changed.solve()), None)
+    raise ValueError(
+        f"a step of {step.batch_size} x {step.seq_len} tokens does not fit: at best it passes the budget of "
+        f"{describe_excess(excess)}. It fits with {changes or 'that much more in `max_memory`'}."
+    )
+
+
+def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
+    """Each change alone, then more and more of them together, and then further devices."""
+    changes: dict[str, dict[str, Any]] = {}
+    if (problem.micro_batch_size or 1) > 1:
+        changes["micro_batch_size=1"] = {"micro_batch_size": 1}
+    if problem.blocks is not None and len(problem.devices) > 1:
+        changes["the planner's cuts (name only the devices in `stages`)"] = {"blocks": None}
+    if not problem.recompute:
+        changes["recompute=True"] = {"recompute": True}
+    if problem.anatomy.dtype.itemsize > 2:
+        halved = replace(problem.anatomy, model=on_meta(problem.anatomy.model, torch.bfloat16))
+        changes["dtype=torch.bfloat16"] = {"anatomy": halved}
+    yield from (([words], replace(problem, **change)) for words, change in changes.items())
+    yield from _with_more_devices([], problem, 1)
+    for count, change in enumerate(changes.values(), 1):
+        problem = replace(problem, **change)
+        if count > 1:
+            yield list(changes)[:count], problem
+    yield from _with_more_devices(list(changes), problem, 8)
+
+
+def _with_more_devices(words: list[str], problem: Problem, most: int) -> Iterator[tuple[list[str], Problem]]:
+    last = problem.devices[-1]
+    first = 1 + max(device.index or 0 for device in problem.devices)
+    spare_blocks = len(problem.anatomy.blocks) - len(problem.devices)
+    for count in range(1, min(most, spare_blocks) + 1) if last.type != "cpu" else ():
+        added = {torch.device(last.type, first + i): problem.budgets[last] for i in range(count)}
+        changed = replace(problem, devices=(*problem.devices, *added), budgets=problem.budgets | added, blocks=None)
+        yield [*words, f"{count} more device{'s' if count > 1 else ''} like {last}"], changed
+
+
+def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    found = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if found is None or dtype == "auto":
+        return None
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"`dtype` is {dtype!r}, but must be a floating type, such as torch.bfloat16.")
+    return found
+
+
+def _outline(model: Any, dtype: torch.dtype | None, hf_kwargs: dict[str, Any]) -> Any:
+    """The model on `meta`."""
+    if isinstance(model, str | os.PathLike):
+        model = load_config(model, **hf_kwargs)
+    elif hf_kwargs:
+        raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
+    if isinstance(model, nn.Module):
+        return on_meta(getattr(model, "module", model), dtype)  # A ShardedModel is planned as the model that it wraps.
+    dtype, trust = dtype or model.dtype or torch.float32, hf_kwargs.get("trust_remote_code", False)
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(model), dtype=dtype, trust_remote_code=trust).eval()

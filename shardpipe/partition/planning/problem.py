@@ -1,0 +1,174 @@
+"""One step of one model on given devices, and the best plan for it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
+from shardpipe.partition.planning.cuts import best_cuts
+from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.layout import Demand, Layout
+from shardpipe.partition.planning.memory import Memory
+from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
+from shardpipe.partition.planning.schedule import one_f_one_b
+from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.planning.sizing import best_layout, fixed_layout, layouts
+
+_WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
+_LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
+
+
+@dataclass(frozen=True)
+class Problem:
+    anatomy: Anatomy
+    devices: tuple[torch.device, ...]
+    blocks: tuple[range, ...] | None  # If the user chose them.
+    budgets: dict[torch.device, int]
+    step: Step
+    recompute: bool
+    micro_batch_size: int | None
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.anatomy, self.devices)
+
+    def with_step(self, step: Step, notes: tuple[str, ...] = ()) -> "Problem":
+        changed = replace(self, step=step, notes=notes)
+        vars(changed)["costs"] = self.costs
+        return changed
+
+    @cached_property
+    def demand(self) -> Demand:
+        """What the engine will ask of the sizer for this step."""
+        step, anatomy, costs = self.step, self.anatomy, self.costs
+        is_to_inputs = not step.prompt_length and not costs.weights[1].any()
+        embeds_bytes = step.batch_size * step.seq_len * anatomy.width * anatomy.dtype.itemsize
+        labels = max(step.seq_len - (step.prompt_length == 0), 1)
+        may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
+        may_share = may_pad and costs.any_trace.takes_past
+        return Demand(
+            lengths=(step.prompt_length + max(step.seq_len - may_pad, 1),) * step.batch_size,  # The last predicts none.
+            shared=step.prompt_length * (may_share and step.batch_size > 1),
+            head_positions=step.batch_size * min(step.labels_per_row or labels, labels),
+            inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
+            input_bytes=2 * embeds_bytes * is_to_inputs,
+            may_chunk=may_share,
+            may_pad=may_pad,
+            round_up_to=anatomy.padding_limit
+            if may_pad and any(device.type != "cpu" for device in self.devices)
+            else 0,
+        )
+
+    def forecast(self, placement: Placement) -> Forecast:
+        return Forecast(self.costs, self._mode, placement, self.budgets, self.step.optimizer)
+
+    def is_described_by(self, plan: Plan) -> bool:
+        """Whether the plan's figures are for these weights and settings."""
+        weights = self.forecast(plan.placement).weight_bytes.tolist()
+        settings = self.budgets, self.recompute, self.micro_batch_size
+        has_our_weights = weights == [stage.weight_bytes for stage in plan.stages]
+        return has_our_weights and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
+
+    def solve(self, *, labels_unknown: bool = False) -> Plan | None:
+        """The cuts depend on the layout and the layout on the cuts. So cut for the fastest and for the smallest."""
+        found = {self.blocks}
+        if self.blocks is None:
+            found = {self._cut(layout, labels_unknown) for layout in (self._smallest, self._fastest())}
+        plans = [self._plan(blocks) for blocks in sorted(filter(None, found), key=str)]
+        return min(filter(None, plans), key=lambda each: each[0], default=(0, None))[1]
+
+    def least_excess(self) -> dict[torch.device, int]:
+        """How far the devices are over their budgets, with the cuts that come nearest."""
+        memory = self._memory(self._smallest)
+        shares = np.array([self.budgets[device] / Counter(self.devices)[device] for device in self.devices])
+        blocks = self.blocks or self._unbounded_cut(memory / shares[:, None, None])
+        return self.forecast(Placement(self.devices, blocks)).excess_bytes(self.demand, self._smallest)
+
+    @property
+    def _mode(self) -> Mode:
+        return Mode.of(self.costs, self.demand, self.recompute)
+
+    @cached_property
+    def _smallest(self) -> Layout:
+        return fixed_layout(self.demand, self.micro_batch_size or 1)
+
+    def _fastest(self) -> Layout:
+        if self.micro_batch_size is not None:
+            return self._smallest
+        blocks = self._unbounded_cut(self._seconds(self._smallest, self.demand))
+        return next(layouts(self.forecast(Placement(self.devices, blocks)), self.demand))
+
+    def _plan(self, blocks: tuple[range, ...]) -> tuple[float, Plan] | None:
+        forecast, demand = self.forecast(Placement(self.devices, blocks)), self.demand
+        layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
+        if forecast.excess_bytes(demand, layout):
+            return None
+        weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
+        seconds, busy = forecast.outcome(demand, layout)
+        stages = tuple(
+            StagePlan(device, blocks[i], int(weights[i]), int(peaks[i]), self.budgets[device], round(busy[i], 3))
+            for i, device in enumerate(self.devices)
+        )
+        notes = self.notes
+        if failure := self.costs.any_trace.failure:
+            notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
+        if max(demand.lengths) > (self.anatomy.max_positions or math.inf):
+            notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
+        name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
+        settings = len(layout.micro_batches), self.recompute, self.micro_batch_size
+        return seconds, Plan(stages, name, dtype, self.step, *settings, notes)
+
+    def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
+        seconds = self._seconds(layout, self.demand)
+        if labels_unknown:  # Least time lost against the best cuts for a full head, and for a light one.
+            light = self._seconds(layout, replace(self.demand, head_positions=self.demand.head_positions // 16))
+            seconds = np.maximum(seconds, self._slowest(seconds) + _LIGHT_SHARE * (light - self._slowest(light)))
+        return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
+
+    def _unbounded_cut(self, table: np.ndarray) -> tuple[range, ...]:
+        blocks = best_cuts(table, np.zeros_like(table), self.devices, self.budgets)
+        assert blocks is not None
+        return blocks
+
+    def _slowest(self, seconds: np.ndarray) -> float:
+        return max(seconds[i, blocks.start, blocks.stop] for i, blocks in enumerate(self._unbounded_cut(seconds)))
+
+    @cached_property
+    def _options(self) -> list[tuple[list[range], Clock, Memory]]:
+        """For each stage, the ranges that leave a block for every other stage."""
+        count, stages, result = self.costs.blocks, len(self.devices), []
+        for stage in range(stages):
+            ranges = [range(*ends) for ends in combinations(range(stage, count - stages + stage + 2), 2)]
+            ranges = [r for r in ranges if (stage > 0 or r.start == 0) and (stage < stages - 1 or r.stop == count)]
+            options = Options(self.costs, self._mode, self.devices, stage, ranges)
+            result.append((ranges, Clock(options), Memory(options)))
+        return result
+
+    def _table(self, values: list[np.ndarray]) -> np.ndarray:
+        table = np.full((len(self.devices), self.costs.blocks + 1, self.costs.blocks + 1), math.inf)
+        for stage, (ranges, _, _) in enumerate(self._options):
+            table[stage, [blocks.start for blocks in ranges], [blocks.stop for blocks in ranges]] = values[stage]
+        return table
+
+    def _seconds(self, layout: Layout, demand: Demand) -> np.ndarray:
+        load = Load.of(self.costs, demand, layout.micro_batches[:_WEIGHED_MICRO_BATCHES])
+        return self._table([clock.times(load).total.sum((0, 1)) for _, clock, _ in self._options])
+
+    def _memory(self, layout: Layout) -> np.ndarray:
+        micro_batches = layout.micro_batches[:_WEIGHED_MICRO_BATCHES]
+        load = Load.of(self.costs, self.demand, micro_batches)
+        schedule = one_f_one_b(len(self.devices), micro_batches, layout.lookahead)
+        return self._table(
+            [
+                memory.peak_bytes(load, actions, 1 + OPTIMIZER_COPIES[self.step.optimizer])
+                for (_, _, memory), actions in zip(self._options, schedule.stages, strict=True)
+            ]
+        )

@@ -1,0 +1,256 @@
+"""What a model's parts cost, from running one block of each kind on `meta`.
+
+Parts are numbered: 0 for all that precedes the blocks, then each block, then all that follows them but the head.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+from shardpipe.partition.anatomy import Anatomy, Reached
+from shardpipe.partition.copies import StandIn, twin, with_parts
+from shardpipe.partition.past import Past, joined
+from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, FusedAttention, Meter
+from shardpipe.partition.stage import hidden_of
+
+TRACED_WIDTH = 59
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Bytes and work of one micro-batch. The last axis has the meter's terms without a past, then with one."""
+
+    work: np.ndarray  # [phase, kind, part, term]
+    saved: np.ndarray  # [part, term]: held from forward to backward.
+    passed: np.ndarray  # [term]: the hidden state between two blocks.
+    # Each is [moment, term], and the largest moment counts. They are what is live while a part runs, beyond what...
+    embedding: np.ndarray  # ...other micro-batches hold.
+    running: np.ndarray  # ...that part and those before it saved.
+    recomputing: np.ndarray  # ...those before it saved.
+    keys_values: np.ndarray  # [3, part, term]: their size, the buffers that they lie in, and of those the unsaved.
+    saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
+    scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
+    takes_past: bool = False  # The engine shares nothing while dropout is active.
+    failure: str | None = None  # Why the costs were only estimated.
+
+
+def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
+    """A copy without data or hooks, with the same ties and flags."""
+    copies: dict[Tensor, Tensor] = {}
+
+    def swap(x: Tensor) -> Tensor:
+        if x not in copies:
+            is_cast = dtype is not None and isinstance(x, nn.Parameter) and x.is_floating_point()
+            empty = torch.empty(x.shape, dtype=dtype if is_cast else x.dtype, device="meta")
+            copies[x] = nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
+        return copies[x]
+
+    return twin(model, swap)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """Equal for models that cost the same. It hands its model over once, so that the cache keeps none alive."""
+
+    signature: tuple[Any, ...]
+    is_cuda: bool
+    kinds: tuple[int, ...]  # For each block, the first one like it.
+    anatomy: list[Anatomy] = field(compare=False)
+
+
+def trace(anatomy: Anatomy, is_cuda: bool) -> Trace:
+    config = anatomy.model.config
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or [None]
+    blocks = [(_signature(anatomy, name), layer_types[i % len(layer_types)]) for i, name in enumerate(anatomy.blocks)]
+    outer = tuple(_signature(anatomy, name) for name in (*anatomy.prelude, *anatomy.epilogue))
+    signature = type(anatomy.model), repr(vars(config)), outer, tuple(dict.fromkeys(blocks))
+    return _trace(_Subject(signature, is_cuda, tuple(map(blocks.index, blocks)), [anatomy]))
+
+
+def _signature(anatomy: Anatomy, name: str) -> tuple[Any, ...]:
+    modules = list(anatomy.module(name).modules())
+    weights = (x for module in modules for x in module._parameters.values() if x is not None)
+    return *((type(each), each.training) for each in modules), *((x.shape, x.dtype, x.requires_grad) for x in weights)
+
+
+@lru_cache(maxsize=256)
+def _trace(subject: _Subject) -> Trace:
+    anatomy = subject.anatomy.pop()
+    config = anatomy.model.config.get_text_config()
+    sizes = {size for weight in anatomy.model.parameters() for size in weight.shape}
+    primes = [n for n in (TRACED_WIDTH, 61, 53, 67, 47, 71, 43, 73, 41) if all(size % n for size in sizes if size)]
+    rows, (width, keys) = primes[-1], sorted(primes[:2])
+    chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 0
+    run = partial(_Run, anatomy, subject.kinds, subject.is_cuda)
+    # The caller's generator must not move: some models draw from it on the host, to drop blocks.
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        try:
+            plain = run(Meter(rows, width, width)).trace()
+        except Exception as error:  # Usually an op whose shape depends on values. The plan reports it.
+            estimate = _estimate(anatomy)
+            return replace(_side_by_side(estimate, estimate), failure=f"{error}".partition("\n")[0][:100])
+        try:
+            with_past = run(Meter(rows, width, keys)).trace()
+        except Exception:  # Then the engine's own probe finds that nothing can be shared.
+            with_past = plain
+    return replace(_side_by_side(plain, with_past), scan_tokens=max(chunk, width))
+
+
+def _side_by_side(plain: Trace, with_past: Trace) -> Trace:
+    def apart(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.block([[left, np.zeros_like(left)], [np.zeros_like(right), right]])
+
+    return Trace(
+        work=np.concatenate([plain.work, with_past.work], -1),
+        saved=np.concatenate([plain.saved, with_past.saved], -1),
+        passed=np.concatenate([plain.passed, with_past.passed]),
+        embedding=apart(plain.embedding, with_past.embedding),
+        running=apart(plain.running, with_past.running),
+        recomputing=apart(plain.recomputing, with_past.recomputing),
+        keys_values=np.concatenate([with_past.keys_values] * 2, -1),
+        saves_output=plain.saves_output,
+        takes_past=with_past.takes_past,
+    )
+
+
+class _TracedPast(Past):
+    """Makes up the earlier keys and values, and holds each block's own."""
+
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(meter.primes[2] - meter.primes[1])
+        self.meter = meter
+        self.own: list[tuple[int, Tensor]] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        states = key_states, value_states
+        self.own += [(self.meter.part, x) for x in states]
+        return tuple(joined([x.new_empty(1, x.shape[1], self._length, x.shape[3])], x) for x in states)
+
+
+class _Run:
+    """One forward and backward. Here the parts are numbered as they run, with repeated blocks left out."""
+
+    def __init__(self, anatomy: Anatomy, kinds: Sequence[int], is_cuda: bool, meter: Meter) -> None:
+        self._meter, self._is_cuda = meter, is_cuda
+        firsts = sorted(set(kinds))
+        self._parts = [0, *(1 + firsts.index(kind) for kind in kinds), 1 + len(firsts)]
+        self._held: list[Any] = []  # The stage's input, and the masks and tables that its blocks are given.
+        self._outputs: list[weakref.ref] = []
+        self._tail: tuple[Any, ...] | None = None  # What a block returns after its hidden state.
+        model = on_meta(anatomy.model)
+        self._anatomy = replace(anatomy, model=model)  # This object is in a cycle, and must not hold real weights.
+        for module in model.modules():
+            vars(module).update({"gradient_checkpointing": False} if hasattr(module, "gradient_checkpointing") else {})
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.grad = torch.empty_like(weight)  # So that each new gradient is a temporary.
+        calls = [partial(self._block, model.get_submodule(name)) for name in anatomy.blocks]
+        blocks = [StandIn(call.args[0], call if i in firsts else self._skip) for i, call in enumerate(calls)]
+        head = {anatomy.head: StandIn(model.get_submodule(anatomy.head), self._stop)} if anatomy.head else {}
+        self._model = with_parts(model, {anatomy.block_list: blocks, **head})
+
+    def _block(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._meter.part == 0:
+            self._held += [args, kwargs]
+            self._passed = self._meter.factor(hidden_of(args, kwargs).nbytes)
+            self._next_part(hidden_of(args, kwargs))
+        output = block(*args, **kwargs)
+        self._tail = None if isinstance(output, Tensor) else tuple(output[1:])
+        self._next_part(output if isinstance(output, Tensor) else output[0])
+        return output
+
+    def _next_part(self, output: Tensor) -> None:
+        output.register_hook(lambda _, meter=self._meter, part=self._meter.part: setattr(meter, "part", part))
+        self._outputs.append(weakref.ref(output.untyped_storage()))
+        self._meter.part += 1
+
+    def _skip(self, *args: Any, **kwargs: Any) -> Any:
+        return hidden_of(args, kwargs) if self._tail is None else (hidden_of(args, kwargs), *self._tail)
+
+    def _stop(self, hidden: Tensor) -> None:
+        raise Reached(hidden)
+
+    def _forward(self, past: Past | None) -> Tensor:
+        ids = torch.empty(self._meter.primes[:2], dtype=torch.long, device="meta")
+        embedding = self._model.get_submodule(self._anatomy.embedding)
+        embedding.register_forward_hook(lambda _module, _args, output: self._held.append(output.requires_grad_()))
+        cache: dict[str, Any] = {self._anatomy.cache_keyword: past} if past is not None else {}
+        try:
+            return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
+        except Reached as reached:
+            return reached.value
+
+    def trace(self) -> Trace:
+        meter, count = self._meter, self._parts[-1] + 1
+        past = _TracedPast(meter) if meter.primes[2] > meter.primes[1] else None
+        keys_values = np.zeros((3, count, TERMS))
+        seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
+        dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))
+        with meter, FusedAttention(meter, self._is_cuda), dropout:
+            output = self._forward(past)
+            if past is not None:
+                keys_values = _take_keys_values(past, count)
+            saved, meter.phase = meter.live_bytes(count), 1
+            saves_output = all(storage() is not None for storage in self._outputs)
+            output.backward(torch.empty_like(output))
+        levels = [np.array(meter.levels[part] or [np.zeros(TERMS)]) for part in range(count)]
+        after = saved.cumsum(0)
+        return Trace(
+            work=np.stack([meter.work[part] for part in self._parts], axis=2),
+            saved=saved[self._parts],
+            passed=np.eye(TERMS)[self._passed[0]] * self._passed[1],
+            embedding=_summits([levels[0]]),
+            running=_summits([levels[part] - after[part] for part in range(1, count)]),
+            recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count)]),
+            keys_values=keys_values[:, self._parts],
+            saves_output=saves_output,
+            takes_past=past is not None and not dropout.was_used,
+        )
+
+
+def _take_keys_values(past: _TracedPast, count: int) -> np.ndarray:
+    result, meter = np.zeros((3, count, TERMS)), past.meter
+    if not past.own:
+        raise ValueError("the model ignores its cache")
+    buffers = {id(x.untyped_storage()): (1, part, x.untyped_storage().nbytes()) for part, x in past.own}
+    for which, part, size in chain(((0, part, x.nbytes) for part, x in past.own), buffers.values()):
+        term, coefficient = meter.factor(size)
+        result[which, part, term] += coefficient
+    result[2] = meter.live_bytes(count)
+    past.own.clear()
+    result[2] -= meter.live_bytes(count)
+    return result
+
+
+def _summits(levels: Sequence[np.ndarray]) -> np.ndarray:
+    """Those moments that no other exceeds in every term. At any shape, the peak is one of them."""
+    rest = np.concatenate(levels)
+    rest, summits = rest[np.argsort(-rest.sum(1))], []
+    while len(rest):
+        summits.append(rest[0])
+        rest = rest[(rest > rest[0]).any(1)]
+    return np.array(summits)
+
+
+def _estimate(anatomy: Anatomy) -> Trace:
+    """From the weights alone: each is used once for each token, and a token leaves a few copies of each product."""
+    count, size = len(anatomy.blocks) + 2, anatomy.dtype.itemsize
+    work, saved = np.zeros((2, 4, count, TERMS)), np.zeros((count, TERMS))
+    passed = np.eye(TERMS)[TOKENS] * anatomy.width * size
+    saved[[0, -1]] = 2 * passed
+    for part, name in enumerate(anatomy.blocks, 1):
+        weights = list(anatomy.module(name).parameters())
+        work[:, FLOPS, part, TOKENS] = 2 * sum(x.numel() for x in weights)
+        work[:, READ_BYTES, part, 0] = sum(x.nbytes for x in weights)
+        work[:, OPS, part, 0] = 8 * len(weights)
+        saved[part, TOKENS] = 2 * size * sum(sum(x.shape[-2:]) for x in weights if x.ndim > 1)
+    most = saved.max(0, keepdims=True)
+    most[0, 0] = max((x.nbytes for x in anatomy.model.parameters() if x.requires_grad), default=0)
+    return Trace(work, saved, passed, most, most, 2 * most, np.stack([np.tile(2 * passed, (count, 1))] * 3))
