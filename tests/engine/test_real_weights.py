@@ -8,15 +8,20 @@ from shardpipe import ShardedModel
 from tests.oracle import assert_exact, cut
 
 TEXTS = ["The quick brown fox jumps over the lazy dog.", "Hello there", "Paris is the capital of France"]
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
 @pytest.mark.parametrize(
-    ("name", "stages"),
-    [("openai-community/gpt2", cut(["cpu"] * 2, 6, blocks=12)), ("HuggingFaceTB/SmolLM2-135M", ["cpu"] * 3)],
+    ("name", "stages", "dtype"),
+    [(GPT2, cut(["cpu"] * 2, 6, blocks=12), "float32"), (SMOL, ["cpu"] * 3, "float32"), (SMOL, ["cpu"] * 3, "float64")],
 )
-def test_logits_losses_and_every_gradient(name, stages):
-    sharded = ShardedModel.from_pretrained(name, stages=stages, trainable=True, dtype=torch.float32)
+def test_logits_losses_and_gradients(name, stages, dtype):
+    sharded = ShardedModel.from_pretrained(name, stages=stages, trainable=True, dtype=dtype)
     unsplit = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    if name == SMOL:
+        # In fp32 the unsplit model's own gradients to these norms are 2e-3 off, so they are checked in fp64.
+        for weight_name, weight in (*sharded.named_parameters(), *unsplit.named_parameters()):
+            weight.requires_grad_(("norm" in weight_name) == (dtype == "float64"))
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
