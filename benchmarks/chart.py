@@ -21,7 +21,7 @@ def main():
     for column, label, shift in (("told", "told the step", -0.2), ("untold", "given only the devices", 0.2)):
         bars = axes.barh([place + shift for place in places], [float(row[column]) for row in rows], 0.38, label=label)
         axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=8)
-    axes.scatter([float(row["target"]) for row in rows], places, 500, "black", "|", label="target")
+    axes.scatter([float(row["target"]) for row in rows], places, s=500, c="black", marker="|", label="target")
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
     axes.set_xlabel("times as fast as the peer (GPT-2, fp32, two CPU cores)")
     axes.invert_yaxis()
