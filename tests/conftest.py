@@ -10,9 +10,9 @@ from tests.virtual import own_process
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "virtual: needs the virtual devices' log, capacities or faults")
-    if "PYTEST_XDIST_WORKER" in os.environ:  # With more threads than cores, each tiny op waits for a sleeping thread.
-        os.environ["OMP_NUM_THREADS"] = "1"
-        torch.set_num_threads(1)
+    # The count of threads changes the last bits, and with more threads than cores each tiny op waits for one.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     # TF32 keeps 10 bits of an fp32 product, far fewer than the tests compare.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
