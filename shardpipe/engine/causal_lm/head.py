@@ -19,7 +19,7 @@ class Head:
     """The head for one call. `is_watched`: a hook or a tap on it must see every position."""
 
     def __init__(self, assembly: Assembly, call: Call, fast_paths: FastPaths, *, is_watched: bool) -> None:
-        self._module: Any = assembly.anatomy.module(assembly.anatomy.head or "")
+        self._module: Any = assembly.anatomy.model.get_submodule(assembly.anatomy.head)
         self._after = assembly.shell_after_blocks(after_head=True)
         self._form = assembly.probes.head_form
         self._triton = fast_paths.triton
