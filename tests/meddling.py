@@ -34,7 +34,10 @@ def fail():
 
 @contextmanager
 def ctrl_c():
-    """Yields a function that sends a real SIGINT, and returns once the main thread has had it."""
+    """Yields a function that sends a real SIGINT, and returns once the main thread has had it.
+
+    The signal goes to the sender's thread, so it wakes nobody: the worst case of a key pressed at any moment.
+    """
     has_arrived = threading.Event()
 
     def handler(*arguments):
@@ -42,7 +45,7 @@ def ctrl_c():
         signal.default_int_handler(*arguments)
 
     def press():
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
         assert has_arrived.wait(PATIENCE)
 
     earlier = signal.signal(signal.SIGINT, handler)

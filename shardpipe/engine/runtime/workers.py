@@ -3,8 +3,9 @@
 import contextvars
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread, current_thread
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from shardpipe.engine.runtime.modes import Modes
 
 _Inbox = SimpleQueue[Callable[[], object] | None]
+_WAKE_SECONDS = 0.1  # A signal does not end a wait that begins just after it, nor one in another thread.
 
 
 class Cancelled(BaseException):  # Not an Exception, which a user's hook might catch.
@@ -61,8 +63,11 @@ class Workers:
         done: SimpleQueue[None] = SimpleQueue()
         for inbox in self._threads.values():
             inbox.put(partial(done.put, None))
-        for _ in self._threads:
-            done.get()
+        busy = len(self._threads)
+        while busy:
+            with suppress(Empty):
+                done.get(timeout=_WAKE_SECONDS)
+                busy -= 1
 
     def _start(self) -> None:
         if sum(thread.is_alive() for thread in self._threads) < len(self._devices):  # None lives on after a fork.
