@@ -13,7 +13,9 @@ import multiprocessing
 import re
 import signal
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -103,19 +105,33 @@ def weight_bytes(model):
 class WideProducts(TorchDispatchMode):
     """Multiplies bf16 matrices in fp32, 16 MB at a time. Without bf16 instructions, backward is far faster so."""
 
+    def __init__(self):
+        super().__init__()
+        # One for each thread: new ones between the activations would fragment the heap, and raise the measured peak.
+        self._buffers = defaultdict(lambda: torch.empty(3, 2**22))
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         is_product = func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and set(kwargs) <= {"out"}
         if not (is_product and args[-1].dtype == torch.bfloat16 and args[-1].is_cpu):
             return func(*args, **kwargs)
         *bias, left, right = args
-        # One buffer for all the pieces: one for each would fragment the heap, and raise the peak that is measured.
-        left, width = left.float(), 2**22 // len(right)
-        product, buffer = left.new_empty(len(left), right.shape[1]), right[:, :width].float()
-        for columns, part in zip(right.split(width, dim=1), product.split(width, dim=1), strict=True):
-            torch.mm(left, buffer[:, : columns.shape[1]].copy_(columns), out=part)
-        result = sum(bias, product).bfloat16()
-        return kwargs["out"].copy_(result) if kwargs else result
+        buffers = self._buffers[threading.get_ident()]
+        result = kwargs["out"] if kwargs else left.new_empty(len(left), right.shape[1])
+        left, width = widened(left, buffers[0]), 2**22 // max(len(right), len(left))
+        for start in range(0, right.shape[1], width):
+            columns = widened(right[:, start : start + width], buffers[1])
+            part = torch.mm(left, columns, out=buffers[2, : len(left) * columns.shape[1]].view(len(left), -1))
+            result[:, start : start + width] = part.add_(bias[0][start : start + width]) if bias else part
+        return result
+
+
+def widened(x, buffer):
+    """`x` in fp32, with its order in memory, and inside `buffer` if it fits."""
+    if x.numel() > len(buffer):
+        return x.float()
+    space = buffer[: x.numel()]
+    return (space.view(x.shape) if x.stride(1) == 1 else space.view(x.T.shape).T).copy_(x)
 
 
 def load_and_step(folder, stages, tokens, wide_products):

@@ -12,6 +12,7 @@ from shardpipe.engine.causal_lm.assembly import check_routes
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Call, Frame
 from shardpipe.engine.runtime.gates import Gate, moved
 from shardpipe.engine.runtime.gradients import Gradients, together
@@ -113,7 +114,7 @@ class ChainRunner(Runner):
         outputs: tuple[Tensor, ...] = ()
         for stage, device in enumerate(self.devices):
             outputs = job.forward(stage, 0, moved(outputs, device))
-        job.finish(0, outputs)
+        job.finish(len(self.devices) - 1, 0, outputs)
 
 
 class _ChainJob:
@@ -151,7 +152,7 @@ class _ChainJob:
         outputs = _as_tuple(output, f"the output of stage {stage}", len(rows))
         return together(*outputs) if self.gradients is None else outputs
 
-    def finish(self, micro_batch: int, outputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
+    def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
         if self._loss_fn is None:
             self.outputs.append(outputs)
             return []
@@ -160,7 +161,7 @@ class _ChainJob:
         self.losses.add(rows, losses.detach())
         return [] if self.loss_gradient is None else [(losses.sum(), self.loss_gradient.to(losses.dtype))]
 
-    def release(self, stage: int, micro_batch: int) -> list[tuple[Tensor, Tensor]]:
+    def release(self, stage: int, micro_batch: int) -> Roots:
         return []  # No micro-batch reads another.
 
 

@@ -174,9 +174,8 @@ def _chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterat
     """Each chunk's tokens and their logits, always in the same buffer."""
     tokens, vocab = hidden.shape[0], weight.shape[0]
     height = _buffer_tokens(tokens, vocab, hidden.device.type)
-    # cuBLAS's fast half-precision kernels need rows that start on 16 bytes, which GPT-2's 50,257 columns do not.
-    padding = -vocab % _ALIGNMENT if hidden.is_cuda and hidden.itemsize == 2 else 0
-    buffer = hidden.new_empty(height, vocab + padding)
+    # Matrix libraries are fastest on rows that start aligned, which those of GPT-2's 50,257 columns do not.
+    buffer = hidden.new_empty(height, vocab + -vocab % _ALIGNMENT)
     count = max(1, -(-tokens // height))  # with no tokens, one empty chunk zeroes the head's gradients
     for index in range(count):
         # Even chunks: a last one of a few tokens would read the whole head for almost no work.

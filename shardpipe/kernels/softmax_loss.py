@@ -49,14 +49,15 @@ def _precise_softmax_loss_(
     elif scale != 1:
         logits.mul_(scale)
 
+    # Written out, because `log_softmax` would copy rows that have padding between them.
     columns = targets.unsqueeze(1)
-    log_probs = torch.log_softmax(logits, dim=1, out=logits)
-    picked = log_probs.gather(1, columns)
-    torch.neg(picked.squeeze(1), out=losses)
+    picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, columns)
+    total = logits.exp_().sum(1, keepdim=True)
+    torch.neg(picked.sub_(total.log()).squeeze(1), out=losses)
     if factors is None:
         return
 
-    gradient = log_probs.exp_().scatter_(1, columns, picked.expm1_())  # softmax - one_hot
-    gradient.mul_(factors.unsqueeze(1))
+    factors = factors.unsqueeze(1)
+    gradient = logits.mul_(factors / total).scatter_(1, columns, picked.expm1_().mul_(factors))  # softmax - one_hot
     if slope is not None:
         gradient.mul_(slope)

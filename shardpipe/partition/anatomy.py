@@ -63,6 +63,13 @@ class Anatomy:
         """Of `inputs_embeds`. The first weight is the table itself, also under a PEFT layer."""
         return next(self.module(self.embedding).parameters()).dtype
 
+    @property
+    def is_head_the_embedding(self) -> bool:
+        """Then the first stage has all that the head needs."""
+        head = self.module(self.head or "")
+        is_plain = type(head) is nn.Linear and head.bias is None
+        return is_plain and any(weight is head.weight for weight in self.module(self.embedding).parameters())
+
     def module(self, name: str) -> nn.Module:
         return self.model.get_submodule(name)
 

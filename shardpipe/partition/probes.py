@@ -5,17 +5,20 @@ Probes run on a twin of the model, so they fire no hook, change no mode and leav
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
 from shardpipe.partition.copies import twin
 from shardpipe.partition.narrow import narrow_model
+from shardpipe.partition.packing import packed_inputs
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.rope import reset_rope
@@ -82,6 +85,23 @@ class Probes:
                 self._padding[padding] = _attempt(self._try_padding, copy, padding) is None
         return self._padding[padding] and (self._precise is None or self._precise.keeps_rows_apart(padding))
 
+    def may_pack(self, slots: int) -> bool:
+        """Whether packs of so many slots are exact, for rows of up to half as many.
+
+        A window, by position or by slot, shows only in a long trial, so that one is made on a narrow model.
+        """
+        config = self._anatomy.model.config
+        with _disable_current_modes():  # Such as the caller's count of operations.
+            return self._packs_a_few and _narrow_model_packs(_Config(type(config), repr(vars(config)), config), slots)
+
+    @cached_property
+    def _packs_a_few(self) -> bool:
+        return self.packs(len(_LONG) + 1)
+
+    def packs(self, slots: int) -> bool:
+        with self._twin() as copy:
+            return _attempt(self._try_packing, copy, slots) is None
+
     def randomness(self) -> Randomness:
         """What the model draws in its present mode."""
         mode = KeyedDropout(DropoutKeys(torch.zeros(1, dtype=torch.long), self._move, tokens=len(_SHORT)))
@@ -125,11 +145,16 @@ class Probes:
         return [Shell(copy, self.structure.arities, *stage, self._move, replays=replays) for stage in stages]
 
     def _staged(
-        self, copy: Anatomy, ids: Tensor, pasts: list[Past] | None = None, shells: list[Shell] | None = None
+        self,
+        copy: Anatomy,
+        ids: Tensor,
+        pasts: list[Past] | None = None,
+        shells: list[Shell] | None = None,
+        placing: Callable[[torch.device], dict[str, Tensor]] = lambda _: {},
     ) -> Tensor:
         x = copy.module(copy.embedding)(ids)
         for stage, (device, shell) in enumerate(zip(self._devices, shells or self._shells(copy), strict=True)):
-            x = shell(self._move(x, device), pasts[stage] if pasts else None)
+            x = shell(self._move(x, device), pasts[stage] if pasts else None, **placing(device))
         assert copy.head is not None
         after_head = Shell.after_blocks(copy, self.structure.arities, self._devices[-1], self._move, after_head=True)
         return after_head(copy.module(copy.head)(x))
@@ -171,6 +196,23 @@ class Probes:
         agree = agree and self._agree(short, self._expected[1][_COMMON:])
         return None if agree else "it gives other logits when given the keys and values of earlier tokens"
 
+    def _try_packing(self, copy: Anatomy, slots: int) -> str | None:
+        """A long row and then the short one, whose common start is in the pack, and then before it."""
+        long = (*_LONG, *(3 + i * i % 23 for i in range(slots)))[: slots - len(_SHORT) + _COMMON]
+        expected = self._direct(copy, input_ids=self._ids(long))[0]
+        for start in (0, _COMMON):
+            pasts = [Past(keep=True) for _ in self._devices]
+            if start:
+                self._staged(copy, self._ids(long[:start]), pasts)
+                pasts = [Past(start, [past.take()]) for past in pasts]
+            widths = _COMMON - start, len(long) - _COMMON, len(_SHORT) - _COMMON
+            placing = partial(packed_inputs, copy, start, widths, move=self._move)
+            logits = self._staged(copy, self._ids(long[start:] + _SHORT[_COMMON:]), pasts, placing=placing)[0]
+            first, second = logits.split([len(long) - start, widths[2]])
+            if not self._agree(first, expected[start:]) or not self._agree(second, self._expected[1][_COMMON:]):
+                return "rows differ"
+        return None
+
     def _try_padding(self, copy: Anatomy, padding: str) -> str | None:
         pads = (8,) * (len(_LONG) - len(_SHORT))
         real = slice(len(pads), None) if padding == "left" else slice(len(_SHORT))
@@ -188,16 +230,33 @@ class Probes:
 
 def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
     """Half precision can hide a small fault in its rounding, so a narrow fp32 model of the type must pass too."""
-    config = anatomy.model.config
+    probes = _narrow_probes(anatomy.model.config, placement.blocks, move)
+    return probes if probes is not None and probes._anatomy.blocks == anatomy.blocks else None
+
+
+@dataclass(frozen=True)
+class _Config:
+    kind: type
+    fields: str
+    config: Any = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _narrow_model_packs(key: _Config, slots: int) -> bool:
+    probes = _narrow_probes(key.config, None, Tensor.to)
+    return probes is not None and probes.packs(max(slots, len(_LONG) + 1))
+
+
+def _narrow_probes(config: Any, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:
     if config._attn_implementation not in ("eager", "sdpa"):  # The others run only in half precision.
         return None
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             narrow = find_anatomy(narrow_model(config))
-    except ValueError:  # The type cannot be shrunk, so the model's own probes stand alone.
+    except ValueError:  # The type cannot be shrunk.
         return None
-    on_cpu = Placement((torch.device("cpu"),) * len(placement.blocks), placement.blocks)
-    return Probes(narrow, on_cpu, lambda _: None, move) if narrow.blocks == anatomy.blocks else None
+    blocks = blocks or (range(len(narrow.blocks)),)
+    return Probes(narrow, Placement((torch.device("cpu"),) * len(blocks), blocks), lambda _: None, move)
 
 
 def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, move: Move) -> HeadForm | None:

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
-from shardpipe.partition.planning import sizing
-from shardpipe.partition.planning.layout import Layout, group_rows, lay_out
+from tests import layouts
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -81,15 +80,9 @@ def test_identical_rows_and_a_row_that_starts_another():
 
 
 @pytest.fixture
-def chunks_of_three(monkeypatch):
-    """Tiny models gain nothing from chunks, so they would never be chosen."""
-
-    def layout(_self, demand, **_settings):
-        assert demand.may_chunk
-        pieces = lay_out(demand, group_rows(demand, max_rows=2), lambda start, stop: range(start, stop, 3))
-        return Layout(tuple(dataclasses.replace(each, late_head=i % 2 == 1) for i, each in enumerate(pieces)), 1)
-
-    monkeypatch.setattr(sizing.Sizer, "layout", layout)
+def chunks_of_three():
+    with layouts.forced(layouts.chunks_of_three):
+        yield
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "bloom", "gpt_oss"])

@@ -16,7 +16,7 @@ def most_in_flight(actions):
 
 
 def test_the_drawing_in_the_docstring_is_true():
-    assert doctest.testmod(schedule) == (0, 1)
+    assert doctest.testmod(schedule) == (0, 2)
 
 
 def test_a_shared_prompt_goes_back_after_its_readers():
@@ -60,8 +60,8 @@ def test_a_deadlock_is_found_without_running():
 
 
 def simulated(names, micro_batches, host_seconds=0.0):
-    total = np.ones((2, micro_batches, len(names))) * np.array([1, 2])[:, None, None]
-    times = Times(total, np.full_like(total, host_seconds))
+    total = np.ones((3, micro_batches, len(names))) * np.array([1, 2, 0])[:, None, None]
+    times = Times(total, (total > 0) * host_seconds)
     return simulate(one_f_one_b(len(names), micro_batches), times, [torch.device(name) for name in names])
 
 

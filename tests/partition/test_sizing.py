@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -67,7 +68,7 @@ def test_ragged_rows_make_similar_micro_batches_with_little_padding(anatomy, see
 
 
 def test_ten_times_the_rows_make_no_larger_micro_batches(anatomy):
-    assert max(tokens(chosen(anatomy, dense(160, 64)))) == max(tokens(chosen(anatomy, dense(16, 64)))) == 128
+    assert max(tokens(chosen(anatomy, dense(160, 64)))) == max(tokens(chosen(anatomy, dense(16, 64)))) == 256
 
 
 def test_the_choice_does_not_depend_on_earlier_calls(anatomy):
@@ -112,8 +113,29 @@ def test_a_gpu_gets_larger_micro_batches_than_a_cpu(anatomy):
 
 
 def test_lookahead_is_taken_only_where_it_pays(anatomy):
-    assert chosen(anatomy, dense(16, 64), [("cpu", range(9)), ("cpu", range(9, 12))]).lookahead == 1
-    assert chosen(anatomy, dense(16, 64), [("cpu", range(2)), ("cpu", range(2, 12))]).lookahead == 0
+    assert chosen(anatomy, dense(160, 64), [("cpu", range(9)), ("cpu", range(9, 12))]).lookahead == 1
+    assert chosen(anatomy, dense(160, 64), [("cpu", range(2)), ("cpu", range(2, 12))]).lookahead == 0
+
+
+def test_a_heavy_head_is_lent_until_both_ends_are_busy_and_a_light_one_is_not(anatomy):
+    sizer, plan = sizer_for(anatomy, [("cpu", range(7)), ("cpu", range(7, 12))])
+    demand, costs = dense(64, 64, may_lend=True), Costs(anatomy, plan.placement.devices)
+    forecast = Forecast(costs, Mode.of(costs, demand, False), plan.placement, plan.budgets, None)
+    lending, keeping = (sizer.layout(each, micro_batch_size=None, recompute=False) for each in (demand, dense(64, 64)))
+    assert min(forecast.outcome(demand, lending).busy) > 0.9 > 0.7 > min(forecast.outcome(demand, keeping).busy)
+    light = sizer.layout(replace(ragged(32), may_lend=True), micro_batch_size=None, recompute=False)
+    assert not any(each.lent_head for each in light.micro_batches)
+
+
+@pytest.mark.parametrize("stages", [CPUS, GPUS, ["cuda:0"]])
+@pytest.mark.parametrize("limit", [130, 1024])
+def test_packs_hold_each_row_once_and_stay_inside_their_limit(anatomy, stages, limit):
+    demand = replace(ragged(32), pack_limit=limit)
+    pieces = chosen(anatomy, demand, stages).micro_batches
+    assert sorted(row for each in pieces for row in each.rows) == list(range(32))
+    assert all(each.stop <= limit for each in pieces if each.packed)
+    if limit == 1024:
+        assert sum(each.shape[0] * each.shape[1] for each in pieces) == demand.shared + demand.own_tokens
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardpipe import ShardedModel, tune_prompt
 from shardpipe.engine.ranks.team import RankError
+from tests import layouts
 from tests.oracle import (
     assert_close,
     assert_same_gradients,
@@ -75,16 +76,17 @@ def losses_and_gradients(folder, shape):
 
 
 def token_chunks(folder, shape):
-    from shardpipe.partition.planning.layout import Layout, group_rows, lay_out
-    from shardpipe.partition.planning.sizing import Sizer
-
-    def layout(_self, demand, **_settings):
-        return Layout(lay_out(demand, group_rows(demand), lambda start, stop: range(start, stop, 3)), 1)
-
     sharded, unsplit = load(folder, shape)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sizer, "layout", layout)
+    with layouts.forced(layouts.chunks_of_three):
         assert_matches(sharded, unsplit, {**make_batch((14,)), "prompt_embeds": make_prompt(unsplit, 4)})
+
+
+def lent_heads_and_packs(folder, shape):
+    sharded, unsplit = load(folder, shape)
+    for layout in (layouts.single_rows, layouts.chunks_of_three, layouts.two_packs):
+        with layouts.forced(layout, lend=True) as used:
+            assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
+        assert any(piece.lent_head for each in used for piece in each.micro_batches)
 
 
 def three_steps(folder, shape, saved):

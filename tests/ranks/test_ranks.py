@@ -43,6 +43,11 @@ def test_token_chunks(run, shape):
 
 
 @by_shape
+def test_lent_heads_and_packs(run, shape):
+    run(scenarios.lent_heads_and_packs, "gpt2", shape)
+
+
+@by_shape
 def test_three_clipped_steps_and_the_checkpoint(run, shape, tmp_path):
     run(scenarios.three_steps, "gpt2", shape, tmp_path / "saved")
 

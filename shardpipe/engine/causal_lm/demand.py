@@ -5,9 +5,11 @@ import torch
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch
+from shardpipe.engine.causal_lm.head import Head
 from shardpipe.engine.causal_lm.pipelined import Goal
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.runtime.frames import Call
+from shardpipe.partition.packing import packing_limit
 from shardpipe.partition.planning.layout import Demand
 
 
@@ -19,7 +21,7 @@ def find_demand(
     fast_paths: FastPaths,
     *,
     is_watched: bool,
-    runs_whole: bool,
+    head: Head,
 ) -> Demand:
     """`is_watched`: hooks or taps must see every token of every row."""
     anatomy, prompt = assembly.anatomy, batch.prompt_length
@@ -38,17 +40,22 @@ def find_demand(
         shared += min(_common_tokens(batch), max(int(tokens.max()) - 1, 0))
     is_on_cpu = all(device.type == "cpu" for device in assembly.devices)
     given = [x for x in (batch.prompt, batch.embeds) if x is not None]
+    keeps_graph = not needs_no_gradient and goal.loss_gradient is None
+    is_loss_fused = head.is_fused and not has_logits
+    may_pack = may_share and fast_paths.pack and shared >= prompt and batch.positions is None
     return Demand(
         lengths=tuple(np.maximum(prompt + tokens, max(shared, prompt) + 1).tolist()),
         shared=shared,
         head_positions=0 if goal.labels is None else int((goal.labels != IGNORED).sum()),
-        has_logits=runs_whole or (has_logits and len(batch.kept) * 2 > batch.shape[1]),
+        has_logits=head.runs_whole or (has_logits and len(batch.kept) * 2 > batch.shape[1]),
         backward=not needs_no_gradient,
-        keeps_graph=not needs_no_gradient and goal.loss_gradient is None,
+        keeps_graph=keeps_graph,
         inputs_need_gradient=any(x.requires_grad for x in given) or is_watched,
         input_bytes=_input_bytes(batch, assembly.devices[0]),
         may_chunk=may_share and fast_paths.token_chunks and not is_watched,
+        may_lend=fast_paths.lend_head and is_loss_fused and not keeps_graph and anatomy.is_head_the_embedding,
         may_pad=may_pad,
+        pack_limit=packing_limit(anatomy) if may_pack and not is_watched and not has_logits else 0,
         round_up_to=anatomy.padding_limit if may_pad and not is_on_cpu else 0,
     )
 

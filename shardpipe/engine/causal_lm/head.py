@@ -26,13 +26,15 @@ class Head:
         # Dropout inside a head, as LoRA's, is keyed by row and position.
         self.runs_whole = is_watched or not fast_paths.fused_head or (self._form is None and call.seeds is not None)
         self.is_fused = self._form is not None and not self.runs_whole
-        if self.is_fused:
-            stand_ins = call.stand_ins[assembly.last_stage]
-            self._weight, self._bias = (stand_ins.get(x, x) for x in (self._module.weight, self._module.bias))
-            kind = self._weight.device.type
-            if self._triton and not self._weight.is_meta:  # Its first use checks it, which waits for the device.
-                dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._weight.dtype
-                cross_entropy.prepare(self._weight.device, dtype)
+        self._stand_ins = call.stand_ins
+
+    def prepare(self, device: torch.device) -> None:
+        """Before the stages start: the kernel's first use checks it, which waits for the device."""
+        if self.is_fused and self._triton and not self._module.weight.is_meta:
+            is_cast = torch.is_autocast_enabled(device.type)
+            cross_entropy.prepare(
+                device, torch.get_autocast_dtype(device.type) if is_cast else self._module.weight.dtype
+            )
 
     def whole_logits(self, hidden: Tensor) -> Tensor:
         return self._after(self._module(hidden))
@@ -48,17 +50,20 @@ class Head:
             return self.whole_logits(states[:1, None])[:0, 0]
         return self.whole_logits(states.index_select(0, index)[:, None])[:, 0]
 
-    def losses(self, states: Tensor, index: Tensor, targets: Tensor, *, summed: bool) -> tuple[Tensor, Tensor]:
+    def losses(
+        self, stage: int, states: Tensor, index: Tensor, targets: Tensor, *, summed: bool
+    ) -> tuple[Tensor, Tensor]:
         """The sum and the losses. With `summed` only the sum has a gradient, which saves a trained head work."""
         if self._form is None or not self.is_fused:
             losses = cross_entropies(self.logits(states, index), targets)
             return losses.sum(), losses.detach() if summed else losses
         fused = cross_entropy.summed_linear_cross_entropy if summed else cross_entropy.linear_cross_entropy
+        weight, bias = (self._stand_ins[stage].get(x, x) for x in (self._module.weight, self._module.bias))
         result = fused(
             _picked(states, index),
-            self._weight,
+            weight,
             targets,
-            bias=self._bias,
+            bias=bias,
             scale=self._form.scale,
             softcap=self._form.softcap,
             use_triton=self._triton,

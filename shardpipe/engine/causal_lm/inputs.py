@@ -12,6 +12,7 @@ from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.engine.runtime.gradients import Gradients, inlet
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.packing import packed_slots
 from shardpipe.partition.planning.layout import MicroBatch
 
 
@@ -41,11 +42,15 @@ class Inputs:
         if self._prompt is not None and piece.start < length:
             parts.append(self._prompt[piece.start : piece.stop].to(self._dtype).expand(piece.shape[0], -1, -1))
         if piece.stop > length:
-            tokens = np.arange(max(piece.start - length, 0), piece.stop - length)
+            rows, positions = np.array(piece.rows or (0,))[:, None], np.arange(piece.start, piece.stop)
+            if piece.packed:
+                owners, positions = packed_slots(piece.start, piece.packed)
+                rows = rows.T[:, (owners[positions >= length] - 1).clip(0)]
+            tokens = positions[positions >= length] - length
             if frame.columns is not None:
                 frame = replace(frame, columns=frame.columns[:, -len(tokens) :])
             with frame.entered():
-                parts.append(self._tokens(np.array(piece.rows or (0,))[:, None], tokens))
+                parts.append(self._tokens(rows, tokens))
         return parts[0] if len(parts) == 1 and piece.stop > length else torch.cat(parts, 1)
 
     def _tokens(self, rows: np.ndarray, tokens: np.ndarray) -> Tensor:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -13,13 +14,15 @@ from shardpipe.engine.causal_lm.batch import IGNORED, Batch
 from shardpipe.engine.causal_lm.head import Head
 from shardpipe.engine.causal_lm.inputs import Inputs
 from shardpipe.engine.outputs import Logits, Losses, LossFunction, call_loss_fn
+from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.gradients import Gradients, scaffold
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.packing import packed_inputs
 from shardpipe.partition.past import KeysValues, joined
 from shardpipe.partition.planning.layout import Layout, MicroBatch
 from shardpipe.partition.stage import Stage
-
-Roots = list[tuple[Tensor, Tensor]]
 
 _MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
 
@@ -55,38 +58,50 @@ class PipelinedJob:
         self._shared: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}  # Each tensor, and the leaf that is read.
         self._sums: dict[int, Tensor] = {}  # By the id of such a leaf.
         self._frames: dict[int, Frame] = {}
-        self.losses = Losses(batch.shape[: 1 if goal.loss_fn else 2], assembly.devices[-1])
+        lends = any(piece.lent_head for piece in layout.micro_batches)
+        ends = {stage: assembly.devices[stage] for stage in (assembly.last_stage, *[0] * lends)}  # Where heads run.
+        self._losses = {stage: Losses(batch.shape[: 1 if goal.loss_fn else 2], each) for stage, each in ends.items()}
+        self._loss_gradients = {stage: moved(goal.loss_gradient, device) for stage, device in ends.items()}
+        for device in ends.values():
+            head.prepare(device)
         self.logits = Logits(batch.shape[0], len(batch.kept))
 
     def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        piece, device = self.layout.micro_batches[micro_batch], self._assembly.devices[stage]
+        piece = self.layout.micro_batches[micro_batch]
         frame = self._frame(stage, piece)
         x = inputs[0] if inputs else self.inputs.embed(piece, frame)
         earlier = [self._keys_values[stage, source] for source in piece.reads]
         past = self._assembly.past(piece.start, earlier, keep=piece.is_read)
-        positions = None if self._batch.positions is None else upload(self._positions(piece), device)
+        placing = self._placing(piece, self._assembly.devices[stage])
         try:
             with frame.entered():
-                hidden = self._stages[stage](x, shell=self._shells[stage], past=past, position_ids=positions)
+                hidden = self._stages[stage](x, shell=self._shells[stage], past=past, **placing)
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
         if piece.is_read:
             key = (stage, micro_batch)
             self._keys_values[key] = {i: (self._share(key, k), self._share(key, v)) for i, (k, v) in own.items()}
-        if stage == self._assembly.last_stage:
+        if stage == self._assembly.last_stage and not piece.lent_head:
             self._frames[micro_batch] = frame
             if self._goal.loss_fn is not None and piece.is_read and piece.stop > self._batch.prompt_length:
                 self._hidden[micro_batch] = self._share((stage, micro_batch), hidden)
         return (hidden,)
 
-    def finish(self, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
-        piece, goal, frame = self.layout.micro_batches[micro_batch], self._goal, self._frames.pop(micro_batch)
+    def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
+        piece, goal = self.layout.micro_batches[micro_batch], self._goal
+        frame = Frame(self.call, stage) if piece.lent_head else self._frames.pop(micro_batch)
         if goal.loss_fn is not None:
             total = None if piece.is_read else self._custom_loss(goal.loss_fn, piece, outputs[0], frame)
         else:
             with frame.entered():
-                total = self._logits_and_losses(piece, outputs[0])
-        return [] if total is None or goal.loss_gradient is None else [(total, goal.loss_gradient.to(total.dtype))]
+                total = self._logits_and_losses(stage, piece, outputs[0])
+        gradient = self._loss_gradients[stage]
+        return [] if total is None or gradient is None else [(total, gradient.to(total.dtype))]
+
+    def losses(self) -> Tensor:
+        """By token or by row, on the last stage's device."""
+        own, *lent = (losses.whole() for losses in self._losses.values())
+        return own + arrive(lent[0], own.device) if lent else own
 
     def release(self, stage: int, micro_batch: int) -> Roots:
         self._keys_values.pop((stage, micro_batch), None)
@@ -110,8 +125,10 @@ class PipelinedJob:
         """The caller's rows, and for each position `shift` further on, its column there or -1."""
         batch = self._batch
         rows = np.array(piece.rows) if piece.rows else np.arange(batch.shape[0])
-        tokens = np.arange(piece.start, piece.stop) + shift - batch.prompt_length
-        is_token = (tokens >= 0) & (tokens < batch.counts[rows, None])
+        held = piece.packed[0] + np.array(piece.packed[1:])[:, None] if piece.packed else np.array(piece.shape[1])
+        offsets = np.arange(held.max())
+        tokens = piece.start + offsets + shift - batch.prompt_length
+        is_token = (tokens >= 0) & (tokens < batch.counts[rows, None]) & (offsets < held)
         return rows, np.where(is_token, batch.first[rows, None] + tokens, -1)
 
     def _frame(self, stage: int, piece: MicroBatch) -> Frame:
@@ -121,11 +138,15 @@ class PipelinedJob:
         rows, columns = self._columns(piece)
         return Frame(call, stage, rows, columns, self._batch.shape[1], call.dropout_keys(rows, piece.shape[1]))
 
-    def _positions(self, piece: MicroBatch) -> np.ndarray:
+    def _placing(self, piece: MicroBatch, device: torch.device) -> dict[str, Tensor]:
+        """The positions and the mask, where the model's own would be wrong."""
         batch, rows = self._batch, np.array(piece.rows)
-        assert batch.positions is not None
+        if piece.packed:
+            return packed_inputs(self._assembly.anatomy, piece.start, piece.packed, device, arrive)
+        if batch.positions is None:
+            return {}
         positions = batch.positions[rows, batch.first[rows], None] + np.arange(piece.start, piece.stop)
-        return positions.clip(0, batch.longest - 1)
+        return {"position_ids": upload(positions.clip(0, batch.longest - 1), device)}
 
     def _wanted_logits(self, piece: MicroBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Index into the micro-batch's flat positions, with the row of the micro-batch and the place in `kept`."""
@@ -133,9 +154,9 @@ class PipelinedJob:
         rows = np.array(piece.rows) if piece.rows else np.arange(batch.shape[0])
         offsets = batch.kept - batch.first[rows, None] + batch.prompt_length - piece.start
         row, place = np.nonzero(batch.real[rows][:, batch.kept] & (offsets >= 0) & (offsets < piece.shape[1]))
-        return offsets[row, place] + (row * piece.shape[1] if piece.rows else 0), row, place
+        return _slots(piece, row, offsets[row, place]), row, place
 
-    def _logits_and_losses(self, piece: MicroBatch, hidden: Tensor) -> Tensor | None:
+    def _logits_and_losses(self, stage: int, piece: MicroBatch, hidden: Tensor) -> Tensor | None:
         head, goal, batch, device = self._head, self._goal, self._batch, hidden.device
         rows, columns = self._columns(piece, shift=1)
         states = head.states(hidden)
@@ -148,13 +169,14 @@ class PipelinedJob:
         if piece.is_read and not len(row):
             return None  # So the last block's backward is needed only as far as its keys and values.
         rows, columns = rows[row], columns[row, offset]
-        wanted = np.stack([offset + (row * piece.shape[1] if piece.rows else 0), goal.labels[rows, columns]])
+        wanted = np.stack([_slots(piece, row, offset), goal.labels[rows, columns]])
         repeats = None
-        if not piece.rows and goal.loss_gradient is None:  # Rows that share a start often share its labels too.
+        # Rows that share a start often share its labels too.
+        if (not piece.rows or any(piece.packed[:1])) and goal.loss_gradient is None:
             wanted, repeats = np.unique(wanted, axis=1, return_inverse=True)
-        total, losses = head.losses(states, *upload(wanted, device), summed=goal.loss_gradient is not None)
+        total, losses = head.losses(stage, states, *upload(wanted, device), summed=goal.loss_gradient is not None)
         losses = losses if repeats is None else losses[upload(repeats.ravel(), device)]
-        self.losses.add(rows * batch.shape[1] + columns, losses)
+        self._losses[stage].add(rows * batch.shape[1] + columns, losses)
         return total
 
     def _custom_loss(self, loss_fn: LossFunction, piece: MicroBatch, hidden: Tensor, frame: Frame) -> Tensor:
@@ -172,8 +194,15 @@ class PipelinedJob:
         rows = np.array(piece.rows)
         with Frame(self.call, frame.stage).entered():
             losses = call_loss_fn(loss_fn, CausalLMOutputWithPast(logits=logits.whole()), rows, hidden.device)
-        self.losses.add(rows, losses.detach())
+        self._losses[self._assembly.last_stage].add(rows, losses.detach())
         return losses.sum()
+
+
+def _slots(piece: MicroBatch, row: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """Where position `piece.start + offset` of the micro-batch's `row` is, among its flattened states."""
+    if piece.packed:
+        return offset + (offset >= piece.packed[0]) * np.cumsum([0, *piece.packed[1:]])[row]
+    return offset + row * piece.shape[1] if piece.rows else offset
 
 
 def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:

@@ -29,6 +29,7 @@ from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey, settings, survey
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
 from shardpipe.partition.probes import Randomness
@@ -122,7 +123,7 @@ class LanguageRunner(Runner):
                 job = self._job(prepared, Goal(labels, logits=has_logits), None)
                 self.execute(job)
                 output, logits = None, job.logits.whole() if has_logits else None
-                losses = None if labels is None else job.losses.whole()
+                losses = None if labels is None else job.losses()
             logits, losses = together(logits, losses)
             logits = arrive(logits, device) if has_logits and logits is not None else None
             row_losses = None if losses is None else arrive(losses, device).sum(1)
@@ -145,7 +146,7 @@ class LanguageRunner(Runner):
                 return self._direct_losses(prepared, goal, gradients)
             job = self._job(prepared, goal, gradients)
             self.execute(job)
-            return loss_output(job.losses.whole(), prepared.counts, prepared.divisor, prepared.output_device)
+            return loss_output(job.losses(), prepared.counts, prepared.divisor, prepared.output_device)
 
     def _loss_goal(self, prepared: Prepared, backward: bool) -> Goal:
         options, dtype = prepared.options, self.assembly.anatomy.dtype
@@ -242,19 +243,25 @@ class LanguageRunner(Runner):
         if objection and batch.prompt is not None and batch.shape[0] > 1 and paths.share_prompt:
             self.warn_once(f"the prompt is computed for each row, because this model cannot share it: {objection}.")
         head = Head(assembly, call, paths, is_watched=prepared.is_head_watched)
-        demand = find_demand(
-            assembly, batch, call, goal, paths, is_watched=prepared.is_watched, runs_whole=head.runs_whole
-        )
+        demand = find_demand(assembly, batch, call, goal, paths, is_watched=prepared.is_watched, head=head)
         if rows is not None:
             demand = replace(demand, lengths=tuple((rows * demand.lengths).tolist()))
-        self._sizer = self._sizer or Sizer(assembly.anatomy, self.plan)
-        layout = self._sizer.layout(
-            demand, micro_batch_size=prepared.options.micro_batch_size, recompute=call.recompute
-        )
+        layout = self._layout(demand, prepared.options.micro_batch_size, call.recompute)
         call.recompute |= layout.recompute
         call.replays = paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
         stages = {i: self.stages[i] for i in self.local_stages}
         return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
+
+    def _layout(self, demand: Demand, micro_batch_size: int | None, recompute: bool) -> Layout:
+        """Packs are probed only once they are chosen, and only at about their size: long probes are slow."""
+        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
+        while True:
+            layout = self._sizer.layout(demand, micro_batch_size=micro_batch_size, recompute=recompute)
+            stops = [piece.stop for piece in layout.micro_batches if piece.packed]
+            slots = min(1 << (max([*stops, 2 * max(demand.lengths)]) - 1).bit_length(), demand.pack_limit)
+            if not stops or self.assembly.probes.may_pack(slots):
+                return layout
+            demand = replace(demand, pack_limit=slots // 2)
 
     def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
         run = DirectRun(self.assembly, self.direct_model, prepared.call, prepared.batch)

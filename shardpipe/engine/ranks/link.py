@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import HEADERS_TAG, Team
+from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.runtime.executor import Message
 from shardpipe.engine.runtime.workers import Cancelled
 
@@ -23,8 +23,8 @@ class RankLink:
     kept until a header from the neighbour shows that it has arrived.
     """
 
-    def __init__(self, team: Team, neighbour: int) -> None:
-        self._team, self._neighbour = team, neighbour
+    def __init__(self, team: Team, neighbour: int, tag: int) -> None:
+        self._team, self._neighbour, self._tag = team, neighbour, tag
         self._unconfirmed: deque[list[tuple[Any, Tensor]]] = deque()
         self._confirmed = self._received = 0
         self._has_ended = False
@@ -40,15 +40,15 @@ class RankLink:
         team = self._team
         header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)), device="cpu")
         x = None if x is None else x.detach().contiguous()  # First: nothing may fail between a header and its tensor.
-        sends = [(dist.isend(header, self._neighbour, team.control, HEADERS_TAG), header)]
+        sends = [(dist.isend(header, self._neighbour, team.control, self._tag), header)]
         if x is not None:
-            sends.append((dist.isend(x, self._neighbour, team.one_way[team.rank, self._neighbour]), x))
+            sends.append((dist.isend(x, self._neighbour, team.one_way[team.rank, self._neighbour, self._tag]), x))
         self._unconfirmed.append(sends)
 
     def receive(self) -> Message:
         team = self._team
         header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
-        dist.recv(header, self._neighbour, team.control, HEADERS_TAG)
+        dist.recv(header, self._neighbour, team.control, self._tag)
         kind, confirmed, dtype, requires_grad, ndim, *shape = header.tolist()
         self._received += 1
         self._let_go(confirmed)
@@ -58,7 +58,7 @@ class RankLink:
         if kind != _TENSOR:
             return () if kind == _EMPTY else (None,)
         x = torch.empty(shape[:ndim], dtype=_DTYPES[dtype], device=team.device)
-        dist.recv(x, self._neighbour, team.one_way[self._neighbour, team.rank])
+        dist.recv(x, self._neighbour, team.one_way[self._neighbour, team.rank, self._tag])
         return (x.requires_grad_(bool(requires_grad)),)
 
     def _let_go(self, confirmed: int) -> None:

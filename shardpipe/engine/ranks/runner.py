@@ -21,7 +21,7 @@ from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.link import RankLink
 from shardpipe.engine.ranks.sums import RankGradients
-from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, Team
 from shardpipe.engine.ranks.totals import Totals, anyone
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runtime.executor import Links
@@ -78,8 +78,9 @@ class RankRunner(LanguageRunner):
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
                 end.mine = totals.note()
             totals.add_up(end.everyone)
-            losses = job.losses.whole().detach().float() * (not is_spare)
-            team.spread_(losses, team.stages - 1)
+            losses = job.losses().detach().float() * (not is_spare)
+            for group in (team.along_dp, team.along_pp):  # The first stage has those of lent heads.
+                team.sum_(losses, group)
             return loss_output(losses, prepared.counts, prepared.divisor, prepared.output_device)
 
     def turn(self) -> AbstractContextManager[bool]:  # type: ignore[override]
@@ -137,14 +138,15 @@ class RankRunner(LanguageRunner):
     @contextmanager
     def links(self) -> Iterator[Links]:
         team = self.team
-        before, after = (
-            RankLink(team, team.pipeline[i]) if 0 <= i < team.stages else None for i in (team.stage - 1, team.stage + 1)
-        )
+        stage, last = team.stage, team.stages - 1
+        before = RankLink(team, team.pipeline[stage - 1], NEIGHBOURS_TAG) if stage > 0 else None
+        after = RankLink(team, team.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
+        other_end = RankLink(team, team.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
         with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
             for step in (RankLink.flush, RankLink.drain, RankLink.end):
-                for link in filter(None, (before, after)):
+                for link in filter(None, (before, after, other_end)):
                     stack.callback(step, link)
-            yield Links(before, after, after, before)
+            yield Links(before, after, after, before, other_end, other_end)
 
     def embedded(self, embed: Callable[[], Tensor], ids: Tensor, output_device: torch.device | None) -> Tensor:
         """The first stage's `embed()`, on every rank."""

@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardpipe.partition.placement import as_device
 
-NOTES_TAG, HEADERS_TAG = 1, 2
+# Tags on the control group. The last two also name the kinds of link: to the next stage, and between the two ends.
+NOTES_TAG, NEIGHBOURS_TAG, ENDS_TAG = 1, 2, 3
 # Sums start right after a round, so all ranks join them together, and a wait this long means that one is gone.
 _SUM_TIMEOUT = timedelta(seconds=45)
 
@@ -50,12 +51,14 @@ class Team:
         self.along_dp = [self._group(list(column), timeout) for column in zip(*grid, strict=True)][self.stage]
         self.both_ends = self._group(sorted({rank for row in grid for rank in (row[0], row[-1])}), timeout)
         # NCCL matches a group's messages in order and has no tags, so each direction of each link has its own.
-        pairs = [pair for row in grid for a, b in pairwise(row) for pair in ((a, b), (b, a))]
-        self.one_way = {pair: self._group(list(pair), None) for pair in pairs}
-        for sender, receiver in (pair for pair in pairs if self.rank in pair):
+        links = [(a, b, NEIGHBOURS_TAG) for row in grid for a, b in pairwise(row)]
+        links += [(row[0], row[-1], ENDS_TAG) for row in grid if len(row) > 1]
+        ways = [way for a, b, tag in links for way in ((a, b, tag), (b, a, tag))]
+        self.one_way = {way: self._group(list(way[:2]), None) for way in ways}
+        for sender, receiver, tag in (way for way in ways if self.rank in way[:2]):
             # NCCL connects on first use, and holds up the sender until the receiver is there too.
             operation, peer = (dist.send, receiver) if self.rank == sender else (dist.recv, sender)
-            operation(torch.zeros(1, device=self.device), peer, self.one_way[sender, receiver])
+            operation(torch.zeros(1, device=self.device), peer, self.one_way[sender, receiver, tag])
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Team":

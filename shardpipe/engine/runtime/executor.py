@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from queue import SimpleQueue
@@ -19,6 +19,7 @@ from shardpipe.partition.planning.layout import Layout
 from shardpipe.partition.planning.schedule import Action
 
 Message = tuple[Tensor | None, ...]
+Roots = list[tuple[Tensor, Tensor]]  # Where a backward starts, with the gradient there.
 
 
 class Job(Protocol):
@@ -31,10 +32,10 @@ class Job(Protocol):
     def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The first stage gets no inputs, and takes them from the batch."""
 
-    def finish(self, micro_batch: int, outputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
-        """Keep the last stage's results. Returns where backward starts, with the gradient there."""
+    def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
+        """Keep the results that follow from the last stage's outputs. The first stage does so for a lent head."""
 
-    def release(self, stage: int, micro_batch: int) -> list[tuple[Tensor, Tensor]]:
+    def release(self, stage: int, micro_batch: int) -> Roots:
         """Drop what later micro-batches read from this one. Returns it, with the gradient that they gave it."""
 
 
@@ -72,12 +73,14 @@ class ThreadLink:
 
 @dataclass(frozen=True)
 class Links:
-    """A stage's links: None at the ends of the pipeline."""
+    """A stage's links, or None where it has no such peer."""
 
     inputs: Link | None
     outputs: Link | None
     output_gradients: Link | None
     input_gradients: Link | None
+    to_other_end: Link | None = None  # These two join the first stage and the last, for lent heads.
+    from_other_end: Link | None = None
 
 
 class StageRun:
@@ -91,68 +94,102 @@ class StageRun:
     ) -> None:
         self._job, self._stage, self._links, self._working = job, stage, links, working
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
-        self._roots: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._roots: dict[int, Roots] = {}
         self._input_gradients: dict[int, list[Tensor | None]] = {}
+        self._lent: dict[int, Message | None] = {}  # In the order of lending, with the answer once it is here.
 
     def run(self, actions: Sequence[Action]) -> None:
+        methods = {"F": self._forward, "B": self._backward, "H": self._borrowed_head}
         try:
             for action in actions:
                 if self._job.call.is_cancelled:
                     raise Cancelled
-                (self._forward if action.kind == "F" else self._backward)(action)
+                methods[action.kind](action)
         finally:
-            for held in (self._outputs, self._roots, self._input_gradients):
+            for held in (self._outputs, self._roots, self._input_gradients, self._lent):
                 held.clear()
 
     def _forward(self, action: Action) -> None:
         job, links, i = self._job, self._links, action.micro_batch
-        inputs: Any = () if links.inputs is None else links.inputs.receive()
-        trains = job.gradients is not None
+        piece, trains = job.layout.micro_batches[i], job.gradients is not None
+        onward = links.outputs or (links.to_other_end if piece.lent_head else None)
+        inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
-            if trains:
-                grads = self._input_gradients[i] = [None] * len(inputs)
-                inputs = tuple(
-                    inlet(x, partial(grads.__setitem__, k)) if x.requires_grad else x for k, x in enumerate(inputs)
-                )
+            inputs, self._input_gradients[i] = self._cut_off(inputs)
             outputs = job.forward(self._stage, i, inputs)
-            if links.outputs is None and not (trains and job.layout.micro_batches[i].late_head):
-                self._roots[i] = job.finish(i, outputs)
+            if onward is None and not (trains and piece.late_head):
+                self._roots[i] = job.finish(self._stage, i, outputs)
             elif trains:
                 self._outputs[i] = outputs
-        if links.outputs is not None:
-            links.outputs.send(outputs)
+        if onward is not None:
+            onward.send(outputs)
+            if links.outputs is None:
+                self._lent[i] = None
 
     def _backward(self, action: Action) -> None:
         job, links, i = self._job, self._links, action.micro_batch
-        grads = () if links.output_gradients is None else links.output_gradients.receive()
+        grads = self._output_gradients(i)
         if job.gradients is None:
             job.release(self._stage, i)
         else:
             with self._working(self._stage, action):
-                roots = [(x, grad) for x, grad in self._starts(i, grads) if x.requires_grad]
-                if roots:  # None on the stages before the first that has something to train.
-                    job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code)
+                self._go_back(self._starts(i, grads) + job.release(self._stage, i))
+        input_gradients = tuple(self._input_gradients.pop(i))
         if links.input_gradients is not None:
-            links.input_gradients.send(tuple(self._input_gradients.pop(i, ())))
+            links.input_gradients.send(input_gradients)
 
-    def _starts(self, i: int, grads: Message) -> list[tuple[Tensor, Tensor]]:
-        if self._links.outputs is not None:
-            roots = [(x, grad) for x, grad in zip(self._outputs.pop(i), grads, strict=True) if grad is not None]
-        elif i in self._roots:
-            roots = self._roots.pop(i)
-        else:
-            roots = self._job.finish(i, self._outputs.pop(i))
-        return roots + self._job.release(self._stage, i)
+    def _borrowed_head(self, action: Action) -> None:
+        links = self._links
+        assert links.from_other_end is not None and links.to_other_end is not None
+        outputs = links.from_other_end.receive()
+        with self._working(self._stage, action):
+            outputs, grads = self._cut_off(outputs)
+            self._go_back(self._job.finish(self._stage, action.micro_batch, outputs))
+        links.to_other_end.send(tuple(grads))
+
+    def _cut_off(self, received: Any) -> tuple[tuple[Tensor, ...], list[Tensor | None]]:
+        """The tensors cut from the sender's graph, and the list in which backward will leave their gradients."""
+        if self._job.gradients is None:
+            return received, []
+        grads: list[Tensor | None] = [None] * len(received)
+        cut = (inlet(x, partial(grads.__setitem__, k)) if x.requires_grad else x for k, x in enumerate(received))
+        return tuple(cut), grads
+
+    def _output_gradients(self, i: int) -> Message | None:
+        """None if this stage runs the head itself."""
+        links = self._links
+        if links.output_gradients is not None:
+            return links.output_gradients.receive()
+        while self._lent.get(i, ()) is None:  # Chunks go back in another order than they were lent in.
+            assert links.from_other_end is not None
+            oldest = next(j for j, answer in self._lent.items() if answer is None)
+            self._lent[oldest] = links.from_other_end.receive()
+        return self._lent.pop(i, None)
+
+    def _starts(self, i: int, grads: Message | None) -> Roots:
+        if grads is not None:
+            return [(x, grad) for x, grad in zip(self._outputs.pop(i), grads, strict=True) if grad is not None]
+        return self._roots.pop(i) if i in self._roots else self._job.finish(self._stage, i, self._outputs.pop(i))
+
+    def _go_back(self, roots: Roots) -> None:
+        job, roots = self._job, [(x, grad) for x, grad in roots if x.requires_grad]
+        if roots and job.gradients is not None:  # There are none before the first stage that has something to train.
+            job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code)
 
 
 def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable[[], None]]:
     """Links for stages in one process, and the function that wakes all who wait on them."""
     forward = [ThreadLink(a, b) for a, b in pairwise(devices)]
     backward = [ThreadLink(b, a) for a, b in pairwise(devices)]
+    to_last, to_first = ThreadLink(devices[0], devices[-1]), ThreadLink(devices[-1], devices[0])
 
     def cancel() -> None:
-        for link in (*forward, *backward):
+        for link in (*forward, *backward, to_last, to_first):
             link.cancel()
 
     ends = zip([None, *forward], [*forward, None], [*backward, None], [None, *backward], strict=True)
-    return [Links(*each) for each in ends], cancel
+    links = [Links(*each) for each in ends]
+    if len(links) > 1:
+        links[0] = replace(links[0], to_other_end=to_last, from_other_end=to_first)
+        links[-1] = replace(links[-1], to_other_end=to_first, from_other_end=to_last)
+    return links, cancel

@@ -13,7 +13,8 @@ import torch
 from shardpipe.partition.planning.schedule import Action, Span
 
 _Moment = float | torch.Event  # On an accelerator the host runs ahead, so the device's own clock is read, later.
-_COLOURS = {"F": "#4c78a8", "B": "#f58518"}
+_COLOURS = {"F": "#4c78a8", "B": "#f58518", "H": "#54a24b"}
+_MEANINGS = {"F": "forward", "B": "backward", "H": "lent head"}
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Profile:
     def busy(self) -> list[float]:
         """The share of the calls' time in which each stage worked."""
         timeline, seconds = self._laid_end_to_end()
-        return [_total(line, "FB") / seconds if seconds else 0.0 for line in timeline]
+        return [_total(line, "FBH") / seconds if seconds else 0.0 for line in timeline]
 
     def __str__(self) -> str:
         lines = [
@@ -93,7 +94,7 @@ class Profile:
         ]
         for stage, (device, busy, line) in enumerate(zip(self._devices, self.busy, self.timeline, strict=True)):
             lines.append(
-                f"{stage:>5}  {device!s:<8} {busy:>5.0%} {_total(line, 'F'):>7.3f} s {_total(line, 'B'):>7.3f} s"
+                f"{stage:>5}  {device!s:<8} {busy:>5.0%} {_total(line, 'FH'):>7.3f} s {_total(line, 'B'):>7.3f} s"
             )
         return "\n".join(lines)
 
@@ -138,8 +139,9 @@ class Profile:
         labels = [f"{label}\n{busy:.0%} busy" for label, busy in zip(self._labels(), self.busy, strict=True)]
         axes.set_yticks(range(len(timeline)), labels)
         axes.set(xlabel="seconds", xlim=(0, seconds or 1), ylim=(len(timeline) - 0.5, -0.5))
-        handles = [Patch(color=_COLOURS["F"], label="forward"), Patch(color=_COLOURS["B"], label="backward")]
-        figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
+        kinds = {span.action.kind for line in timeline for span in line}
+        handles = [Patch(color=_COLOURS[kind], label=meaning) for kind, meaning in _MEANINGS.items() if kind in kinds]
+        figure.legend(handles=handles, loc="outside upper right", ncols=3, frameon=False)
         figure.savefig(path)
 
 

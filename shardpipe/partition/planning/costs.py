@@ -21,6 +21,7 @@ class Head(NamedTuple):
     is_trained: bool
     is_fused: bool
     is_capped: bool
+    is_lendable: bool
 
 
 class Costs:
@@ -47,16 +48,17 @@ class Costs:
             module = anatomy.module(anatomy.head)
             table = max(module.parameters(), key=torch.numel)
             is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
-            self.head = Head(len(table), table.shape[-1], table.requires_grad, type(module) is nn.Linear, is_capped)
+            flags = table.requires_grad, type(module) is nn.Linear, is_capped, anatomy.is_head_the_embedding
+            self.head = Head(len(table), table.shape[-1], *flags)
 
-    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_packed: np.ndarray) -> np.ndarray:
         """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
         terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first piece of a scan was traced; it saves least.
         # A window that the plain trace did not reach needs a mask, as a past does.
-        is_masked = (keys > width) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
+        is_masked = (keys > width) | (is_packed > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
 
 
@@ -91,7 +93,12 @@ class Options:
         self.owns = ((starts < parts) & (parts <= stops)).astype(float)  # [part, option]
         self.owns[0], self.owns[-1] = self.is_first, self.is_last
         self.in_graph = self.owns * (parts >= mode.graph_from)
-        self.head = costs.head if self.is_last else None
+        may_borrow = self.is_first and costs.head is not None and costs.head.is_lendable
+        self.head = costs.head if self.is_last or may_borrow else None
+
+    def runs_head(self, load: "Load") -> np.ndarray:
+        """1 for each micro-batch whose head runs on this stage."""
+        return 1 - load.lent_head if self.is_last else load.lent_head * self.is_first
 
 
 @dataclass(frozen=True)
@@ -104,19 +111,25 @@ class Load:
     most_head_tokens: np.ndarray
     is_read: np.ndarray
     late_head: np.ndarray
+    lent_head: np.ndarray
 
     @classmethod
     def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
-        table = [(*each.shape, each.stop, bool(each.rows), each.is_read, each.late_head) for each in micro_batches]
+        table = [
+            (*each.shape, each.stop, bool(each.rows), each.is_read, each.late_head, each.lent_head, bool(each.packed))
+            for each in micro_batches
+        ]
         return cls.of_table(costs, demand, table)
 
     @classmethod
     def of_table(cls, costs: Costs, demand: Demand, table: Sequence[Sequence[float]]) -> "Load":
-        rows, width, keys, is_own, is_read, late_head = np.array(table, dtype=float).T
+        rows, width, keys, is_own, is_read, late_head, lent_head, is_packed = np.array(table, dtype=float).T
         if demand.has_logits:  # A `loss_fn` is given whole rows, with their last chunk and in the caller's columns.
             expected = most = rows * (max(demand.lengths) - demand.shared + 1) * (1 - is_read)
         else:  # The last shared position predicts a token of every row.
             expected = rows * width * is_own * min(demand.head_positions / demand.own_tokens, 1.0)
             shared = len(demand.lengths) + width * (not demand.backward)
-            most = np.minimum(np.where(is_own, rows * width, shared), demand.head_positions)
-        return cls(demand, costs.terms(rows, width, keys), expected, most, is_read, late_head)
+            most = np.minimum(
+                np.where(is_own, rows * width + is_packed * len(demand.lengths), shared), demand.head_positions
+            )
+        return cls(demand, costs.terms(rows, width, keys, is_packed), expected, most, is_read, late_head, lent_head)

@@ -23,6 +23,7 @@ class Forecast:
         self._memories, self._clocks = list(map(Memory, stages)), list(map(Clock, stages))
         self._sharing = sharing(self.devices)
         self.can_overlap = not self._sharing.all()
+        self.can_lend = not self._sharing[0, -1]
         self.most_tokens = max(clock.speed.most_tokens for clock in self._clocks)
         self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])
         self._trained_bytes = np.concatenate([memory.trained_bytes for memory in self._memories])
@@ -61,11 +62,11 @@ class Forecast:
     def estimate(self, demand: Demand, table: Sequence[Sequence[float]], *, is_chain: bool = False) -> np.ndarray:
         """Without simulating, for each (count, rows, width, keys, is not shared): the time of so many micro-batches."""
         counts = np.array([[count] for count, *_ in table])
-        times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0) for _, *shape in table]))
+        times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0, 0, 0) for _, *shape in table]))
         stages = times.total.sum(0)
         pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None])
         if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
             return (stages.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
         # A stage waits for those before it once. While later ones work, it gets on with other micro-batches.
         busy = stages.cumsum(1) + (counts - 1) * pace
-        return np.maximum(busy, stages.sum(1, keepdims=True) + (counts - 1) * times.total.min(0)).max(1)
+        return np.maximum(busy, stages.sum(1, keepdims=True) + (counts - 1) * times.total[:2].min(0)).max(1)

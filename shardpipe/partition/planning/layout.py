@@ -1,5 +1,6 @@
 """Cutting a batch into micro-batches. A position counts from the start of the prompt, with padding removed."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +20,9 @@ class Demand:
     inputs_need_gradient: bool = True  # Otherwise backward stops at the first trained weight.
     input_bytes: int = 0  # Held on the first stage throughout: `inputs_embeds` and their gradient.
     may_chunk: bool = False
+    may_lend: bool = False  # The first stage has the head's weight too, as its embedding, and can run the head.
     may_pad: bool = True  # Otherwise only rows of equal length go together.
+    pack_limit: int = 0  # Rows may be laid end to end, in up to this many slots with the shared positions.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
 
     @cached_property
@@ -30,7 +33,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Positions `start` to `stop` of some rows."""
+    """Positions `start` to `stop` of some rows; or a pack, which is one row of `stop - start` slots."""
 
     rows: tuple[int, ...]  # Empty for positions that all rows share: those are computed as one row.
     start: int
@@ -38,10 +41,12 @@ class MicroBatch:
     reads: tuple[int, ...] = ()  # The micro-batches that hold the positions before `start`, in order.
     is_read: bool = False
     late_head: bool = False  # The head runs just before this micro-batch's backward, not in its forward.
+    lent_head: bool = False  # The head runs on the first stage, while the last gets on with other micro-batches.
+    packed: tuple[int, ...] = ()  # In a pack, the slots of the positions that its rows share, and then of each row.
 
     @property
     def shape(self) -> tuple[int, int]:
-        return max(len(self.rows), 1), self.stop - self.start
+        return 1 if self.packed else max(len(self.rows), 1), self.stop - self.start
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,31 @@ def group_rows(demand: Demand, *, max_rows: int | None = None, max_tokens: int |
             groups.append([])
         groups[-1].append(row)
     return groups
+
+
+def tapered(groups: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """With a quarter split off the first and the last group: other stages wait while those fill and drain the line."""
+    first, *middle, last = groups
+    lead, tail = (len(first) + 2) // 4, len(last) - (len(last) + 2) // 4
+    return [rows for rows in (first[:lead], first[lead:], *middle, last[:tail], last[tail:]) if rows]
+
+
+def even_packs(demand: Demand, count: int) -> list[list[int]]:
+    """`count` groups with about as many tokens each, without padding: each row, longest first, joins the smallest."""
+    groups: list[tuple[int, int, list[int]]] = [(0, i, []) for i in range(count)]
+    for (row,) in group_rows(demand, max_rows=1):
+        tokens, i, rows = groups[0]
+        rows.append(row)
+        heapq.heapreplace(groups, (tokens + demand.lengths[row] - demand.shared, i, rows))
+    return [rows for _, _, rows in sorted(groups, reverse=True) if rows]
+
+
+def pack(demand: Demand, rows: Sequence[int], reads: tuple[int, ...]) -> MicroBatch:
+    """A pack that reads nothing holds the shared positions itself."""
+    start = demand.shared if reads else 0
+    widths = [demand.shared - start, *(demand.lengths[row] - demand.shared for row in rows)]
+    widths[-1] += rounded_width(sum(widths), min(demand.round_up_to, demand.pack_limit) - start) - sum(widths)
+    return MicroBatch(tuple(rows), start, start + sum(widths), reads, packed=tuple(widths))
 
 
 def lay_out(

@@ -45,16 +45,24 @@ class Memory:
         """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state."""
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
-        is_forward = np.array([[action.kind == "F"] for action in actions])
-        head_held, head_peak = self._head_bytes(load)
+        kinds = np.array([[action.kind] for action in actions])
+        is_forward, is_backward = kinds == "F", kinds == "B"
+        head_held, head_peak = np.array(self._head_bytes(load)) * options.runs_head(load)
+        lent = 2 * load.terms @ options.trace.passed * load.lent_head  # A hidden state and its gradient, at both ends.
+        borrowing = np.zeros_like(lent)
+        if options.is_last:
+            head_held = head_held + lent
+        else:
+            borrowing, head_held, head_peak = head_peak + lent, 0 * head_held, 0 * head_peak
         held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept + head_held[:, None]
         running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_peak) - head_held
 
-        after = np.where(is_forward, held[order], -held[order]).cumsum(0)  # [action, option]
-        peak = (after + held[order] * ~is_forward + running[order, None]).max(0)
+        after = (held[order] * is_forward - held[order] * is_backward).cumsum(0)  # [action, option]
+        during = np.where(kinds == "H", borrowing[order, None], running[order, None])
+        peak = (after + held[order] * is_backward + during).max(0)
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
-            peak = np.maximum(peak, (after + embedding[order, None])[~is_forward[:, 0]].max(0))
+            peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0))
         fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths) + demand.input_bytes * options.is_first
         fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
         state = self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes

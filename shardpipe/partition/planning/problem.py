@@ -11,6 +11,7 @@ import torch
 
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
 from shardpipe.partition.planning.cuts import best_cuts
 from shardpipe.partition.planning.forecast import Forecast
@@ -19,10 +20,10 @@ from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.schedule import one_f_one_b
 from shardpipe.partition.planning.simulator import Clock
-from shardpipe.partition.planning.sizing import best_layout, fixed_layout, layouts
 
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
 _LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
+_LIGHT_SHARE_IF_LENDABLE = 2.0  # A call with a full head wins its time back, by lending part of the head.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Problem:
             inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
             input_bytes=2 * embeds_bytes * is_to_inputs,
             may_chunk=may_share,
+            may_lend=anatomy.is_head_the_embedding,
             may_pad=may_pad,
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
@@ -130,7 +132,8 @@ class Problem:
         seconds = self._seconds(layout, self.demand)
         if labels_unknown:  # Least time lost against the best cuts for a full head, and for a light one.
             light = self._seconds(layout, replace(self.demand, head_positions=self.demand.head_positions // 16))
-            seconds = np.maximum(seconds, self._slowest(seconds) + _LIGHT_SHARE * (light - self._slowest(light)))
+            share = _LIGHT_SHARE_IF_LENDABLE if self.demand.may_lend else _LIGHT_SHARE
+            seconds = np.maximum(seconds, self._slowest(seconds) + share * (light - self._slowest(light)))
         return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
 
     def _unbounded_cut(self, table: np.ndarray) -> tuple[range, ...]:

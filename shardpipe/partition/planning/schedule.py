@@ -3,6 +3,12 @@
 >>> print(one_f_one_b(stages=2, micro_batches=3))
 stage 0  F0 F1 .. B0 F2 B1 .. B2
 stage 1  .. F0 B0 F1 B1 F2 B2 ..
+
+The first stage also runs the heads that are lent to it:
+
+>>> print(one_f_one_b(2, [MicroBatch((i,), 0, 8, lent_head=i == 1) for i in range(4)]))
+stage 0  F0 F1 F2 H1 B0 F3 B1 .. B2 B3
+stage 1  .. F0 F1 B0 F2 B1 F3 B2 B3 ..
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +19,7 @@ from shardpipe.partition.planning.layout import MicroBatch
 
 
 class Action(NamedTuple):
-    kind: str  # "F" or "B"
+    kind: str  # "F" for forward, "B" for backward, or "H" for a lent head, in both directions.
     micro_batch: int
 
     def __str__(self) -> str:
@@ -28,7 +34,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every stage runs the forwards in one order and the backwards in one order, so messages need no tags."""
+    """The actions of each kind come in one order on every stage, so messages need no tags."""
 
     stages: tuple[tuple[Action, ...], ...]
 
@@ -36,13 +42,14 @@ class Schedule:
         """When each action would run, given `duration(stage, action)`. Raises if the stages would deadlock."""
         spans: list[list[Span]] = [[] for _ in self.stages]
         finished: dict[tuple[int, Action], float] = {}
+        lent = {action.micro_batch for action in self.stages[0] if action.kind == "H"}
         while len(finished) < sum(map(len, self.stages)):
             count = len(finished)
             for stage, (actions, done) in enumerate(zip(self.stages, spans, strict=True)):
                 while len(done) < len(actions):
                     action = actions[len(done)]
-                    sender = stage - 1 if action.kind == "F" else stage + 1
-                    ready = finished.get((sender, action)) if 0 <= sender < len(spans) else 0.0
+                    awaited = self._awaited(stage, action, lent)
+                    ready = 0.0 if awaited is None else finished.get(awaited)
                     if ready is None:
                         break
                     start = max(ready, done[-1].stop if done else 0.0)
@@ -51,6 +58,17 @@ class Schedule:
             if len(finished) == count:
                 raise ValueError(f"the schedule deadlocks after {[len(done) for done in spans]} actions on the stages.")
         return spans
+
+    def _awaited(self, stage: int, action: Action, lent: set[int]) -> tuple[int, Action] | None:
+        """The stage and action whose message this action needs."""
+        last = len(self.stages) - 1
+        if action.kind == "F":
+            return (stage - 1, action) if stage > 0 else None
+        if action.kind == "H":
+            return last, Action("F", action.micro_batch)
+        if stage < last:
+            return stage + 1, action
+        return (0, Action("H", action.micro_batch)) if action.micro_batch in lent else None
 
     def __str__(self) -> str:
         timeline = [{int(span.start): str(span.action) for span in spans} for spans in self.timeline()]
@@ -65,7 +83,9 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
 
     A micro-batch whose keys and values others read runs its backward after theirs.
     """
-    reads = [()] * micro_batches if isinstance(micro_batches, int) else [each.reads for each in micro_batches]
+    pieces = [MicroBatch((), 0, 1)] * micro_batches if isinstance(micro_batches, int) else micro_batches
+    reads, lent = [each.reads for each in pieces], {i for i, each in enumerate(pieces) if each.lent_head}
+    slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
     last_reader = list(range(len(reads)))
     for reader, sources in enumerate(reads):
         for source in sources:
@@ -73,7 +93,7 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
     backwards = sorted(range(len(reads)), key=lambda i: (last_reader[i], -i))
     result = []
     for stage in range(stages):
-        ahead = stages - 1 - stage + lookahead if stage < stages - 1 else 0
+        ahead = slack + (stages - 1 - stage + lookahead if stage < stages - 1 else 0)
         actions: list[Action] = []
         forwards = 0
         for i in backwards:
@@ -81,4 +101,16 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
             actions += [Action("F", j) for j in range(forwards, needed)] + [Action("B", i)]
             forwards = max(forwards, needed)
         result.append(tuple(actions))
-    return Schedule(tuple(result))
+    return Schedule((_with_heads(result[0], result[-1], lent), *result[1:]))
+
+
+def _with_heads(first: Sequence[Action], last: Sequence[Action], lent: set[int]) -> tuple[Action, ...]:
+    """Each goes before the first backward that the last stage runs after lending it, and so adds no wait of its own."""
+    heads: dict[Action, list[Action]] = {}
+    pending: list[Action] = []
+    for action in last:
+        if action.kind == "B":
+            heads[action], pending = pending, []
+        elif action.micro_batch in lent:
+            pending.append(Action("H", action.micro_batch))
+    return tuple(each for action in first for each in (*heads.get(action, ()), action))

@@ -25,7 +25,7 @@ class Speed(NamedTuple):
 
 
 # A core's figures fit GPT-2's blocks and head in fp32 on an AMD EPYC. A GPU's are rough, between an A100 and an H100.
-CORE = Speed(flops=66e9, made_bytes=15e9, read_bytes=8e9, most_tokens=160, is_queued=False)
+CORE = Speed(flops=72e9, made_bytes=15e9, read_bytes=5e9, most_tokens=256, is_queued=False)
 HALF_PRECISION_GPU = Speed(flops=300e12, made_bytes=700e9, read_bytes=2e12, most_tokens=4096, is_queued=True)
 FULL_PRECISION_GPU = HALF_PRECISION_GPU._replace(flops=30e12)
 _CORES = 2
@@ -43,7 +43,7 @@ def speed_of(options: Options) -> Speed:
 
 
 class Times(NamedTuple):
-    """In seconds. Each is [forward or backward, micro-batch, option or stage]."""
+    """In seconds. Each is [kind of action (F, B or H), micro-batch, option or stage]."""
 
     total: np.ndarray
     host: np.ndarray
@@ -55,15 +55,15 @@ class Clock:
         self.speed = speed_of(options)
         forward, backward = options.trace.work.transpose(0, 1, 3, 2)  # Each is [kind, term, part].
         again = forward[..., 1:-1] @ options.in_graph[1:-1] * options.mode.recompute
-        work = np.stack([forward @ options.owns, backward @ options.in_graph + again])
+        work = np.stack([forward @ options.owns, backward @ options.in_graph + again, 0 * again])
         self._device = np.einsum("pkto,k->pto", work[:, :OPS], 1 / np.array(self.speed[:OPS]))
         self._host = work[:, OPS] * _OP_SECONDS
-        self._host[:, [0, TERMS]] += _ACTION_SECONDS
+        self._host[:2, [0, TERMS]] += _ACTION_SECONDS
 
     def times(self, load: Load) -> Times:
         device, host = load.terms @ self._device, load.terms @ self._host
         if self._options.head is not None:
-            device += self._head_seconds(load)[..., None]
+            device += (self._head_seconds(load) * self._options.runs_head(load))[..., None]
         return Times(np.maximum(device, host) if self.speed.is_queued else device + host, host)
 
     def _head_seconds(self, load: Load) -> np.ndarray:
@@ -77,9 +77,9 @@ class Clock:
         forward = product + 2 * tokens * head.vocab * 4 / speed.made_bytes
         backward = product * (1 + head.is_trained) * load.demand.backward
         if load.demand.has_logits or not head.is_fused:
-            return np.stack([forward, backward])
+            return np.stack([forward, backward, 0 * forward])
         # The fused loss makes its gradients together with the loss.
-        return (forward + backward) * np.stack([1 - load.late_head, load.late_head])
+        return (forward + backward) * np.stack([1 - load.late_head - load.lent_head, load.late_head, load.lent_head])
 
 
 class Outcome(NamedTuple):
@@ -89,7 +89,7 @@ class Outcome(NamedTuple):
 
 def simulate(schedule: Schedule, times: Times, devices: Sequence[torch.device]) -> Outcome:
     """Run a schedule on paper. It can end no sooner than an accelerator's stages, or the host, have done their work."""
-    seconds = dict(zip("FB", times.total.tolist(), strict=True))
+    seconds = dict(zip("FBH", times.total.tolist(), strict=True))
     timeline = schedule.timeline(lambda stage, action: seconds[action.kind][action.micro_batch][stage])
     work = times.total.sum((0, 1))
     end = max(max(spans[-1].stop for spans in timeline), (work @ sharing(devices)).max(), times.host.sum())
