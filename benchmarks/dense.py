@@ -17,9 +17,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import harness, peers
 from benchmarks.processes import Processes
-from shardpipe import FastPaths, ShardedModel, make_plan
+from shardpipe import FastPaths, ShardedModel
 
 SHAPES = {"frozen": (16, 64), "trained": (16, 64), "one-row": (1, 1024)}
+WITHOUT = {
+    "frozen": {"no lent head": FastPaths(lend_head=False)},
+    "trained": {},
+    "one-row": {"no token chunks": FastPaths(token_chunks=False)},
+}
 IN_TURN = "the stages in turn, one thread"
 
 
@@ -30,15 +35,9 @@ def our_step(model, embeds, labels):
     return leaf.grad
 
 
-def plan_of(rows, tokens, trained):
-    return make_plan(harness.GPT2, stages=harness.TWO_CPU_STAGES, batch_size=rows, seq_len=tokens, trainable=trained)
-
-
 def our_ranks(rows, tokens, trained):
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("pp",))
-    model = ShardedModel.from_pretrained(
-        harness.GPT2, mesh=mesh, stages=plan_of(rows, tokens, trained), trainable=trained
-    )
+    model = ShardedModel.from_pretrained(harness.GPT2, mesh=mesh, trainable=trained)
     return {f"cut {harness.cut_of(model)}": partial(our_step, model, *peers.dense_batch(rows, tokens))}
 
 
@@ -89,11 +88,10 @@ def main(work, repeats, picture):
     (rows, tokens), trained = SHAPES[work], work == "trained"
     batch = peers.dense_batch(rows, tokens)
     gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(trained)
-    planned = ShardedModel(copy.deepcopy(gpt2), stages=plan_of(rows, tokens, trained))
-    ours = {"planned": planned, "devices alone": ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)}
-    if work == "one-row":
-        whole_rows = FastPaths(token_chunks=False)
-        ours["no token chunks"] = ShardedModel(copy.deepcopy(gpt2), stages=planned.plan, fast_paths=whole_rows)
+    ours = {
+        name: ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, fast_paths=paths)
+        for name, paths in {"default": FastPaths(), **WITHOUT[work]}.items()
+    }
     steps = {
         IN_TURN: partial(unsplit_step, gpt2, *batch, 1),
         "the unsplit model, two threads": partial(unsplit_step, gpt2, *batch, 2),
@@ -110,7 +108,7 @@ def main(work, repeats, picture):
         [name, f"{time:.2f}", f"{times[IN_TURN] / time:.2f}x", f"{errors[name]:.0e}"] for name, time in times.items()
     ]
     harness.print_table([f"{rows} x {tokens}, {work}", "Seconds", "Speed", "Gradient error"], table)
-    print("busy, planned:", harness.busy_shares(planned, partial(our_step, planned, *batch), picture))
+    print("busy:", harness.busy_shares(ours["default"], partial(our_step, ours["default"], *batch), picture))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ import click
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.hardware import accelerators, describe, median_seconds, virtual_option
+from benchmarks import harness
+from benchmarks.hardware import accelerators, describe, virtual_option
 from shardpipe import ShardedModel
 
 ROWS = 8
@@ -50,7 +51,7 @@ def main(virtual, blocks, width, tokens, vocab, repeats):
             unsplit, ids = GPT2LMHeadModel(config).bfloat16(), torch.randint(config.vocab_size, (ROWS, tokens))
         sharded = ShardedModel(copy.deepcopy(unsplit), stages=[device], micro_batch_size=ROWS)
         ways = {"unsplit": partial(step, unsplit, ids), "keyed": partial(step, sharded, ids)}
-        seconds = median_seconds(ways, [device], repeats)
+        seconds = harness.race(ways, repeats, warm_up=2, devices=[device])
         cells = (f"{seconds[key] * 1e3:.0f} ms, {peak_bytes(way, device) / 1e6:,.0f} MB" for key, way in ways.items())
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

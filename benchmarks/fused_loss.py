@@ -4,14 +4,13 @@ python -m benchmarks.fused_loss                      # on a GPU
 python -m benchmarks.fused_loss --device vgpu:0 --head tiny --tokens 64      # only shows that it runs
 """
 
-import statistics
-import time
 from functools import partial
 
 import click
 import torch
 import torch.nn.functional as F
 
+from benchmarks import harness
 from shardpipe.kernels.cross_entropy import prepare, summed_linear_cross_entropy
 
 HEADS = {
@@ -40,22 +39,12 @@ def random_inputs(head, tokens, trained, device):
     return normal(tokens, width).requires_grad_(), weight, bias, torch.randint(vocab, (tokens,), device=device)
 
 
-def step(loss, inputs):
-    """Seconds, and the most bytes held beyond the inputs, gradients included."""
-    device, leaves = inputs[0].device, [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    torch.accelerator.synchronize(device)
-    torch.accelerator.reset_peak_memory_stats(device)
-    before, start = torch.accelerator.memory_allocated(device), time.perf_counter()
-    torch.autograd.grad(loss(*inputs), leaves)
-    torch.accelerator.synchronize(device)
-    return time.perf_counter() - start, torch.accelerator.max_memory_allocated(device) - before
-
-
-def measure(ways, inputs, repeats):
-    """Each way's median seconds and peak bytes. The ways take turns, so that heat and clock speed affect all alike."""
-    rounds = [[step(loss, inputs) for loss in ways] for _ in range(2 + repeats)][2:]  # two to warm up
-    by_way = zip(*rounds, strict=True)
-    return [(statistics.median(s for s, _ in runs), max(peak for _, peak in runs)) for runs in by_way]
+def measure(ways, inputs, device, repeats):
+    """Each way's median seconds, and the most bytes held beyond the inputs, gradients included."""
+    leaves = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    steps = {name: lambda loss=loss: torch.autograd.grad(loss(*inputs), leaves) for name, loss in ways.items()}
+    times = harness.race(steps, repeats, warm_up=2, devices=[device])
+    return [(times[name], harness.peak_bytes(step, device)) for name, step in steps.items()]
 
 
 @click.command(help=__doc__)
@@ -83,7 +72,7 @@ def main(device, heads, token_counts, repeats):
     for head in heads:
         for trained in (False, True):
             for tokens in token_counts:
-                results = measure(ways.values(), random_inputs(head, tokens, trained, device), repeats)
+                results = measure(ways, random_inputs(head, tokens, trained, device), device, repeats)
                 cells = " | ".join(f"{seconds * 1e3:.2f} ms, {peak / 1e6:,.0f} MB" for seconds, peak in results)
                 print(f"| {head} | {'trained' if trained else 'frozen'} | {tokens:,} | {cells} |", flush=True)
 

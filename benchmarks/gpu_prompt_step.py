@@ -34,13 +34,6 @@ def short_reviews(rows, device):
     return {name: x.long().to(device) for name, x in batch.items()}
 
 
-def peak_gigabytes(step, device):
-    torch.accelerator.reset_peak_memory_stats(device)
-    before = torch.accelerator.memory_allocated(device)
-    step()
-    return (torch.accelerator.max_memory_allocated(device) - before) / 1e9
-
-
 @click.command(help=__doc__)
 @click.option("--device", default="cuda:0")
 @click.option("--shape", "shapes", multiple=True, default=["GPT-J 6B", "Qwen3-4B"], type=click.Choice(list(SHAPES)))
@@ -68,8 +61,8 @@ def main(device, shapes, rows, repeats):
             peft, peft_prompt = peft_step(theirs, length, batch)
             prompt = peft_prompt.detach().float().clone().requires_grad_()
             steps = {"PEFT": peft, "ours": partial(our_step, ours, prompt, batch, FastPaths())}
-            times = harness.race(steps, repeats, warm_up=2)
-            peaks = [f"{peak_gigabytes(step, device):.1f}" for step in steps.values()]
+            times = harness.race(steps, repeats, warm_up=2, devices=[device])
+            peaks = [f"{harness.peak_bytes(step, device) / 1e9:.1f}" for step in steps.values()]
             cosine = torch.cosine_similarity(prompt.grad.flatten(), peft_prompt.grad.float().flatten(), 0)
             milliseconds = [f"{1e3 * time:.0f}" for time in times.values()]
             table.append(

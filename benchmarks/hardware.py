@@ -1,8 +1,5 @@
 """The devices that a benchmark runs on: real GPUs, or the virtual ones of the tests."""
 
-import statistics
-import time
-
 import click
 import torch
 
@@ -22,20 +19,3 @@ def accelerators(virtual: bool) -> list[str]:
 def describe(device: str) -> str:
     name = torch.cuda.get_device_name(device) if device.startswith("cuda") else "virtual devices (simulated)"
     return f"{name}, torch {torch.__version__}"
-
-
-def median_seconds(ways: dict, devices: list[str], repeats: int) -> dict[str, float]:
-    """The ways take turns, so that heat and clock speed affect all alike. Two rounds warm up."""
-
-    def finished() -> float:
-        for device in devices:
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    seconds = {name: [] for name in ways}
-    for _ in range(2 + repeats):
-        for name, way in ways.items():
-            start = finished()
-            way()
-            seconds[name].append(finished() - start)
-    return {name: statistics.median(runs[2:]) for name, runs in seconds.items()}

@@ -4,7 +4,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -27,18 +27,34 @@ def start() -> None:
     print(f"{machine}; torch {torch.__version__}, transformers {transformers.__version__}\n", flush=True)
 
 
-def seconds(step: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
-    begin = time.perf_counter()
+def seconds(step: Callable[[], object], devices: Sequence[str] = ()) -> float:
+    """Until the accelerators among `devices` have finished too."""
+
+    def finished() -> float:
+        for device in set(devices) - {"cpu"}:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    begin = finished()
     step()
-    wait()
-    return time.perf_counter() - begin
+    return finished() - begin
 
 
-def race(steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1) -> dict[str, float]:
+def peak_bytes(step: Callable[[], object], device: str) -> int:
+    """Above what the device held before."""
+    torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device)
+    step()
+    return torch.accelerator.max_memory_allocated(device) - before
+
+
+def race(
+    steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1, devices: Sequence[str] = ()
+) -> dict[str, float]:
     """Median seconds by name."""
-    rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(warm_up + repeats)][warm_up:]
+    rounds = [{name: seconds(step, devices) for name, step in steps.items()} for _ in range(warm_up + repeats)][
+        warm_up:
+    ]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 
 

@@ -67,30 +67,29 @@ def main(folder, lengths, repeats, ladder, picture):
     torch.manual_seed(0)
     batch = sst2_batch(folder)
     gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
-    by_devices = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
+    model = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
     for length in lengths:
-        shape = {"batch_size": ROWS, "seq_len": int(batch["attention_mask"].sum()) // ROWS, "labels_per_row": 1}
-        step = {"prompt_length": length, **shape}
-        planned = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step=step)
         peft, peft_prompt = peft_step(copy.deepcopy(gpt2), length, batch)
         prompt = peft_prompt.detach().clone().requires_grad_()
-        ladder_steps = {name: (planned, paths) for name, paths in LADDER.items() if ladder}
-        raced = {"+ overlap: all fast paths": planned, "all, cut from the devices alone": by_devices}
-        steps = {name: partial(our_step, model, prompt, batch, FastPaths()) for name, model in raced.items()}
-        times = harness.race({"PEFT": peft, **steps}, repeats)
-        rows = [[f"PEFT, {torch.get_num_threads()} threads", "", f"{times['PEFT']:.2f}", "1.00x", "", ""]]
-        for name, (model, paths) in (
-            ladder_steps | {name: (each, FastPaths()) for name, each in raced.items()}
-        ).items():
+        rungs = {
+            **(LADDER if ladder else {}),
+            "+ overlap": FastPaths(pack=False),
+            "+ packed rows: the default": FastPaths(),
+        }
+        steps = {name: partial(our_step, model, prompt, batch, paths) for name, paths in rungs.items()}
+        times = harness.race({"PEFT": peft, **{name: steps[name] for name in rungs if name not in LADDER}}, repeats)
+        rows = [[f"PEFT, {torch.get_num_threads()} threads", f"{times['PEFT']:.2f}", "1.00x", "", ""]]
+        for name, step in steps.items():
             with model.profile() as profile:
-                seconds = harness.seconds(partial(our_step, model, prompt, batch, paths))
+                seconds = harness.seconds(step)
             seconds = times.get(name, seconds)  # The ladder's slow rungs are timed once.
-            if picture and model is planned and paths.overlap and length == lengths[0]:
-                profile.save(picture)
             busy = ", ".join(f"{share:.0%}" for share in profile.busy)
             error = f"{harness.relative_error(prompt.grad, peft_prompt.grad):.0e}"
-            rows.append([name, harness.cut_of(model), f"{seconds:.2f}", f"{times['PEFT'] / seconds:.2f}x", busy, error])
-        harness.print_table([f"{length} prompt tokens", "Cut", "Seconds", "Speed", "Busy", "Gradient error"], rows)
+            rows.append([name, f"{seconds:.2f}", f"{times['PEFT'] / seconds:.2f}x", busy, error])
+        if picture and length == lengths[0]:
+            profile.save(picture)
+        title = f"{length} prompt tokens, cut {harness.cut_of(model)}"
+        harness.print_table([title, "Seconds", "Speed", "Busy", "Gradient error"], rows)
 
 
 if __name__ == "__main__":

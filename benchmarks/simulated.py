@@ -26,10 +26,17 @@ LLAMA_70B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads"
 
 
 class Waiting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.waited = 0.0  # As measured: a sleep lasts a little longer than it was asked to.
+
+    def wait(self, seconds):
+        self.waited += harness.seconds(partial(time.sleep, seconds))
+
     def forward(self, x):
-        time.sleep(FORWARD_SECONDS)
+        self.wait(FORWARD_SECONDS)
         y = x + 1
-        y.register_hook(lambda _: time.sleep(BACKWARD_SECONDS))
+        y.register_hook(lambda _: self.wait(BACKWARD_SECONDS))
         return y
 
 
@@ -44,8 +51,9 @@ def waiting():
     for stages in (4, 8):
         model = ShardedModel(stages=[("cpu", Waiting()) for _ in range(stages)], micro_batch_size=1)
         x = torch.zeros(MICRO_BATCHES, 1, requires_grad=True)
-        seconds = harness.race({"": partial(model.forward_backward, x, loss_fn=lambda out, _: out[:, 0])}, 3)[""]
-        busy = MICRO_BATCHES * (FORWARD_SECONDS + BACKWARD_SECONDS) / seconds
+        step = partial(model.forward_backward, x, loss_fn=lambda out, _: out[:, 0])
+        seconds = sum(harness.seconds(step) for _ in range(5))
+        busy = statistics.mean(stage.waited for stage in model.stages) / seconds
         ideal = MICRO_BATCHES / (MICRO_BATCHES + stages - 1)
         rows.append([stages, f"{busy:.3f}", f"{ideal:.3f}", f"{busy / ideal:.1%}"])
     harness.print_table(["Stages", "Busy share", "Ideal", "Of the ideal"], rows)

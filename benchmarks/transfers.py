@@ -9,7 +9,8 @@ from itertools import pairwise
 import click
 import torch
 
-from benchmarks.hardware import accelerators, describe, median_seconds, virtual_option
+from benchmarks import harness
+from benchmarks.hardware import accelerators, describe, virtual_option
 from shardpipe import transfer
 
 PRODUCTS = 24
@@ -29,7 +30,7 @@ def measure(source, target, megabytes, width, repeats):
         "stock": lambda: (compute(), x.to(target, non_blocking=True)),
         "ours": lambda: (compute(), transfer(x, target)),
     }
-    return median_seconds(ways, [device for device in (source, target) if device != "cpu"], repeats)
+    return harness.race(ways, repeats, warm_up=2, devices=[source, target])
 
 
 @click.command(help=__doc__)

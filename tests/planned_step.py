@@ -42,10 +42,11 @@ def peaks_during(call, devices):
     return [torch.accelerator.max_memory_allocated(device) for device in devices]
 
 
-def planned_and_measured(model, devices, **options):
+def planned_and_measured(model, stages, **options):
     """The plan, and each device's peak in a call that follows another: with a gradient and AdamW's state in place."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    plan = make_plan(model, stages=list(devices), trainable=bool(trained), **options)
+    plan = make_plan(model, stages=list(stages), trainable=bool(trained), **options)
+    devices = plan.placement.devices
     batch, before = batch_for(model, plan.step), allocated(devices)
     sharded = ShardedModel(model, stages=plan)
     if trained:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.causal_lm.assembly import check_routes
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
@@ -19,7 +18,7 @@ from shardpipe.engine.runtime.gradients import Gradients, together
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import survey
 from shardpipe.engine.runtime.ties import Ties
-from shardpipe.engine.runtime.transfer import arrive, move_weight
+from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.placement import as_device, check_present, place
 from shardpipe.partition.planning.layout import Layout, MicroBatch
 

@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine import inspection
+from shardpipe.engine import building, inspection
 from shardpipe.engine.causal_lm import generation
 from shardpipe.engine.causal_lm.runner import LanguageRunner
-from shardpipe.engine.chain import ChainRunner
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
 from shardpipe.engine.outputs import LossFunction, LossOutput
 from shardpipe.engine.ranks.generation import generate_across
 from shardpipe.engine.ranks.runner import RankRunner
-from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.ranks.weights import load_stage, norms_across, save_stages
+from shardpipe.engine.ranks.weights import norms_across, save_stages
 from shardpipe.engine.request import Options, check_micro_batch_size
 from shardpipe.engine.runtime.clipping import clip_, gradient_norms
 from shardpipe.engine.runtime.errors import letting_go
@@ -28,13 +26,9 @@ from shardpipe.engine.runtime.gradients import Replicas
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.taps import Capture, Intervention, TapFunction
-from shardpipe.engine.runtime.transfer import move_weight
-from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.loading import load_model
 from shardpipe.partition.checkpoints.saving import save_model
-from shardpipe.partition.placement import Placement, as_device, check_present
-from shardpipe.partition.planning.plan import Plan, Step
-from shardpipe.partition.planning.planner import plan_for
+from shardpipe.partition.placement import as_device
+from shardpipe.partition.planning.plan import Plan
 
 Device = torch.device | str | int
 
@@ -62,22 +56,8 @@ class ShardedModel(WrappedModel):
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
     ) -> None:
-        settings = _checked_settings(step, micro_batch_size, recompute, output_device)
-        if isinstance(model, str | os.PathLike):
-            raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
-        runner: LanguageRunner | ChainRunner
-        if model is None:
-            runner = ChainRunner(stages, fast_paths)
-        else:
-            model = model.module if isinstance(model, ShardedModel) else model
-            if any(isinstance(module, ShardedModel) for module in model.modules()):
-                raise ValueError(
-                    "this PEFT model's base is sharded already: call it as it is, or add the adapter to "
-                    "`model.module` and shard the result."
-                )
-            anatomy = find_anatomy(model)
-            plan = plan_for(anatomy, stages=stages, max_memory=max_memory, **settings)
-            runner = LanguageRunner(model, anatomy, plan, fast_paths)
+        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device)
+        runner = building.wrap(model.module if isinstance(model, ShardedModel) else model, planning, fast_paths)
         self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
 
     def _adopt(
@@ -113,25 +93,9 @@ class ShardedModel(WrappedModel):
         `peft_config` adds a new adapter. With a `mesh` of ("dp", "pp") or ("pp",), each rank is one stage,
         and loads only that stage's weights.
         """
-        settings = _checked_settings(step, micro_batch_size, recompute, output_device)
-        if isinstance(stages, Plan) and not hf_kwargs.keys() & {"dtype", "torch_dtype"}:
-            hf_kwargs["dtype"] = stages.dtype
-        hf_kwargs |= {"trainable": trainable, "peft_config": peft_config}
-        runner: LanguageRunner
-        if mesh is None:
-            plans: list[Plan] = []
-
-            def choose(anatomy: Anatomy) -> Placement:
-                plans.append(plan_for(anatomy, stages=stages, max_memory=max_memory, **settings))
-                return plans[0].placement
-
-            model = load_model(name_or_path, choose, move=move_weight, **hf_kwargs)
-            runner = LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)
-        else:
-            team = Team.of(mesh)
-            model, plan = load_stage(team, name_or_path, stages, max_memory, settings, **hf_kwargs)
-            with team.together("probing"):
-                runner = RankRunner(model, find_anatomy(model), plan, fast_paths, team)
+        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device)
+        loading = {"trainable": trainable, "peft_config": peft_config, **hf_kwargs}
+        runner = building.load(name_or_path, mesh, planning, loading, fast_paths)
         sharded = cls.__new__(cls)
         sharded._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
         return sharded
@@ -362,19 +326,6 @@ class ShardedModel(WrappedModel):
 
 def _rebuilt(model: nn.Module | None, stages: Any, options: dict[str, Any]) -> ShardedModel:
     return ShardedModel(model, stages=stages, **options)
-
-
-def _checked_settings(
-    step: Mapping[str, Any] | None, micro_batch_size: int | None, recompute: bool, output_device: Device | None
-) -> dict[str, Any]:
-    """Those that the planner takes."""
-    check_micro_batch_size(micro_batch_size)
-    check_present([] if output_device is None else [as_device(output_device)])
-    return {
-        "step": None if step is None else Step(**step),
-        "recompute": recompute,
-        "micro_batch_size": micro_batch_size,
-    }
 
 
 @contextmanager

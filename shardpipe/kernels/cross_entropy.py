@@ -20,13 +20,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardpipe.kernels.self_check import Kernel, fastest_kernel
+from shardpipe.kernels.sizes import rounded_size
 from shardpipe.kernels.softmax_loss import piece_tokens, precise_dtype, softmax_loss_
 
 # Forward cannot know a GradScaler's scale, and fp16 flushes small probabilities to zero. So they are lifted by what
 # a scale of 65,536 gives a mean over 256 tokens. The product with the head stays finite for weights up to 128.
 _FP16_LIFT = 256.0
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 # Each chunk reads the whole head again, and a trained one also reads and writes its gradient.
 _CPU_CHUNK_TOKENS = 256
@@ -78,13 +79,13 @@ def scratch_bytes(
     size, precise = dtype.itemsize, precise_dtype(dtype).itemsize
     stored = 4 if autocast else size
     head = vocab * (hidden + 1)
-    rows, held = _buffer_tokens(tokens, vocab, device_type), _held_rows(tokens)
+    rows, held = _buffer_tokens(tokens, vocab, device_type), rounded_size(tokens)
 
     kept = held * (hidden * size + 8 * precise) + 64
     if trained:
         kept += head * stored + 2 * vocab * precise
     piece = min(tokens, piece_tokens(vocab, device_type))
-    chunk = (vocab + _ALIGNMENT) * rows * size + 2 * vocab * piece * precise
+    chunk = (vocab + ALIGNMENT) * rows * size + 2 * vocab * piece * precise
     if autocast:
         chunk += (tokens * hidden + (2 if trained else 1) * head) * size
     # A CPU multiplies mixed dtypes by way of two copies.
@@ -100,15 +101,9 @@ def _buffer_tokens(tokens: int, vocab: int, device_type: str) -> int:
     return min(most, 1 << max(tokens - 1, 0).bit_length())
 
 
-def _held_rows(tokens: int) -> int:
-    """At most eight sizes to an octave, for the same reason."""
-    step = 1 << max(tokens.bit_length() - 4, 0)
-    return -(-tokens // step) * step
-
-
 def _empty_rows(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     tokens, width = hidden.shape
-    return hidden.new_empty(_held_rows(tokens), width, dtype=dtype)[:tokens]
+    return hidden.new_empty(rounded_size(tokens), width, dtype=dtype)[:tokens]
 
 
 @dataclass(slots=True)
@@ -175,7 +170,7 @@ def _chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterat
     tokens, vocab = hidden.shape[0], weight.shape[0]
     height = _buffer_tokens(tokens, vocab, hidden.device.type)
     # Matrix libraries are fastest on rows that start aligned, which those of GPT-2's 50,257 columns do not.
-    buffer = hidden.new_empty(height, vocab + -vocab % _ALIGNMENT)
+    buffer = hidden.new_empty(height, vocab + -vocab % ALIGNMENT)
     count = max(1, -(-tokens // height))  # with no tokens, one empty chunk zeroes the head's gradients
     for index in range(count):
         # Even chunks: a last one of a few tokens would read the whole head for almost no work.

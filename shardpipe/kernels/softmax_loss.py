@@ -23,17 +23,17 @@ def softmax_loss_(
     softcap: float | None,
 ) -> None:
     """Fill `losses`. Given `factors`, replace `logits` by factors * d(loss) / d(logits * scale); else spoil them."""
-    if logits.dtype == losses.dtype and not softcap:
+    if logits.dtype == losses.dtype and not softcap and logits.is_contiguous():
         _precise_softmax_loss_(logits, targets, losses, factors, scale, None)
         return
     tokens, vocab = logits.shape
     step = piece_tokens(vocab, logits.device.type)
     for start in range(0, tokens, step):
         piece = slice(start, start + step)
-        precise = logits[piece].to(losses.dtype)
+        precise = logits[piece].to(losses.dtype).contiguous()
         piece_factors = None if factors is None else factors[piece]
         _precise_softmax_loss_(precise, targets[piece], losses[piece], piece_factors, scale, softcap)
-        if factors is not None and precise.dtype != logits.dtype:
+        if factors is not None and precise.data_ptr() != logits[piece].data_ptr():
             logits[piece].copy_(precise)
 
 
@@ -49,15 +49,15 @@ def _precise_softmax_loss_(
     elif scale != 1:
         logits.mul_(scale)
 
-    # Written out, because `log_softmax` would copy rows that have padding between them.
     columns = targets.unsqueeze(1)
-    picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, columns)
-    total = logits.exp_().sum(1, keepdim=True)
-    torch.neg(picked.sub_(total.log()).squeeze(1), out=losses)
+    # As transformers does. A sum written out rounds otherwise, which moves some of GPT-2's gradients by 1e-3.
+    log_probs = torch.log_softmax(logits, dim=1, out=logits)
+    picked = log_probs.gather(1, columns)
+    torch.neg(picked.squeeze(1), out=losses)
     if factors is None:
         return
 
-    factors = factors.unsqueeze(1)
-    gradient = logits.mul_(factors / total).scatter_(1, columns, picked.expm1_().mul_(factors))  # softmax - one_hot
+    gradient = log_probs.exp_().scatter_(1, columns, picked.expm1_())  # softmax - one_hot
+    gradient.mul_(factors.unsqueeze(1))
     if slope is not None:
         gradient.mul_(slope)

@@ -6,6 +6,7 @@ import torch
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.planning.plan import Step
 from tests import virtual
+from tests.oracle import cut
 from tests.planned_step import allocated, batch_for, peaks_during, planned_and_measured, small_model
 
 pytestmark = pytest.mark.virtual
@@ -37,6 +38,22 @@ def test_it_holds_for_four_stages_half_precision_dropout_and_recurrent_blocks(de
     assert_predicted(small_model("llama").bfloat16(), devices[:2], batch_size=4, seq_len=100)
     assert_predicted(small_model("gpt2", trained=True).train(), devices[:2], batch_size=4, seq_len=100)
     assert_predicted(small_model("qwen3_next"), devices[:2], batch_size=3, seq_len=90)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+@pytest.mark.parametrize("tokens", [8, 100])
+def test_it_is_not_under_for_one_micro_batch_whose_gradients_replace_its_activations(devices, model_type, tokens):
+    """The head's gradient is counted as held and as stored, which overlap only from the second micro-batch on."""
+    assert_predicted(small_model(model_type, True), devices[:2], 1.25, batch_size=2, seq_len=tokens, micro_batch_size=2)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_it_holds_for_lent_heads(devices, trained):
+    model, stages = small_model("gpt2", trained, vocab_size=8001), cut(devices[:2], 2)
+    assert_predicted(model, stages, batch_size=40, seq_len=65)
+    with (sharded := ShardedModel(model, stages=stages)).profile() as profile:
+        sharded.forward_backward(**batch_for(model, Step(40, 65)))
+    assert any(span.action.kind == "H" for span in profile.timeline[0])
 
 
 @pytest.mark.parametrize("recompute", [False, True])

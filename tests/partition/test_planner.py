@@ -50,23 +50,25 @@ def test_each_block_runs_once_in_order_or_the_plan_is_refused(blocks):
     ],
 )
 def test_the_cut_follows_the_weight_of_the_head(step, first_stage):
-    assert counts(make_plan(GPT2Config(), stages=CPUS, **step))[0] in first_stage
+    assert counts(make_plan(GPT2Config(tie_word_embeddings=False), stages=CPUS, **step))[0] in first_stage
 
 
-def test_with_no_step_known_the_cut_suits_both_a_light_and_a_full_head():
+@pytest.mark.parametrize(("can_lend", "expected"), [(False, [8, 4]), (True, [7, 5])])
+def test_with_no_step_known_the_cut_suits_both_a_light_and_a_full_head(can_lend, expected):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(GPT2Config()).eval().requires_grad_(False)
-    assert counts(planned(model)) == [8, 4]
+        model = AutoModelForCausalLM.from_config(GPT2Config(tie_word_embeddings=can_lend))
+    assert counts(planned(model.eval().requires_grad_(False))) == expected
 
 
 def test_a_cpu_beside_a_gpu_gets_only_what_the_gpu_cannot_hold():
     roomy, tight = ({"cuda:0": size, "cpu": "64GiB"} for size in ("80GiB", "10GiB"))
-    assert counts(make_plan(LLAMA_7B, max_memory=roomy, seq_len=64)) == [31, 1]
-    plan = make_plan(LLAMA_7B, max_memory=tight, seq_len=64)
+    step = {"seq_len": 64, "micro_batch_size": 1}  # Otherwise the GPU's room may be better spent on larger ones.
+    assert counts(make_plan(LLAMA_7B, max_memory=roomy, **step)) == [31, 1]
+    plan = make_plan(LLAMA_7B, max_memory=tight, **step)
     assert plan.stages[0].peak_bytes <= 10 * 2**30
     with pytest.raises(ValueError, match="does not fit"):
         cut = counts(plan)[0] + 1
-        make_plan(LLAMA_7B, stages=[("cuda:0", range(cut)), ("cpu", range(cut, 32))], max_memory=tight, seq_len=64)
+        make_plan(LLAMA_7B, stages=[("cuda:0", range(cut)), ("cpu", range(cut, 32))], max_memory=tight, **step)
 
 
 def test_budgets_may_differ_the_order_is_kept_and_a_device_named_twice_has_one_budget():

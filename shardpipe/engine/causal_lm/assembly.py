@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor, nn
 
 from shardpipe.engine.runtime.gates import Gate
 from shardpipe.engine.runtime.ties import Ties
-from shardpipe.engine.runtime.transfer import arrive, move_weight, route
+from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement, place
-from shardpipe.partition.probes import Probes, Randomness
+from shardpipe.partition.probing.probes import Probes, Randomness
 from shardpipe.partition.stage import Shell
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
@@ -112,10 +111,3 @@ def wire(
             home=home,
             has_rope=has_rope,
         )
-
-
-def check_routes(devices: tuple[torch.device, ...]) -> None:
-    """Now, because a check waits for the devices, which no stage should."""
-    for a, b in {*pairwise(devices), *((devices[0], device) for device in devices)}:
-        if a != b:
-            route(a, b)

@@ -24,7 +24,7 @@ def find_demand(
     head: Head,
 ) -> Demand:
     """`is_watched`: hooks or taps must see every token of every row."""
-    anatomy, prompt = assembly.anatomy, batch.prompt_length
+    anatomy, prompt, embeds = assembly.anatomy, batch.prompt_length, batch.embeds
     # Past its limit, RoPE depends on the length of the call, so a row must run at exactly its own.
     may_pad = assembly.probes.may_pad and batch.longest <= (anatomy.rope_limit or batch.longest)
     may_share = may_pad and assembly.probes.sharing_objection is None and call.seeds is None
@@ -35,12 +35,12 @@ def find_demand(
     elif may_pad and not is_watched and not has_logits and goal.labels is not None:
         tokens = (np.where(goal.labels != IGNORED, np.arange(batch.shape[1]), 0).max(1) - batch.first).clip(0)
     shared = prompt if may_share and fast_paths.share_prompt and len(tokens) > 1 else 0
-    needs_no_gradient = not torch.is_grad_enabled()
-    if may_share and fast_paths.share_prefix and needs_no_gradient and not is_watched and shared == prompt:
+    backward = torch.is_grad_enabled()
+    if may_share and fast_paths.share_prefix and not backward and not is_watched and shared == prompt:
         shared += min(_common_tokens(batch), max(int(tokens.max()) - 1, 0))
     is_on_cpu = all(device.type == "cpu" for device in assembly.devices)
-    given = [x for x in (batch.prompt, batch.embeds) if x is not None]
-    keeps_graph = not needs_no_gradient and goal.loss_gradient is None
+    given = [x for x in (batch.prompt, embeds) if x is not None]
+    keeps_graph = backward and goal.loss_gradient is None
     is_loss_fused = head.is_fused and not has_logits
     may_pack = may_share and fast_paths.pack and shared >= prompt and batch.positions is None
     return Demand(
@@ -48,10 +48,11 @@ def find_demand(
         shared=shared,
         head_positions=0 if goal.labels is None else int((goal.labels != IGNORED).sum()),
         has_logits=head.runs_whole or (has_logits and len(batch.kept) * 2 > batch.shape[1]),
-        backward=not needs_no_gradient,
+        backward=backward,
         keeps_graph=keeps_graph,
         inputs_need_gradient=any(x.requires_grad for x in given) or is_watched,
-        input_bytes=_input_bytes(batch, assembly.devices[0]),
+        input_bytes=embeds.nbytes if embeds is not None and embeds.device != assembly.devices[0] else 0,
+        input_gradient_bytes=embeds.nbytes if embeds is not None and embeds.requires_grad and backward else 0,
         may_chunk=may_share and fast_paths.token_chunks and not is_watched,
         may_lend=fast_paths.lend_head and is_loss_fused and not keeps_graph and anatomy.is_head_the_embedding,
         may_pad=may_pad,
@@ -74,10 +75,3 @@ def _common_tokens(batch: Batch) -> int:
         embeds = batch.embeds[torch.from_numpy(rows), torch.from_numpy(columns)]
         is_common = (embeds == embeds[0]).all(2).all(0).cpu().numpy()
     return int(is_common.cumprod().sum())
-
-
-def _input_bytes(batch: Batch, device: torch.device) -> int:
-    if batch.embeds is None:
-        return 0
-    copies = (batch.embeds.device != device) + (batch.embeds.requires_grad and torch.is_grad_enabled())
-    return batch.embeds.nbytes * copies

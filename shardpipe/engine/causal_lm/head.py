@@ -1,6 +1,5 @@
 """From the last hidden state to logits and losses, at only the positions that need them."""
 
-import sys
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import cross_entropies
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.kernels import cross_entropy
-from shardpipe.partition.planning.layout import rounded_width
+from shardpipe.kernels.sizes import rounded_size
 
 
 class Head:
@@ -74,7 +73,7 @@ class Head:
 def _picked(states: Tensor, index: Tensor) -> Tensor:
     """On an accelerator, into a buffer of one of a few sizes: ever-new ones fragment its allocator."""
     count = len(index)
-    spare = 0 if states.is_cpu else rounded_width(count, sys.maxsize) - count
+    spare = 0 if states.is_cpu else rounded_size(count) - count
     if not spare:
         return states.index_select(0, index)
     return states.index_select(0, functional.pad(index, (0, spare)))[:count]

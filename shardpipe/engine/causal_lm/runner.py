@@ -32,7 +32,7 @@ from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
-from shardpipe.partition.probes import Randomness
+from shardpipe.partition.probing.probes import Randomness
 from shardpipe.partition.stage import Shell, Stage
 
 

@@ -11,9 +11,10 @@ from shardpipe.engine.runtime.adapters import is_peft
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.narrow import narrow_model
 from shardpipe.partition.placement import Placement, place
-from shardpipe.partition.probes import Probes, Randomness, find_head_form
+from shardpipe.partition.probing.head_form import find_head_form
+from shardpipe.partition.probing.narrow import narrow_model
+from shardpipe.partition.probing.probes import Probes, Randomness
 
 
 class RankAssembly(Assembly):

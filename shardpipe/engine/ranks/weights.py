@@ -24,7 +24,7 @@ from shardpipe.partition.planning.planner import plan_for
 
 
 def load_stage(
-    team: Team, name: str | os.PathLike[str], stages: Any, max_memory: Any, settings: dict[str, Any], **loading: Any
+    team: Team, name: str | os.PathLike[str], loading: dict[str, Any], *, stages: Any, max_memory: Any, **settings: Any
 ) -> tuple[nn.Module, Plan]:
     """This rank's weights, with all others on `meta`. In the plan, GPU `i` stands for that of pipeline rank `i`."""
     with team.together("from_pretrained") as budgets:

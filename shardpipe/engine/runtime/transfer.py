@@ -2,9 +2,10 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -129,6 +130,13 @@ def _current(*streams: torch.Stream | None) -> Iterator[None]:
     finally:
         for stream in earlier:
             torch.accelerator.set_stream(stream)
+
+
+def check_routes(devices: Sequence[torch.device]) -> None:
+    """Now, because a check waits for the devices, which no stage should."""
+    for a, b in {*pairwise(devices), *((devices[0], device) for device in devices)}:
+        if a != b:
+            route(a, b)
 
 
 def route(source: torch.device, target: torch.device) -> Route:

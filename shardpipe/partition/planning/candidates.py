@@ -109,7 +109,7 @@ def _other_groups(
 ) -> list[Sequence[Sequence[int]]]:
     """Larger groups pay for the weights less often, and can be afforded if those at the two ends are small."""
     larger = group_rows(demand, max_tokens=_even_tokens(widths, forecast.most_tokens))
-    found = [larger, *(tapered(each) for each in (larger, groups) if len(each) > 1)]
+    found: list[Sequence[Sequence[int]]] = [larger, *(tapered(each) for each in (larger, groups) if len(each) > 1)]
     return [each for i, each in enumerate(found) if each not in (groups, *found[:i])]
 
 

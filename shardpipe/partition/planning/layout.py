@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
+from shardpipe.kernels.sizes import rounded_size
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -18,7 +20,8 @@ class Demand:
     backward: bool = True
     keeps_graph: bool = False  # One connected graph, so no activation is freed before the call ends.
     inputs_need_gradient: bool = True  # Otherwise backward stops at the first trained weight.
-    input_bytes: int = 0  # Held on the first stage throughout: `inputs_embeds` and their gradient.
+    input_bytes: int = 0  # A copy of `inputs_embeds`, on the first stage throughout.
+    input_gradient_bytes: int = 0  # Their gradient, there from the end of the first backward.
     may_chunk: bool = False
     may_lend: bool = False  # The first stage has the head's weight too, as its embedding, and can run the head.
     may_pad: bool = True  # Otherwise only rows of equal length go together.
@@ -57,9 +60,7 @@ class Layout:
 
 
 def rounded_width(width: int, limit: int) -> int:
-    """At most eight widths to an octave: buffers of ever-new sizes fragment an accelerator's allocator."""
-    step = 1 << max(width.bit_length() - 4, 0)
-    return max(width, min(-(-width // step) * step, limit))
+    return max(width, min(rounded_size(width), limit))
 
 
 def group_rows(demand: Demand, *, max_rows: int | None = None, max_tokens: int | None = None) -> list[list[int]]:

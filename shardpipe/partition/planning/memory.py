@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shardpipe.kernels.cross_entropy import scratch_bytes
+from shardpipe.kernels.cross_entropy import ALIGNMENT, scratch_bytes
 from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.meter import TERMS
@@ -32,6 +32,7 @@ class Memory:
             saved[1:-1, [0, TERMS]] += costs.weights[0, 1:-1, None] / 2
         if mode.recompute:
             saved[1:-1] = trace.passed
+        self._saved = saved
         # Every stage has an input, and its own masks and rotary tables. [term, option]
         self._held = saved[0, :, None] + saved[1:].T @ graph[1:]
         is_output_saved = graph[1:-1].any(0) * (mode.recompute or trace.saves_output or options.is_last)
@@ -46,27 +47,45 @@ class Memory:
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
         kinds = np.array([[action.kind] for action in actions])
-        is_forward, is_backward = kinds == "F", kinds == "B"
-        head_held, head_peak = np.array(self._head_bytes(load)) * options.runs_head(load)
-        lent = 2 * load.terms @ options.trace.passed * load.lent_head  # A hidden state and its gradient, at both ends.
-        borrowing = np.zeros_like(lent)
-        if options.is_last:
-            head_held = head_held + lent
-        else:
-            borrowing, head_held, head_peak = head_peak + lent, 0 * head_held, 0 * head_peak
-        held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept + head_held[:, None]
-        running = np.maximum((load.terms @ self._moments.T).max(1) + self._casts, head_peak) - head_held
-
-        after = (held[order] * is_forward - held[order] * is_backward).cumsum(0)  # [action, option]
+        is_backward, first = kinds == "B", int((kinds == "B").argmax())
+        held, running, borrowing = self._micro_batch_bytes(load)
+        after = (held[order] * (kinds == "F") - held[order] * is_backward).cumsum(0)  # [action, option]
         during = np.where(kinds == "H", borrowing[order, None], running[order, None])
-        peak = (after + held[order] * is_backward + during).max(0)
+        levels = (after + held[order] * is_backward + during) * _MARGIN
+        levels[: first + 1] -= demand.input_gradient_bytes * options.is_first
+        if demand.backward and self.trained_bytes.any():
+            before, meanwhile = self._gradients_to_come(load, order[first])
+            levels[:first] -= before
+            levels[first] -= meanwhile
+        peak = levels.max(0)
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
-            peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0))
-        fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths) + demand.input_bytes * options.is_first
+            peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * _MARGIN)
+        fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths)
+        fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first
         fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
-        state = self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
-        return state + peak * _MARGIN + fixed
+        return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes + peak + fixed
+
+    def _micro_batch_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What each holds from forward to backward, what more it needs as it runs, and what its lent head needs."""
+        head_held, head_peak = np.array(self._head_bytes(load)) * self._options.runs_head(load)
+        lent = 2 * load.terms @ self._options.trace.passed * load.lent_head  # A hidden state and its gradient.
+        held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept
+        running = (load.terms @ self._moments.T).max(1) + self._casts
+        if self._options.is_last:
+            return held + (head_held + lent)[:, None], np.maximum(running, head_peak) - head_held, 0 * lent
+        return held, running, head_peak + lent
+
+    def _gradients_to_come(self, load: Load, micro_batch: int) -> tuple[np.ndarray, np.ndarray]:
+        """What is not there before a stage's first backward, and during it, as gradients take activations' place."""
+        options = self._options
+        gradients = options.costs.weights[1, :-1, None] * options.in_graph[:-1]  # [part, option]
+        gradients[0] *= not load.lent_head.any()  # A lent head gives the embedding its gradient early.
+        activations = (self._saved[:-1] @ load.terms[micro_batch])[:, None] * options.in_graph[:-1]
+        activations[0] = 0  # The stage's input is held to the end, as is its output.
+        absent = gradients.cumsum(0) - gradients + activations.sum(0) - activations.cumsum(0)  # At each part.
+        least = np.where(options.in_graph[:-1] > 0, absent, gradients.sum(0)).min(0)
+        return gradients.sum(0), (least - load.terms[micro_batch] @ options.trace.passed).clip(0)
 
     def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
         """For each micro-batch, what the head and the loss hold until its backward, and their peak."""
@@ -86,7 +105,8 @@ class Memory:
             for count in set(tokens.tolist())
         }
         peak = picked + np.array([scratch[count] for count in tokens.tolist()])
-        # That allows for two fp32 copies of a piece of logits: one is for half precision, and one for a soft-cap.
-        piece, copies = piece_tokens(head.vocab, kind), (dtype.itemsize < 4) + head.is_capped
+        # That allows for two fp32 copies of a piece of logits: for half precision or padded rows, and for a soft-cap.
+        piece = piece_tokens(head.vocab, kind)
+        copies = (dtype.itemsize < 4 or head.vocab % ALIGNMENT > 0) + head.is_capped
         peak -= (2 - copies) * np.minimum(tokens, piece) * head.vocab * 4 * ((tokens <= piece) | (copies == 0))
         return (2 * picked + gradient) * is_early, peak

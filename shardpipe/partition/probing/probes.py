@@ -17,27 +17,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
 from shardpipe.partition.copies import twin
-from shardpipe.partition.narrow import narrow_model
 from shardpipe.partition.packing import packed_inputs
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.probing.head_form import HeadForm, find_head_form
+from shardpipe.partition.probing.narrow import narrow_model
+from shardpipe.partition.probing.structure import trace_structure
 from shardpipe.partition.rope import reset_rope
-from shardpipe.partition.stage import Arities, Move, Shell
-from shardpipe.partition.structure import trace_structure
+from shardpipe.partition.stage import Move, Shell
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
 _LONG, _SHORT, _COMMON = (5, 9, 4, 12, 7, 13, 6), (5, 9, 4, 11), 3
 # Rounding moves logits by less than this share of their norm; a wrong position or mask moves them by far more.
 _TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2}
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
-
-
-@dataclass(frozen=True)
-class HeadForm:
-    """What follows the head: `softcap * tanh(scale * x / softcap)`, or `scale * x`."""
-
-    scale: float = 1.0
-    softcap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -257,21 +250,6 @@ def _narrow_probes(config: Any, blocks: tuple[range, ...] | None, move: Move) ->
         return None
     blocks = blocks or (range(len(narrow.blocks)),)
     return Probes(narrow, Placement((torch.device("cpu"),) * len(blocks), blocks), lambda _: None, move)
-
-
-def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, move: Move) -> HeadForm | None:
-    """Feed a tiny value, a huge one and a ramp through what follows the head. None if the head cannot be fused."""
-    head = anatomy.module(anatomy.head or "")
-    if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
-        return None
-    ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float32, device="cpu")
-    fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
-    after_head = Shell.after_blocks(anatomy, arities, device, move, after_head=True)
-    tiny, huge, result = after_head(move(fed[None], device))[0].cpu().float()
-    scale, largest = float(tiny[0]) * 2**10, float(huge[0])
-    form = HeadForm(scale, largest if largest < 2**39 * scale else None)
-    fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
-    return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
 
 
 class _TopK(TorchFunctionMode):

@@ -1,0 +1,76 @@
+"""From a constructor's arguments to a runner: for hand-built stages, a model in memory, or a checkpoint."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.identity import WrappedModel
+from shardpipe.engine.ranks.runner import RankRunner
+from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.weights import load_stage
+from shardpipe.engine.request import check_micro_batch_size
+from shardpipe.engine.runtime.transfer import move_weight
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.placement import Placement, as_device, check_present
+from shardpipe.partition.planning.plan import Plan, Step
+from shardpipe.partition.planning.planner import plan_for
+
+
+def planning(
+    stages: Any,
+    max_memory: Any,
+    step: Mapping[str, Any] | None,
+    micro_batch_size: int | None,
+    recompute: bool,
+    output_device: Any,
+) -> dict[str, Any]:
+    """The keywords for `plan_for`, checked before any weight is read or moved."""
+    check_micro_batch_size(micro_batch_size)
+    check_present([] if output_device is None else [as_device(output_device)])
+    return {
+        "stages": stages,
+        "max_memory": max_memory,
+        "step": None if step is None else Step(**step),
+        "recompute": recompute,
+        "micro_batch_size": micro_batch_size,
+    }
+
+
+def wrap(model: nn.Module | None, planning: dict[str, Any], fast_paths: FastPaths) -> LanguageRunner | ChainRunner:
+    if model is None:
+        return ChainRunner(planning["stages"], fast_paths)
+    if isinstance(model, str | os.PathLike):
+        raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
+    if any(isinstance(module, WrappedModel) for module in model.modules()):
+        raise ValueError(
+            "this PEFT model's base is sharded already: call it as it is, or add the adapter to "
+            "`model.module` and shard the result."
+        )
+    anatomy = find_anatomy(model)
+    return LanguageRunner(model, anatomy, plan_for(anatomy, **planning), fast_paths)
+
+
+def load(
+    name: str | os.PathLike[str], mesh: Any, planning: dict[str, Any], loading: dict[str, Any], fast_paths: FastPaths
+) -> LanguageRunner:
+    if isinstance(planning["stages"], Plan) and not loading.keys() & {"dtype", "torch_dtype"}:
+        loading = loading | {"dtype": planning["stages"].dtype}
+    if mesh is not None:
+        team = Team.of(mesh)
+        model, plan = load_stage(team, name, loading, **planning)
+        with team.together("probing"):
+            return RankRunner(model, find_anatomy(model), plan, fast_paths, team)
+    plans: list[Plan] = []
+
+    def choose(anatomy: Anatomy) -> Placement:
+        plans.append(plan_for(anatomy, **planning))
+        return plans[0].placement
+
+    model = load_model(name, choose, move=move_weight, **loading)
+    return LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)

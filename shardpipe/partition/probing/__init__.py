@@ -1,0 +1,1 @@
+"""Trials that decide which fast paths are exact for a model."""
