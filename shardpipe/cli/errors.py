@@ -46,7 +46,7 @@ class OneLineErrors(click.Group):
 def _is_reportable(error: Exception) -> bool:
     torch = sys.modules.get("torch")
     from_torch = (torch.OutOfMemoryError, torch.distributed.DistError) if torch else ()
-    return isinstance(error, (ValueError, OSError, FloatingPointError, MemoryError, *from_torch))
+    return isinstance(error, (ValueError, OSError, ImportError, FloatingPointError, MemoryError, *from_torch))
 
 
 def _describe(error: Exception) -> str:

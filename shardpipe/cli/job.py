@@ -76,7 +76,10 @@ def load(name: str, mesh: Any, *, stages: Stages | None, max_memory: Any, dtype:
     model = ShardedModel.from_pretrained(name, **options)
     # An adapter's folder seldom has a tokenizer, and the model then goes by its base model's name.
     source = name if (Path(name) / "tokenizer_config.json").is_file() else model.name_or_path
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"the tokenizer of {source} cannot be read ({error}): copy or download it again.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
         raise ValueError(f"{name} has no tokenizer: save one there with tokenizer.save_pretrained.")
     return model, tokenizer

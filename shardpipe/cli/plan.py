@@ -26,6 +26,7 @@ def plan(model: str, trainable: str | None, dtype: str | None, as_json: bool, sa
     from shardpipe import make_plan
 
     flags |= budgets_and_stages(flags["max_memory"], flags["stages"])
+    flags["optimizer"] = None if flags["optimizer"].lower() == "none" else flags["optimizer"]
     patterns = [pattern.strip() for pattern in trainable.split(",")] if trainable else False
     planned = make_plan(model, trainable=trainable == "all" or patterns, dtype=dtype and getattr(torch, dtype), **flags)
     click.echo(planned.to_json() if as_json else str(planned))

@@ -24,7 +24,8 @@ _PLAIN_SECONDS = 60
 class Report:
     """Progress goes to stderr: a bar on a terminal, and plain lines when piped."""
 
-    def __init__(self) -> None:
+    def __init__(self, held_out: int = 0) -> None:
+        self._held_out = held_out
         self._recent: deque[Step] = deque(maxlen=_RATE_WINDOW_STEPS)
         self._bar: Progress | None = None
         self._last_line_at = float("-inf")
@@ -34,6 +35,10 @@ class Report:
 
     def __exit__(self, *error: object) -> None:
         self._close_bar()
+
+    def scoring(self) -> None:
+        if self._held_out:
+            say(f"Scoring {self._held_out:,} held-out examples ...")
 
     def evaluation(self, when: str, result: "Evaluation") -> None:
         label = "before (no prompt)" if when == "before" else when
@@ -52,6 +57,8 @@ class Report:
         elif self._line_is_due(step):
             self._last_line_at = time.monotonic()
             click.echo(status, err=True)
+        if step.number == step.steps:
+            self.scoring()
 
     def _line_is_due(self, step: "Step") -> bool:
         on_the_beat = step.number % max(step.steps // _PLAIN_LINES, 1) == 0 or step.number == step.steps

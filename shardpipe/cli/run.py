@@ -28,9 +28,13 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
     data, held_out_data, out = flags.pop("data"), flags.pop("eval"), flags.pop("out")
     with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
-        with _folder(command, out, flags.get("resume", False), flags["overwrite"]) as folder, Report() as report:
+        with (
+            _folder(command, out, flags.get("resume", False), flags["overwrite"]) as folder,
+            Report(len(held_out or ())) as report,
+        ):
             model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), **loading)
             job.say(f"\n{model.plan}\n")
+            report.scoring()
             inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
             yield inputs | flags | {"out": folder, "on_step": report.step, "on_eval": report.evaluation}
     job.say(f"Saved in {folder}. Try it:")
@@ -95,7 +99,7 @@ def _folder(command: str, out: Path | None, resume: bool, overwrite: bool) -> It
     folder, is_ours = job.on_first_rank(claim)
     try:
         yield folder
-    except Exception:
+    except BaseException:
         if job.rank() == 0 and is_ours and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
         raise

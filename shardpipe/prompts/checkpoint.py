@@ -27,6 +27,7 @@ class Checkpoint:
     exp_avg_sq: Tensor
     losses: list[float]
     before: Evaluation | None
+    signature: list[float] | None = None  # the model's losses on a few fixed tokens
 
     def save(self, path: Path) -> None:
         tensors = {
@@ -35,7 +36,8 @@ class Checkpoint:
             "exp_avg_sq": self.exp_avg_sq,
             "losses": torch.tensor(self.losses, dtype=torch.float64),
         }
-        header = {"version": VERSION, "settings": self.settings, "before": self.before and asdict(self.before)}
+        before = self.before and asdict(self.before)
+        header = {"version": VERSION, "settings": self.settings, "before": before, "signature": self.signature}
         write_atomically(path, safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)}))
 
     @classmethod
@@ -53,9 +55,19 @@ class Checkpoint:
                 exp_avg_sq=tensors["exp_avg_sq"],
                 losses=tensors["losses"].tolist(),
                 before=header["before"] and Evaluation(**header["before"]),
+                signature=header.get("signature"),
             )
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged or not a checkpoint ({error}): --overwrite starts again.") from error
+
+    def check_model(self, signature: list[float]) -> None:
+        """Other hardware rounds otherwise, and in half precision a logit may lie on a grid of 0.5."""
+        tolerance = 1.0 if self.settings["dtype"] in ("bfloat16", "float16") else 0.01
+        if any(abs(now - then) > tolerance for now, then in zip(signature, self.signature or signature, strict=True)):
+            raise ValueError(
+                f"cannot resume: the model gives other results than {self.settings['model']!r} did, so its weights or "
+                "its adapter differ. Restore them, or start a run in another --out."
+            )
 
     def check_settings(self, settings: dict[str, Any]) -> None:
         """Raise, naming each difference, unless this run has the settings that the checkpoint's had."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardpipe.prompts.data.examples import Example
-from shardpipe.prompts.encoding import IGNORED, Encoder, collate
+from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,19 @@ def _score_choices(
     counts = result.row_counts.cpu().view(len(batch), len(choices))
     truth = torch.tensor([choices.index(example.target) for example in batch])
     each = torch.arange(len(batch))
-    return losses[each, truth], counts[each, truth], losses.argmin(dim=1) == truth
+    likeliest = [_likeliest(rows[i * len(choices) : (i + 1) * len(choices)], losses[i]) for i in range(len(batch))]
+    return losses[each, truth], counts[each, truth], torch.tensor(likeliest) == truth
+
+
+def _likeliest(rows: Sequence[Encoded], losses: Tensor) -> int:
+    """A label that starts another, as `1` does `10`, keeps only the probability that does not go on to the other."""
+    shares = (losses.min() - losses).double().exp()
+    longest_first = sorted(range(len(rows)), key=lambda i: -len(rows[i].ids))
+    for longer, shorter in combinations(longest_first, 2):
+        start = rows[shorter].ids
+        if rows[longer].ids[: len(start)] == start:
+            shares[shorter] -= shares[longer]
+    return int(shares.argmax())
 
 
 def _score_exact_match(

@@ -1,5 +1,6 @@
 """Continuing a text under a prompt that `tune` or `search` saved."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def continue_text(
     """The greedy continuation alone, of a text tokenised as in tuning."""
     if isinstance(prompt, str):
         text, prompt = with_prompt(prompt, text), None
+    elif prompt is not None and prompt.base_model and Path(prompt.base_model).name != Path(model.name_or_path).name:
+        warnings.warn(f"the prompt was tuned for {prompt.base_model}, not for {model.name_or_path}.", stacklevel=2)
     ids = Encoder(tokenizer, chat=chat).text_ids(text)
     if not ids:
         raise ValueError("TEXT is empty: give the model something to continue.")
@@ -41,6 +44,9 @@ def continue_text(
         prompt_embeds=prompt,
         max_new_tokens=max_new_tokens,
         do_sample=False,
+        num_beams=1,  # A checkpoint's own settings may ask otherwise.
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
     )[0].tolist()
     # Decoded alone, the new tokens would lose their leading space with some tokenizers.
     start, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids, output))

@@ -40,12 +40,13 @@ def claim(folder: Path, *, resume: bool = False, overwrite: bool = False) -> Non
 
 
 def numbered_folder(root: Path, name: str, *, latest: bool = False) -> Path:
-    """Create `root/name-N` with the next number, or give the latest such folder if there is one."""
+    """Create `root/name-N` with the next number, or give the latest such folder, if possible one with a checkpoint."""
     suffixes = (path.name.removeprefix(f"{name}-") for path in root.glob(f"{name}-*"))
-    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
-    if latest and last:
-        return root / f"{name}-{last}"
-    folders = (root / f"{name}-{number}" for number in count(last + 1))
+    numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+    if latest and numbers:
+        newest_first = [root / f"{name}-{number}" for number in reversed(numbers)]
+        return next((folder for folder in newest_first if (folder / CHECKPOINT).is_file()), newest_first[0])
+    folders = (root / f"{name}-{number}" for number in count(max(numbers, default=0) + 1))
     return next(folder for folder in folders if _create(folder))
 
 
@@ -60,8 +61,9 @@ def _create(folder: Path) -> bool:
     return True
 
 
-def remove_results(folder: Path) -> None:
-    """Remove what an earlier run wrote, and nothing else, so that two runs' files never mix."""
+def begin(folder: Path, overwrite: bool) -> None:
+    """Before a run's first write: remove what an earlier run wrote, and nothing else, so that their files never mix."""
+    claim(folder, overwrite=overwrite)  # Again: another run may have begun there since.
     for name in (PROMPT_CONFIG, PROMPT_WEIGHTS, PROMPT_TEXT, METRICS, LOSS_PICTURE, CHECKPOINT):
         (folder / name).unlink(missing_ok=True)
 

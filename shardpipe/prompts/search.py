@@ -70,17 +70,17 @@ def search_prompt(
     search = _Search(task, prompt_length, init_text, seed)
     task.check_lengths(steps, len(search.ids) + 1)  # and the line break
     with frozen(model):
-        before = task.evaluate(held_out)
+        before = task.evaluate(task.held_out)
         if on_eval and before:
             on_eval("before", before)
         for number, batch in enumerate(islice(task.order.batches(), steps), 1):
             began = time.perf_counter()
             tokens = search.step(batch, candidates, top_k)
-            _save(out, search.result(before), first=number == 1)
+            _save(out, search.result(before), first=number == 1, overwrite=overwrite)
             if on_step:
                 on_step(Step(number, steps, search.losses[-1], tokens, time.perf_counter() - began))
         text = search.result(before).text
-        after = task.evaluate([example._replace(text=with_prompt(text, example.text)) for example in held_out])
+        after = task.evaluate([example._replace(text=with_prompt(text, example.text)) for example in task.held_out])
     result = search.result(before, after)
     _save(out, result)
     if on_eval and after:
@@ -88,10 +88,12 @@ def search_prompt(
     return result
 
 
-def _save(out: str | os.PathLike[str] | None, result: SearchResult, *, first: bool = False) -> None:
+def _save(
+    out: str | os.PathLike[str] | None, result: SearchResult, *, first: bool = False, overwrite: bool = False
+) -> None:
     def write(folder: Path) -> None:
         if first:
-            out_folder.remove_results(folder)
+            out_folder.begin(folder, overwrite)
         write_atomically(folder / out_folder.PROMPT_TEXT, result.text + "\n")
         metrics = evaluation_metrics(result.before, result.after)
         out_folder.write_metrics(folder, result.losses, prompt=result.text, prompt_ids=result.ids, **metrics)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from shardpipe.prompts.batch_order import BatchOrder
-from shardpipe.prompts.data.examples import Example, label_counts
+from shardpipe.prompts.data.examples import Example, label_counts, spelt_alike
 from shardpipe.prompts.encoding import Encoder
 from shardpipe.prompts.evaluation import Evaluation, evaluate
 
@@ -37,10 +37,10 @@ class Task:
         self.model = model
         self.encoder = encoder
         self.examples = examples
-        self.held_out = held_out
+        self.held_out = spelt_alike(held_out, examples)
         self.order = BatchOrder(examples, batch_size, seed)
         self._batch_size = batch_size
-        self._choices = list(label_counts(examples + held_out) or [])
+        self._choices = list(label_counts(examples + self.held_out) or [])
 
     def check_lengths(self, steps: int, prompt_length: int) -> None:
         self.encoder.check_lengths(self.order.visited(steps), self.model, prompt_length)

@@ -77,7 +77,9 @@ def tune_prompt(
     with frozen(model):
         if (checkpoint := files.open(settings, resume, overwrite)) is None:
             checkpoint = _first_checkpoint(task, settings)
-            files.begin(checkpoint)
+            files.begin(checkpoint, overwrite)
+        else:
+            checkpoint.check_model(_signature(model))
         if on_eval and checkpoint.before:
             on_eval("before", checkpoint.before)
         result = _Run(task, checkpoint, files).finish(checkpoint_every, on_step)
@@ -97,6 +99,12 @@ def _identity(task: Task) -> dict[str, Any]:
     }
 
 
+def _signature(model: Any) -> list[float]:
+    """The losses of a few fixed tokens. Unlike a name they change with the weights, on any split."""
+    ids = torch.arange(3, 11)[None] % model.config.get_text_config().vocab_size
+    return model.score(input_ids=ids, labels=ids).token_losses[0].tolist()
+
+
 def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
     if settings["init_text"] is None:
         prompt = SoftPrompt.from_vocab(task.model, settings["prompt_length"], seed=settings["seed"])
@@ -108,7 +116,9 @@ def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
     before = task.evaluate(task.held_out)
     if before and not math.isfinite(before.loss):
         raise FloatingPointError(f"the held-out loss is {before.loss} with no prompt: try --dtype float32.")
-    return Checkpoint(settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before)
+    return Checkpoint(
+        settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before, _signature(task.model)
+    )
 
 
 @dataclass(frozen=True)
@@ -130,8 +140,8 @@ class _RunFiles:
 
         return self._in_folder(read)
 
-    def begin(self, checkpoint: Checkpoint) -> None:
-        self._in_folder(out_folder.remove_results)
+    def begin(self, checkpoint: Checkpoint, overwrite: bool) -> None:
+        self._in_folder(lambda folder: out_folder.begin(folder, overwrite))
         self.save_checkpoint(checkpoint)
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -183,6 +193,8 @@ class _Run:
                     self._files.save_results(self._checkpoint(self._state()))
                     message = f"stopped after step {number} and saved in {self._files.folder}: --resume continues."
                     raise Stopped(message, signal_number)
+            if self._task.held_out:  # Scoring may take long, and be interrupted.
+                self._files.save_results(self._checkpoint(self._state()))
         after = self._task.evaluate(self._task.held_out, self._prompt.weight.detach())
         if after and not math.isfinite(after.loss):
             self._diverged("the held-out loss")

@@ -1,3 +1,5 @@
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,3 +67,23 @@ def test_the_traceback_can_be_asked_for(run, monkeypatch):
     monkeypatch.setenv("SHARDPIPE_TRACEBACK", "1")
     with pytest.raises(ValueError, match="no such file"):
         run("tune", "--data", "absent.csv")
+
+
+def test_a_missing_library_gives_one_line(run, model_folder, monkeypatch):
+    run("tune", model_folder, "--data", "data.jsonl", "--steps", "1", "--stages", "cpu", "--out", "adapter")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert_one_line(run("generate", "adapter", "text", "--stages", "cpu", exit_code=1), "shardpipe[peft]")
+
+
+def test_a_damaged_tokenizer_is_named(run, model_folder):
+    Path(shutil.copytree(model_folder, "copy"), "tokenizer.json").write_text('{"a":')
+    assert_one_line(run("generate", "copy", "text", "--stages", "cpu", exit_code=1), "the tokenizer of copy")
+
+
+@pytest.mark.filterwarnings("default")
+def test_generate_is_greedy_whatever_the_checkpoint_asks_and_warns_of_another_model_s_prompt(run, model_folder):
+    Path(shutil.copytree(model_folder, "copy"), "generation_config.json").write_text('{"repetition_penalty": 50.0}')
+    run("tune", model_folder, "--data", "data.jsonl", "--steps", "1", "--stages", "cpu", "--out", "p")
+    own, other = (run("generate", name, "text", "--prompt", "p", "--stages", "cpu") for name in (model_folder, "copy"))
+    assert own.stdout == other.stdout
+    assert "Warning" not in own.stderr and "was tuned for" in other.stderr

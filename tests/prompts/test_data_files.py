@@ -5,7 +5,7 @@ import pytest
 
 from shardpipe import read_examples
 from shardpipe.prompts.data import examples as examples_module
-from shardpipe.prompts.data.examples import as_examples, builtin_task, digest, label_counts
+from shardpipe.prompts.data.examples import as_examples, builtin_task, digest, label_counts, spelt_alike
 from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS
 
 CLEAN = [("Fine, café", "1"), ("NA", "0"), ("null", "1")]
@@ -33,9 +33,11 @@ SAME_AS_CLEAN = {
     "header-case.CSV": CSV.replace("text,target", " Text , TARGET "),
     "spaces.csv": 'text, target\n "Fine, café", 1 \nNA , 0\nnull, 1\n',
     "blank-rows.csv": "\n" + CSV.replace("NA", ",\n\n  \nNA") + ",,\n",
-    "title.csv": "Reviews, spring\nsep=,\n\n" + CSV,
+    "title.csv": '"Reviews, spring",\nsep=,\n\n' + CSV,
     "other-columns.csv": ',target,note,text,\n0,1,x,"Fine, café",\n1,0,,NA,\n2,1,y,null,\n',
     "joined.csv": CSV.replace("NA", "text,target\nNA"),
+    "joined-exports.csv": CSV.replace("NA", '\ufeff"Text",TARGET\nNA'),
+    "optional-note.csv": 'text,target,note\n"Fine, café",1\nNA,0,odd\nnull,1\n',
     "floats.csv": CSV.replace(",1", ",1.0").replace(",0", ",0.0"),
     "clean.tsv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
     "tabs.csv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
@@ -57,6 +59,21 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
 
 
 REFUSED = {
+    "shuffled.csv": (
+        "a,1\nb,0\ntext,target\nc,1\n",
+        "line 1: this row looks like an example, but the header is on line 3",
+    ),
+    "reordered.csv": (
+        "text,target\na,1\ntarget,text\n0,b\n",
+        "line 3: a second header has the columns in another order",
+    ),
+    "shifted.csv": ("text,target,note\na,1,\nb,0,\ngood, but long,0,\n", "line 4: the row has 4 columns, not 3"),
+    "no-id.csv": ("id,text,target,score\n1,a,x,3\n2,b,y,1\ngood,x,4\n", "line 4: the row 'good' has 3 of 4 columns"),
+    "titled.csv": ("Reviews,\ntext,lable\na,1\n", "line 2: no column 'target' among 'text', 'lable'"),
+    "wrapped.json": (
+        json.dumps({"data": RECORDS * 20_000}),
+        "line 1: the row is longer .* save their array on its own",
+    ),
     "comma.csv": ("text,target\na,1\nb, c,0\n", "line 3: the row has 3 columns, not 2: quote"),
     "short.csv": ('text,target\n"a\nb",1\nc\n', "line 4: the row 'c' has 1 of 2 columns"),
     "open-quote.csv": ('text,target\na,1\n"b,0\nc,1\n', "line 3: a quoted value is not closed"),
@@ -168,3 +185,21 @@ def test_the_builtin_task_is_balanced_and_its_parts_are_apart():
     assert label_counts(train) == {"food": 40, "music": 40, "sports": 40, "weather": 40}
     assert label_counts(held_out) == {"food": 15, "music": 15, "sports": 15, "weather": 15}
     assert not {example.text for example in train} & {example.text for example in held_out}
+
+
+def test_a_cell_with_a_line_break_is_kept_whole_as_in_json(read):
+    assert read("code.csv", 'text,target\n"def f():\n","    return 1\n"\n') == [("def f():\n", "    return 1\n")]
+
+
+def test_a_column_may_be_named_by_a_year(read):
+    assert read("years.csv", "text,2023,2024\na,x,y\n", target_column="2024") == [("a", "y")]
+
+
+def test_labels_that_would_merge_are_refused(read):
+    with pytest.raises(ValueError, match="differ only in case"):
+        read("clean.csv", CSV, labels={"A": "x", "a": "y"})
+
+
+def test_held_out_numbers_are_spelt_as_in_training():
+    training, held_out = as_examples([("a", "4.0"), ("b", "4.5")]), as_examples([("c", "4"), ("d", "3")])
+    assert [each.target for each in spelt_alike(held_out, training)] == ["4.0", "3"]

@@ -63,6 +63,8 @@ def test_default_folders_count_up(tmp_path):
     assert out_folder.numbered_folder(tmp_path, "tune").name == "tune-10"
     assert out_folder.numbered_folder(tmp_path, "tune", latest=True).name == "tune-10"
     assert out_folder.numbered_folder(tmp_path, "search", latest=True).name == "search-1"
+    (tmp_path / "tune-9" / out_folder.CHECKPOINT).touch()
+    assert out_folder.numbered_folder(tmp_path, "tune", latest=True).name == "tune-9"
 
 
 def test_metrics_carry_a_version(tmp_path):

@@ -10,6 +10,9 @@ from transformers import AutoModelForCausalLM
 import shardpipe
 from shardpipe import SoftPrompt, tune_prompt
 from shardpipe.prompts.checkpoint import Checkpoint
+from shardpipe.prompts.encoding import Encoded
+from shardpipe.prompts.evaluation import _likeliest
+from shardpipe.prompts.task import Task
 from tests.prompts.tiny_lm import PAIRS, loss_alone, mean_loss
 
 SMALL = {"prompt_length": 3, "steps": 6, "batch_size": 3}
@@ -154,3 +157,46 @@ def test_a_step_that_is_not_finite_stops_the_run_and_keeps_the_last_good_prompt(
 def test_bad_settings_are_refused_before_a_step(model, tokenizer, options, message):
     with pytest.raises(ValueError, match=message):
         tune_prompt(model, tokenizer, PAIRS, **options, on_step=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "expected"),
+    [((0.9, 0.8, 0.1, 0.05), 1), ((0.9, 0.8, 0.7, 0.05), 2), ((0.9, 0.4, 0.3, 0.05), 0), ((0.6, 0.3, 0.0, 0.4), 3)],
+)
+def test_a_label_that_starts_another_does_not_count_the_other_s_probability(probabilities, expected):
+    one, ten, hundred, two = (Encoded([7, *ids], 1) for ids in ([1], [1, 0], [1, 0, 0], [2]))
+    assert _likeliest([one, ten, hundred, two], -torch.tensor(probabilities).log()) == expected
+
+
+def test_resume_refuses_other_weights_under_the_same_name(model, model_folder, tokenizer, tmp_path):
+    tune_prompt(model, tokenizer, PAIRS, out=tmp_path, **SMALL)
+    other = shardpipe.ShardedModel.from_pretrained(model_folder, stages=["cpu"])
+    tune_prompt(other, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
+    other.transformer.h[1].mlp.c_proj.weight.mul_(1.2)
+    with pytest.raises(ValueError, match="its weights or its adapter differ"):
+        tune_prompt(other, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
+
+
+def test_the_prompt_is_saved_before_the_last_evaluation(model, tokenizer, unbroken, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    on_step = at_step(SMALL["steps"], lambda: monkeypatch.setattr(Task, "evaluate", interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        tune_prompt(model, tokenizer, PAIRS, eval=PAIRS, out=tmp_path, on_step=on_step, **SMALL)
+    assert torch.equal(SoftPrompt.from_pretrained(tmp_path).weight, unbroken.prompt.weight)
+
+
+def test_a_run_that_began_in_the_folder_meanwhile_is_not_overwritten(model, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(Task, "evaluate", lambda *_: (tmp_path / "metrics.json").write_text("theirs") and None)
+    with pytest.raises(FileExistsError, match="is not empty"):
+        tune_prompt(model, tokenizer, PAIRS, eval=PAIRS, out=tmp_path, **SMALL)
+    assert (tmp_path / "metrics.json").read_text() == "theirs"
+
+
+def test_a_run_s_settings_are_recorded_as_the_first_release_did(model, model_folder, tokenizer, tmp_path):
+    """Otherwise its checkpoints would open, but be refused as those of another run."""
+    tune_prompt(model, tokenizer, PAIRS, out=tmp_path, **SMALL)
+    defaults = {"lr": 0.02, "seed": 0, "init_text": None, "chat": False, "eos": False, "eval": None}
+    identity = {"model": model_folder, "dtype": "float32", "data": "7 examples (4006da8cf8bd)"}
+    assert Checkpoint.load(tmp_path / "checkpoint.safetensors").settings == SMALL | defaults | identity

@@ -48,6 +48,8 @@ def read_examples(
     """Read JSON Lines, a JSON array, CSV or TSV. Raises `ValueError` naming the file, line and cause."""
     path, form = Path(path), Template(template)
     words = {_label_key(str(label)): word for label, word in (labels or {}).items()}
+    if len(words) < len(labels or {}):
+        raise ValueError(f"--labels has two labels that differ only in case or decimal zeros: {list(labels or {})}.")
     columns = [text_column if field == "text" else field for field in form.fields] + [target_column]
     _check_file(path)
     if path.suffix.lower() in _JSON_SUFFIXES:
@@ -86,6 +88,16 @@ def label_counts(examples: Sequence[Example]) -> dict[str, int] | None:
     """How often each target occurs, if they are a small set of labels rather than each example's own answer."""
     counts = Counter(example.target for example in examples)
     return dict(sorted(counts.items())) if 2 <= len(counts) <= MAX_LABELS and len(counts) < len(examples) else None
+
+
+def spelt_alike(held_out: list[Example], examples: list[Example]) -> list[Example]:
+    """Whole numbers as the training examples have them: each file alone may have kept or lost its decimal zeros."""
+    targets = {example.target for example in examples} if held_out else set()
+    spelt = {_label_key(target): target for target in sorted(targets) if _WHOLE_NUMBER.fullmatch(target)}
+    return [
+        each if each.target in targets else each._replace(target=spelt.get(_label_key(each.target), each.target))
+        for each in held_out
+    ]
 
 
 def digest(examples: Sequence[Example]) -> str:

@@ -36,6 +36,8 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     in_array = text.startswith("[", at)
     if in_array:
         at = _skip(text, at + 1)
+    else:
+        _refuse_one_huge_value(path, text, at)
     line, counted = 1, 0
     while True:
         line, counted = line + text.count("\n", counted, at), at
@@ -48,6 +50,20 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         raise DataError(path, line, "the array has no closing ']': the file may be cut short.")
     if in_array and _skip(text, at + 1) != len(text):
         raise DataError(path, line, "more follows the array's closing ']': put all the examples in one array.")
+
+
+def _refuse_one_huge_value(path: Path, text: str, at: int) -> None:
+    """Such as `{"data": [...]}`, which would be parsed whole before it was found too long."""
+    if len(text) - at <= MAX_ROW_CHARS:
+        return
+    try:
+        _DECODER.raw_decode(text[at : at + MAX_ROW_CHARS])
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Unterminated") or error.pos > MAX_ROW_CHARS - len("-Infinity"):
+            remedy = " If it holds all the examples, save their array on its own."
+            raise row_too_long(path, 1 + text.count("\n", 0, at), remedy) from None
+    except RecursionError:
+        pass  # like any other fault, it is reported when the value is read
 
 
 def _skip(text: str, at: int, pattern: re.Pattern[str] = _SPACE) -> int:

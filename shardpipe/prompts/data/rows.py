@@ -49,5 +49,5 @@ def missing_column(column: str, names: Sequence[str]) -> str:
     return f"no column {column!r} among {found}. Name the columns with --text-column and --target-column."
 
 
-def row_too_long(path: Path, line: int) -> DataError:
-    return DataError(path, line, f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters.")
+def row_too_long(path: Path, line: int, remedy: str = "") -> DataError:
+    return DataError(path, line, f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters.{remedy}")

@@ -4,7 +4,8 @@ import csv
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Final
@@ -33,7 +34,8 @@ class Layout:
     positions: list[int]
     width: int
     header_line: int = 0
-    header: list[str] | None = None
+    header: frozenset[str] = frozenset()  # folded
+    cell_counts: frozenset[int] | None = None  # those that a row may have, where another could hide a shift
 
 
 def table_rows(
@@ -48,6 +50,8 @@ def table_rows(
     """The wanted columns, of which the last is the target, from each row below the header."""
     with path.open(encoding=encoding) as file, _field_limit():
         lines = list(islice(file, HEAD_LINES))
+        for number, _ in filter(lambda each: len(each[1]) > 2 * MAX_ROW_CHARS, enumerate(lines, 1)):
+            raise row_too_long(path, number)  # before it is parsed once for each delimiter
         heads = {candidate: _head(path, lines, candidate) for candidate in delimiter or _DELIMITERS}
         if not all(heads.values()):  # blank, or delimiters alone
             return
@@ -56,9 +60,45 @@ def table_rows(
         file.seek(0)
         quoted = layout.delimiter != "\t" or _quotes_are_syntax(file)
         file.seek(0)
+        layout = _with_cell_counts(layout, heads[layout.delimiter])
+        name_of = lru_cache(maxsize=1024)(_name)  # a million rows have few labels
         for line, cells in _cells(path, file, layout.delimiter, quoted):
-            if line > layout.header_line and cells != layout.header:  # joined files repeat their header
-                yield line, _pick(path, line, cells, layout)
+            if line < layout.header_line:
+                _check_is_title(path, line, cells, layout)
+            elif line > layout.header_line:
+                may_be_header = (
+                    len(cells) > layout.positions[-1] and name_of(cells[layout.positions[-1]]) in layout.header
+                )
+                if not (may_be_header and _repeats_header(path, line, cells, columns, layout)):
+                    yield line, _pick(path, line, cells, layout)
+
+
+def _name(cell: str) -> str:
+    return fold(cell).strip('"')  # after a joined file's byte-order mark, quotes are not syntax
+
+
+def _check_is_title(path: Path, line: int, cells: list[str], layout: Layout) -> None:
+    if all(position < len(cells) and cells[position] for position in layout.positions):
+        cause = f"this row looks like an example, but the header is on line {layout.header_line}"
+        raise DataError(path, line, f"{cause}: move the header to the top, or remove the row if it is a title.")
+
+
+def _repeats_header(path: Path, line: int, cells: list[str], columns: Sequence[str], layout: Layout) -> bool:
+    """As joined files do."""
+    names = list(map(_name, cells))
+    if not set(map(fold, columns)) <= set(names):
+        return False
+    if find_columns(path, line, names, columns) != layout.positions:
+        raise DataError(path, line, "a second header has the columns in another order: give all rows the same order.")
+    return True
+
+
+def _with_cell_counts(layout: Layout, rows: list[Row]) -> Layout:
+    """If the last column is not a wanted one, a row with a cell too many or too few would still seem whole."""
+    if max(layout.positions) == layout.width - 1:
+        return layout
+    counts = Counter(len(cells) for line, cells in rows if line > layout.header_line)
+    return replace(layout, cell_counts=frozenset([layout.width, *(count for count, _ in counts.most_common(1))]))
 
 
 @contextmanager
@@ -71,7 +111,7 @@ def _field_limit() -> Iterator[None]:
 
 
 def _cells(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
-    """Each row that is not blank, with its cells stripped."""
+    """Each row that is not blank, with its cells stripped, except those that hold a line break."""
     quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1
@@ -79,7 +119,7 @@ def _cells(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> It
         for row in reader:
             if sum(map(len, row)) > MAX_ROW_CHARS:
                 raise row_too_long(path, line)
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := [cell if "\n" in cell and not cell.isspace() else cell.strip() for cell in row]):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -111,14 +151,16 @@ def _head(path: Path, lines: list[str], delimiter: str) -> list[Row]:
 
 
 def _layout_by_header(path: Path, heads: dict[str, list[Row]], columns: Sequence[str]) -> Layout | None:
-    if any(column.isdecimal() for column in columns):
+    if all(column.isdecimal() for column in columns):
         return None
     wanted = set(map(fold, columns))
     for delimiter, rows in heads.items():
         for line, cells in rows:
             if wanted <= set(map(fold, cells)):
                 width = max(i for i, cell in enumerate(cells) if cell) + 1
-                return Layout(delimiter, find_columns(path, line, cells, columns), width, line, cells)
+                return Layout(
+                    delimiter, find_columns(path, line, cells, columns), width, line, frozenset(map(fold, cells))
+                )
     return None
 
 
@@ -137,6 +179,8 @@ def _layout_by_position(
     elif no_header:
         cause = f"the row has {width} column(s): give --text-column and --target-column as numbers from 1 to {width}."
         raise DataError(path, line, cause)
+    wanted = set(map(fold, columns))  # the likeliest header may lie below a title
+    line, first = max([(line, first), *rows], key=lambda row: len(wanted & set(map(fold, row[1]))))
     missing = next((column for column in columns if fold(column) not in map(fold, first)), columns[0])
     raise DataError(path, line, missing_column(missing, first) + " If the file has no header, pass --no-header.")
 
@@ -161,10 +205,11 @@ def _steadiest_delimiter(path: Path, heads: dict[str, list[Row]]) -> str:
 
 
 def _pick(path: Path, line: int, cells: list[str], layout: Layout) -> list[str]:
-    if any(cells[layout.width :]):
+    is_odd = layout.cell_counts is not None and len(cells) not in layout.cell_counts
+    if any(cells[layout.width :]) or (is_odd and len(cells) > layout.width):
         cause = f"the row has {len(cells)} columns, not {layout.width}: quote a value that holds {layout.delimiter!r}."
         raise DataError(path, line, cause)
-    if len(cells) <= max(layout.positions):
+    if len(cells) <= max(layout.positions) or is_odd:
         cause = f"the row {shorten(cells[0])} has {len(cells)} of {layout.width} columns: complete or remove it."
         raise DataError(path, line, cause)
     return [cells[position] for position in layout.positions]
