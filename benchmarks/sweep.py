@@ -4,6 +4,7 @@ python -m benchmarks.sweep [--write docs/supported-models.md] [TYPE ...]
 """
 
 import argparse
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -16,11 +17,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from shardpipe import DirectPathWarning, ShardedModel
 from shardpipe.partition.anatomy import find_anatomy
+from tests import layouts
 from tests.oracle import assert_exact, make_batch, make_prompt, rows_alone
 from tests.tiny_models import tiny_config, tiny_model
 
 MARKER = "<!-- The rest of this page is written by the sweep. -->"
 HEADINGS = {
+    "packed": "Pipelined, with a shared prompt and packed rows",
     "shared": "Pipelined, with a shared prompt",
     "pipelined": "Pipelined, with the prompt computed for each row",
     "direct": "Direct path",
@@ -59,8 +62,8 @@ def check(model_type, devices):
             stages = [(devices[i % len(devices)], range(i, i + 1)) for i in range(blocks)]
             sharded = ShardedModel(tiny_model(model_type), stages=stages)
         except ValueError as error:
-            return "refused", first_line(error).partition(": ")[2] or first_line(error)
-        note = None
+            return "refused", (first_line(error).partition(": ")[2] or first_line(error)).partition(" (")[0]
+        note, used = None, []
         try:
             assert_exact(sharded, unsplit, make_batch((11, 3, 7, 7), side="left"), micro_batch_size=3)
             try:
@@ -72,15 +75,19 @@ def check(model_type, devices):
                 note = "; it takes no soft prompt"
             else:
                 assert_exact(sharded, unsplit, prompted)
+                with layouts.forced(layouts.two_packs, lend=True) as used:
+                    assert_exact(sharded, unsplit, prompted)
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {first_line(error)}"
     for warning in caught:
         reason = str(warning.message).rstrip(".").partition(": ")[2].partition(": ")[0]
         if warning.category is DirectPathWarning:
-            return "direct", reason + (note or "")
+            return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason) + (
+                note or ""
+            )
         if "cannot share" in str(warning.message):
             return "pipelined", ""
-    return "shared", ""
+    return "packed" if any(piece.packed for piece in used[-1].micro_batches) else "shared", ""
 
 
 def table(results):
