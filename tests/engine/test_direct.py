@@ -132,3 +132,10 @@ def test_generation_with_guidance():
     sharded, unsplit = sharded_pair("llama")
     ids, options = make_batch((5,))["input_ids"], {"guidance_scale": 3.0, "max_new_tokens": 4, "do_sample": False}
     assert torch.equal(sharded.generate(ids, **options), unsplit.generate(ids, **options))
+
+
+def test_rows_still_run_together_after_the_weights_have_changed():
+    sharded, _ = sharded_pair("gpt2")
+    sharded.transformer.ln_f.weight.data.mul_(1.5)
+    with pytest.warns(DirectPathWarning):
+        assert len(sharded(**make_batch(), output_hidden_states=True).hidden_states[0]) == 5

@@ -1,11 +1,14 @@
 """Rows laid end to end give each row's own result, and a model for which they would not is never packed."""
 
+import copy
+import math
+
 import pytest
 
-from shardpipe import FastPaths
+from shardpipe import FastPaths, ShardedModel
 from tests import layouts
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, sharded_pair, with_embeds
-from tests.tiny_models import CORE_TYPES
+from tests.tiny_models import CORE_TYPES, tiny_model
 
 PACKS = [layouts.one_pack, layouts.two_packs]
 WITH_WINDOWS = {"mistral", "gemma2", "gemma3_text", "gpt_oss"}  # Of 4 tokens, in the tiny models.
@@ -67,3 +70,26 @@ def test_packs_are_chosen_unasked_and_hold_no_padding():
     sharded.fast_paths = FastPaths(pack=False)
     sharded.forward_backward(**batch)
     assert max(rows for rows, _ in shapes) > 1
+
+
+def test_a_model_is_still_packed_after_its_weights_have_changed():
+    sharded, unsplit = sharded_pair("llama")
+    for model in (sharded, unsplit):
+        model.lm_head.weight.data.mul_(1.5)
+    with layouts.forced(layouts.one_pack) as used:
+        assert_exact(sharded, unsplit, make_batch())
+    assert is_packed(used[-1])
+
+
+@pytest.mark.parametrize("cause", ["an overflow in fp16", "NaN in the inputs"])
+def test_a_row_that_is_not_finite_spoils_no_other(cause):
+    unsplit, batch = tiny_model("gpt2"), make_batch(labelled=1)
+    if cause == "NaN in the inputs":
+        batch = with_embeds(unsplit, batch)
+        batch["inputs_embeds"].data[1, 0] = math.nan
+    else:
+        batch["input_ids"][1, 0] = 0
+        unsplit.transformer.wte = copy.deepcopy(unsplit.half().transformer.wte)
+        unsplit.transformer.wte.weight.data[0] = math.inf
+    losses = ShardedModel(unsplit, stages=["cpu", "cpu"]).score(**batch).row_losses
+    assert losses.isfinite().tolist() == [True, False, True, True, True]

@@ -1,5 +1,6 @@
 """What each rank runs. Every rank checks its own results against its own copy of the unsplit model."""
 
+import copy
 import os
 import signal
 from contextlib import nullcontext
@@ -86,7 +87,18 @@ def lent_heads_and_packs(folder, shape):
     for layout in (layouts.single_rows, layouts.chunks_of_three, layouts.two_packs):
         with layouts.forced(layout, lend=True) as used:
             assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
-        assert any(piece.lent_head for each in used for piece in each.micro_batches)
+        assert all(any(piece.lent_head for piece in each.micro_batches) for each in used)
+        assert bool(used) == (not sharded.transformer.ln_f.weight.is_meta)  # The last stage lays out.
+
+
+def a_head_replaced_on_one_rank(folder, shape, stage):
+    """That rank alone would see that the head cannot be lent."""
+    sharded, unsplit = load(folder, shape)
+    if dist.get_rank() == stage:
+        sharded.lm_head.__class__ = type("OwnLinear", (torch.nn.Linear,), {})
+        sharded.module.lm_head = copy.copy(sharded.lm_head)
+    with layouts.forced(layouts.single_rows, lend=True):
+        assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
 
 
 def three_steps(folder, shape, saved):

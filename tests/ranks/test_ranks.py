@@ -47,6 +47,11 @@ def test_lent_heads_and_packs(run, shape):
     run(scenarios.lent_heads_and_packs, "gpt2", shape)
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_head_replaced_on_one_rank(run, stage):
+    run(scenarios.a_head_replaced_on_one_rank, "gpt2", (4,), stage)
+
+
 @by_shape
 def test_three_clipped_steps_and_the_checkpoint(run, shape, tmp_path):
     run(scenarios.three_steps, "gpt2", shape, tmp_path / "saved")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch
@@ -43,6 +44,7 @@ def find_demand(
     keeps_graph = backward and goal.loss_gradient is None
     is_loss_fused = head.is_fused and not has_logits
     may_pack = may_share and fast_paths.pack and shared >= prompt and batch.positions is None
+    may_pack = may_pack and not is_watched and not has_logits and _stays_finite(assembly, embeds)
     return Demand(
         lengths=tuple(np.maximum(prompt + tokens, max(shared, prompt) + 1).tolist()),
         shared=shared,
@@ -56,8 +58,17 @@ def find_demand(
         may_chunk=may_share and fast_paths.token_chunks and not is_watched,
         may_lend=fast_paths.lend_head and is_loss_fused and not keeps_graph and anatomy.is_head_the_embedding,
         may_pad=may_pad,
-        pack_limit=packing_limit(anatomy) if may_pack and not is_watched and not has_logits else 0,
+        pack_limit=packing_limit(anatomy) if may_pack else 0,
         round_up_to=anatomy.padding_limit if may_pad and not is_on_cpu else 0,
+    )
+
+
+def _stays_finite(assembly: Assembly, embeds: Tensor | None) -> bool:
+    """As far as the host can tell without waiting. A mask does not keep one row's NaN from the others in its pack."""
+    kinds = {device.type for device in assembly.devices}
+    dtypes = {assembly.anatomy.dtype, *(torch.get_autocast_dtype(x) for x in kinds if torch.is_autocast_enabled(x))}
+    return torch.float16 not in dtypes and (
+        embeds is None or (embeds.is_cpu and bool(embeds.detach().sum().isfinite()))
     )
 
 

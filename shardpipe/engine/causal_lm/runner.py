@@ -235,28 +235,30 @@ class LanguageRunner(Runner):
         return "a cache is used" if batch.uses_cache else batch.irregularity()
 
     def _job(
-        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, rows: np.ndarray | None = None
+        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, layout: Layout | None = None
     ) -> PipelinedJob:
-        """`rows` marks those that this process computes, if not all."""
-        assembly, batch, call, paths = self.assembly, prepared.batch, prepared.call, self.fast_paths
-        objection = assembly.probes.sharing_objection
+        call, head = prepared.call, self._head(prepared)
+        layout = layout or self._layout(prepared, self._demand(prepared, goal, head))
+        call.recompute |= layout.recompute
+        call.replays = self.fast_paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
+        stages = {i: self.stages[i] for i in self.local_stages}
+        return PipelinedJob(self.assembly, stages, call, prepared.batch, layout, head, goal, gradients)
+
+    def _head(self, prepared: Prepared) -> Head:
+        return Head(self.assembly, prepared.call, self.fast_paths, is_watched=prepared.is_head_watched)
+
+    def _demand(self, prepared: Prepared, goal: Goal, head: Head) -> Demand:
+        batch, paths, objection = prepared.batch, self.fast_paths, self.assembly.probes.sharing_objection
         if objection and batch.prompt is not None and batch.shape[0] > 1 and paths.share_prompt:
             self.warn_once(f"the prompt is computed for each row, because this model cannot share it: {objection}.")
-        head = Head(assembly, call, paths, is_watched=prepared.is_head_watched)
-        demand = find_demand(assembly, batch, call, goal, paths, is_watched=prepared.is_watched, head=head)
-        if rows is not None:
-            demand = replace(demand, lengths=tuple((rows * demand.lengths).tolist()))
-        layout = self._layout(demand, prepared.options.micro_batch_size, call.recompute)
-        call.recompute |= layout.recompute
-        call.replays = paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
-        stages = {i: self.stages[i] for i in self.local_stages}
-        return PipelinedJob(assembly, stages, call, batch, layout, head, goal, gradients)
+        return find_demand(self.assembly, batch, prepared.call, goal, paths, is_watched=prepared.is_watched, head=head)
 
-    def _layout(self, demand: Demand, micro_batch_size: int | None, recompute: bool) -> Layout:
+    def _layout(self, prepared: Prepared, demand: Demand) -> Layout:
         """Packs are probed only once they are chosen, and only at about their size: long probes are slow."""
         self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
+        rows, recompute = prepared.options.micro_batch_size, prepared.call.recompute
         while True:
-            layout = self._sizer.layout(demand, micro_batch_size=micro_batch_size, recompute=recompute)
+            layout = self._sizer.layout(demand, micro_batch_size=rows, recompute=recompute)
             stops = [piece.stop for piece in layout.micro_batches if piece.packed]
             slots = min(1 << (max([*stops, 2 * max(demand.lengths)]) - 1).bit_length(), demand.pack_limit)
             if not stops or self.assembly.probes.may_pack(slots):

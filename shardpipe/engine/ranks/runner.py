@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -30,6 +30,7 @@ from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.planning.layout import Layout, MicroBatch
 from shardpipe.partition.planning.plan import Plan
 
 
@@ -69,10 +70,14 @@ class RankRunner(LanguageRunner):
                 replicated = list(self._replicated.values()) if backward else []
                 start.mine = self._opening_note(prepared, replicated)
             prepared = self._agreed(prepared, start.everyone)
-            with team.together("the stages") as end, self.links() as links:
+            # The last stage lays out for all: a rank that has replaced one of its modules would choose otherwise.
+            with team.together("laying out") as layouts:
                 rows, is_spare = self._own_rows(prepared.batch.counts)
                 goal = _for_rows(self._loss_goal(prepared, backward), rows, is_spare)
-                job = self._job(prepared, goal, gradients, rows)
+                if team.stage == team.stages - 1:
+                    layouts.mine = astuple(self._own_layout(prepared, goal, rows, start.everyone))
+            with team.together("the stages") as end, self.links() as links:
+                job = self._job(prepared, goal, gradients, _as_layout(*layouts.everyone[team.pipeline[-1]]))
                 self.execute(job, links)
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
@@ -111,6 +116,7 @@ class RankRunner(LanguageRunner):
         return {
             "call": {name: fingerprint(value) for name, value in must_match.items()},
             "watch": [prepared.is_watched, prepared.is_head_watched],
+            "has_head": self.assembly.anatomy.is_head_the_embedding and self.assembly.probes.head_form is not None,
             "seeds": None if seeds is None or self.team.rank else seeds.tolist(),
             "is_new": not self._has_shared_weights,
         }
@@ -129,6 +135,13 @@ class RankRunner(LanguageRunner):
         """Rows are dealt out by length. A replica left without one repeats a row at no weight, to keep in step."""
         dealt = np.argsort(-lengths, kind="stable")[self.team.replica :: self.team.replicas]
         return np.isin(np.arange(len(lengths)), dealt if len(dealt) else lengths.argmin()), not len(dealt)
+
+    def _own_layout(self, prepared: Prepared, goal: Goal, rows: np.ndarray, notes: list[Any]) -> Layout:
+        demand = self._demand(prepared, goal, self._head(prepared))
+        may_lend = demand.may_lend and notes[self.team.pipeline[0]]["has_head"]
+        return self._layout(
+            prepared, replace(demand, lengths=tuple((rows * demand.lengths).tolist()), may_lend=may_lend)
+        )
 
     def replicate(self, tensor: Tensor) -> Replicas:
         if tensor.requires_grad and not self.is_nested:  # Then every rank gets here, and in the same order.
@@ -164,6 +177,12 @@ class RankRunner(LanguageRunner):
         check_same(notes.everyone)
         team.broadcast_(embeds, team.pipeline[0], team.along_pp)
         return arrive(embeds, self.output_device(output_device, ids))
+
+
+def _as_layout(micro_batches: list[list[Any]], *settings: Any) -> Layout:
+    """From JSON, in which tuples have become lists."""
+    pieces: Any = ([tuple(x) if isinstance(x, list) else x for x in fields] for fields in micro_batches)
+    return Layout(tuple(MicroBatch(*fields) for fields in pieces), *settings)
 
 
 def _for_rows(goal: Goal, rows: np.ndarray, is_spare: bool) -> Goal:

@@ -3,10 +3,10 @@
 Probes run on a twin of the model, so they fire no hook, change no mode and leave the generators as they were.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ class Probes:
             self.embeds_objection = self.stage_objection and _attempt(self._try_embeds, copy)
             self.stage_objection = self.embeds_objection or self.stage_objection
             self.sharing_objection = self.stage_objection or _attempt(self._try_sharing, copy)
+            self._packs_a_few = not (self.sharing_objection or _attempt(self._try_pack, copy, _LONG, self._expected, 0))
             if self.stage_objection is None:
                 self.head_form = find_head_form(copy, self.structure.arities, self._devices[-1], move)
         self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in _TOLERANCE else None
@@ -87,13 +88,10 @@ class Probes:
         with _disable_current_modes():  # Such as the caller's count of operations.
             return self._packs_a_few and _narrow_model_packs(_Config(type(config), repr(vars(config)), config), slots)
 
-    @cached_property
-    def _packs_a_few(self) -> bool:
-        return self.packs(len(_LONG) + 1)
-
     def packs(self, slots: int) -> bool:
+        long = (*_LONG, *(3 + i * i % 23 for i in range(slots)))[: max(slots - 1, len(_LONG))]
         with self._twin() as copy:
-            return _attempt(self._try_packing, copy, slots) is None
+            return _attempt(self._try_long_packs, copy, long) is None
 
     def randomness(self) -> Randomness:
         """What the model draws in its present mode."""
@@ -189,22 +187,26 @@ class Probes:
         agree = agree and self._agree(short, self._expected[1][_COMMON:])
         return None if agree else "it gives other logits when given the keys and values of earlier tokens"
 
-    def _try_packing(self, copy: Anatomy, slots: int) -> str | None:
-        """A long row and then the short one, whose common start is in the pack, and then before it."""
-        long = (*_LONG, *(3 + i * i % 23 for i in range(slots)))[: slots - len(_SHORT) + _COMMON]
-        expected = self._direct(copy, input_ids=self._ids(long))[0]
-        for start in (0, _COMMON):
-            pasts = [Past(keep=True) for _ in self._devices]
-            if start:
-                self._staged(copy, self._ids(long[:start]), pasts)
-                pasts = [Past(start, [past.take()]) for past in pasts]
-            widths = _COMMON - start, len(long) - _COMMON, len(_SHORT) - _COMMON
-            placing = partial(packed_inputs, copy, start, widths, move=self._move)
-            logits = self._staged(copy, self._ids(long[start:] + _SHORT[_COMMON:]), pasts, placing=placing)[0]
-            first, second = logits.split([len(long) - start, widths[2]])
-            if not self._agree(first, expected[start:]) or not self._agree(second, self._expected[1][_COMMON:]):
-                return "rows differ"
-        return None
+    def _alone(self, copy: Anatomy, *rows: tuple[int, ...]) -> list[Tensor]:
+        """For trials that are made later: by then the weights may have been trained."""
+        return [self._direct(copy, input_ids=self._ids(row))[0] for row in rows]
+
+    def _try_long_packs(self, copy: Anatomy, long: tuple[int, ...]) -> str | None:
+        expected = self._alone(copy, long, _SHORT)
+        return self._try_pack(copy, long, expected, 0) or self._try_pack(copy, long, expected, _COMMON)
+
+    def _try_pack(self, copy: Anatomy, long: tuple[int, ...], expected: Sequence[Tensor], start: int) -> str | None:
+        """A long row and then the short one. The first `start` of their common tokens come before the pack."""
+        pasts = [Past(keep=True) for _ in self._devices]
+        if start:
+            self._staged(copy, self._ids(long[:start]), pasts)
+            pasts = [Past(start, [past.take()]) for past in pasts]
+        widths = _COMMON - start, len(long) - _COMMON, len(_SHORT) - _COMMON
+        placing = partial(packed_inputs, copy, start, widths, move=self._move)
+        logits = self._staged(copy, self._ids(long[start:] + _SHORT[_COMMON:]), pasts, placing=placing)[0]
+        first, second = logits.split([len(long) - start, widths[2]])
+        agree = self._agree(first, expected[0][start:]) and self._agree(second, expected[1][_COMMON:])
+        return None if agree else "rows differ"
 
     def _try_padding(self, copy: Anatomy, padding: str) -> str | None:
         pads = (8,) * (len(_LONG) - len(_SHORT))
@@ -217,8 +219,9 @@ class Probes:
             if padding == "left" and "position_ids" in copy.keywords:
                 inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         logits = self._direct(copy, **inputs)
-        agree = self._agree(logits[1], self._expected[0])
-        return None if agree and (padding == "no" or self._agree(logits[0, real], self._expected[1])) else "rows differ"
+        long, short = self._alone(copy, _LONG, _SHORT)
+        agree = self._agree(logits[1], long) and (padding == "no" or self._agree(logits[0, real], short))
+        return None if agree else "rows differ"
 
 
 def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
@@ -237,7 +240,7 @@ class _Config:
 @lru_cache(maxsize=256)
 def _narrow_model_packs(key: _Config, slots: int) -> bool:
     probes = _narrow_probes(key.config, None, Tensor.to)
-    return probes is not None and probes.packs(max(slots, len(_LONG) + 1))
+    return probes is not None and probes.packs(slots)
 
 
 def _narrow_probes(config: Any, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:
