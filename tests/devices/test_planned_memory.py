@@ -47,6 +47,11 @@ def test_it_is_not_under_for_one_micro_batch_whose_gradients_replace_its_activat
     assert_predicted(small_model(model_type, True), devices[:2], 1.25, batch_size=2, seq_len=tokens, micro_batch_size=2)
 
 
+def test_it_holds_for_a_large_table_of_positions(devices):
+    model = small_model("gptj", max_position_embeddings=8192)
+    assert_predicted(model, cut(devices[:3], 1, 3), batch_size=4, seq_len=12, labels_per_row=1)
+
+
 @pytest.mark.parametrize("trained", [False, True])
 def test_it_holds_for_lent_heads(devices, trained):
     model, stages = small_model("gpt2", trained, vocab_size=8001), cut(devices[:2], 2)

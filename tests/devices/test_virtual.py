@@ -209,5 +209,6 @@ unread = ones.detach().to("cpu", non_blocking=True)
 ones.register_hook(lambda gradient: gradient * 2)
 ones.to("vgpu:1").sum().backward()
 """
-    result = subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    command = [sys.executable, "-W", "ignore:The AccumulateGrad node", "-c", script]  # torch 2.11 warns of any `.to`.
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -29,6 +29,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 takes the devices for unused, and skips `synchronize`."""
+
+
 def _is_in_bad_fork() -> bool:
     return False
 

@@ -40,6 +40,8 @@ class Costs:
             seen |= tensors
         self.weights = np.array(sizes, dtype=float).T  # [all or trained, part]
         self.tied = np.array(_sizes(tied), dtype=float)  # Those that the last part borrows.
+        outer = [anatomy.module(name) for name in (*anatomy.prelude, *anatomy.epilogue)]
+        self.table_bytes = sum(x.nbytes for part in outer if not list(part.parameters()) for x in part.buffers())
         self.first_trained = next((part for part, (_, trained) in enumerate(sizes) if trained), self.blocks + 2)
         config = anatomy.model.config.get_text_config()
         self._window = getattr(config, "sliding_window", None) or 0
