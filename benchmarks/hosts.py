@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import click
@@ -27,7 +28,7 @@ def on_a_host(folder):
     from torch.distributed.device_mesh import init_device_mesh
 
     from benchmarks.peers import dense_batch
-    from shardpipe import ShardedModel
+    from shardpipe import FastPaths, ShardedModel
 
     model = ShardedModel.from_pretrained(folder, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("pp",)))
     embeds, ids = dense_batch(ROWS, TOKENS)
@@ -39,7 +40,8 @@ def on_a_host(folder):
         "gradient to a prompt": ({"input_ids": ids, "prompt_embeds": prompt}, 2 * (positions + PROMPT) + PROMPT),
         "gradient to the inputs": ({"inputs_embeds": embeds.requires_grad_()}, 2 * positions + ROWS * TOKENS),
     }
-    for name, (inputs, vectors) in works.items():
+    for (name, (inputs, vectors)), lends in product(works.items(), (True, False)):
+        name, model.fast_paths = name + ("" if lends else ", no lent head"), FastPaths(lend_head=lends)
         model.forward_backward(**inputs, labels=ids)
         dist.barrier()
         before, begin = sent_bytes(), time.perf_counter()

@@ -16,14 +16,14 @@ TOKENS = 32
 
 
 @click.command(help=__doc__)
-@click.option("--rows", default=24)
+@click.option("--rows", default=48)
 def main(rows):
     devices = virtual.install(4)[:2]
     harness.start()
     model = ShardedModel.from_pretrained(harness.GPT2, stages=devices)
     prompt = torch.zeros(4, 768, requires_grad=True)
     results = []
-    for count in (rows, rows, 10 * rows):  # The first warms up.
+    for count in (rows, rows // 4, rows // 2, rows, 10 * rows):  # The first warms up.
         ids = torch.randint(50_257, (count, TOKENS), generator=torch.Generator().manual_seed(0))
         before = [torch.accelerator.memory_allocated(device) for device in devices]
         for device in devices:
@@ -31,7 +31,7 @@ def main(rows):
         seconds = harness.seconds(partial(model.forward_backward, ids, labels=ids, prompt_embeds=prompt))
         peaks = [torch.accelerator.max_memory_allocated(d) - held for d, held in zip(devices, before, strict=True)]
         results.append((count, seconds, ", ".join(f"{peak / 1e6:.0f}" for peak in peaks)))
-    table = [[count, f"{time:.2f}", f"{time / results[1][1]:.1f}x", peaks] for count, time, peaks in results[1:]]
+    table = [[count, f"{time:.2f}", f"{time / results[-2][1]:.2f}x", peaks] for count, time, peaks in results[1:]]
     harness.print_table([f"Rows of {TOKENS} tokens", "Seconds", "Time", "Peak MB above the weights, by stage"], table)
 
 
