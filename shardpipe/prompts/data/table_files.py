@@ -50,8 +50,9 @@ def table_rows(
     """The wanted columns, of which the last is the target, from each row below the header."""
     with path.open(encoding=encoding) as file, _field_limit():
         lines = list(islice(file, HEAD_LINES))
-        for number, _ in filter(lambda each: len(each[1]) > 2 * MAX_ROW_CHARS, enumerate(lines, 1)):
-            raise row_too_long(path, number)  # before it is parsed once for each delimiter
+        for number, text in enumerate(lines, 1):
+            if len(text) > 2 * MAX_ROW_CHARS:  # before it is parsed once for each delimiter
+                raise row_too_long(path, number)
         heads = {candidate: _head(path, lines, candidate) for candidate in delimiter or _DELIMITERS}
         if not all(heads.values()):  # blank, or delimiters alone
             return
@@ -158,9 +159,8 @@ def _layout_by_header(path: Path, heads: dict[str, list[Row]], columns: Sequence
         for line, cells in rows:
             if wanted <= set(map(fold, cells)):
                 width = max(i for i, cell in enumerate(cells) if cell) + 1
-                return Layout(
-                    delimiter, find_columns(path, line, cells, columns), width, line, frozenset(map(fold, cells))
-                )
+                positions = find_columns(path, line, cells, columns)
+                return Layout(delimiter, positions, width, line, frozenset(map(fold, cells)))
     return None
 
 
