@@ -257,8 +257,8 @@ def one_rank_is_killed(folder, shape, victim):
     sharded, _ = load(folder, shape)
     if dist.get_rank() == victim:
         sharded.stages[victim % shape[-1]].register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises(RankError) as caught:
-        sharded.forward_backward(**make_batch(), micro_batch_size=1)
+    with layouts.forced(layouts.single_rows, lend=True), pytest.raises(RankError) as caught:
+        sharded.forward_backward(**make_batch())  # The first rank then also waits for the last.
     return str(caught.value)
 
 
