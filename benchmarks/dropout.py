@@ -24,13 +24,6 @@ def step(model, ids):
     model.zero_grad()
 
 
-def peak_bytes(way, device):
-    torch.accelerator.reset_peak_memory_stats(device)
-    before = torch.accelerator.memory_allocated(device)
-    way()
-    return torch.accelerator.max_memory_allocated(device) - before
-
-
 @click.command(help=__doc__)
 @virtual_option
 @click.option("--blocks", type=click.IntRange(1), default=12, show_default=True)
@@ -52,7 +45,8 @@ def main(virtual, blocks, width, tokens, vocab, repeats):
         sharded = ShardedModel(copy.deepcopy(unsplit), stages=[device], micro_batch_size=ROWS)
         ways = {"unsplit": partial(step, unsplit, ids), "keyed": partial(step, sharded, ids)}
         seconds = harness.race(ways, repeats, warm_up=2, devices=[device])
-        cells = (f"{seconds[key] * 1e3:.0f} ms, {peak_bytes(way, device) / 1e6:,.0f} MB" for key, way in ways.items())
+        peaks = {key: harness.peak_bytes(way, device) for key, way in ways.items()}
+        cells = (f"{seconds[key] * 1e3:.0f} ms, {peaks[key] / 1e6:,.0f} MB" for key in ways)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -52,10 +52,8 @@ def race(
     steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1, devices: Sequence[str] = ()
 ) -> dict[str, float]:
     """Median seconds by name."""
-    rounds = [{name: seconds(step, devices) for name, step in steps.items()} for _ in range(warm_up + repeats)][
-        warm_up:
-    ]
-    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+    rounds = [{name: seconds(step, devices) for name, step in steps.items()} for _ in range(warm_up + repeats)]
+    return {name: statistics.median(times[name] for times in rounds[warm_up:]) for name in steps}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -21,7 +21,7 @@ from shardpipe.engine.causal_lm.pipelined import Goal, PipelinedJob
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
-from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, is_peft, own_prompt
+from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, is_peft, outer_prompt
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gradients import Gradients, together
@@ -99,10 +99,7 @@ class LanguageRunner(Runner):
             return self.assembly if is_nested else self.refresh()
 
     def prompt_for(self, given: Any) -> Any:
-        if has_own_prompt(self.model):
-            if given is not None:
-                raise ValueError("this PEFT model has a prompt of its own: leave out `prompt_embeds`.")
-            given = own_prompt(self.model)
+        given = outer_prompt(self.model, given)
         if given is not None and self.assembly.probes.embeds_objection:
             raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.embeds_objection}.")
         return given
@@ -234,11 +231,15 @@ class LanguageRunner(Runner):
             return "a module that spans the stages has a hook"
         return "a cache is used" if batch.uses_cache else batch.irregularity()
 
-    def _job(
-        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, layout: Layout | None = None
+    def _job(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> PipelinedJob:
+        head = self._head(prepared)
+        layout = self._layout(prepared, self._demand(prepared, goal, head))
+        return self._laid_out_job(prepared, goal, gradients, head, layout)
+
+    def _laid_out_job(
+        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, head: Head, layout: Layout
     ) -> PipelinedJob:
-        call, head = prepared.call, self._head(prepared)
-        layout = layout or self._layout(prepared, self._demand(prepared, goal, head))
+        call = prepared.call
         call.recompute |= layout.recompute
         call.replays = self.fast_paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
         stages = {i: self.stages[i] for i in self.local_stages}

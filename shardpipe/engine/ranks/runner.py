@@ -30,7 +30,7 @@ from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.planning.layout import Layout, MicroBatch
+from shardpipe.partition.planning.layout import Demand, Layout, MicroBatch
 from shardpipe.partition.planning.plan import Plan
 
 
@@ -74,10 +74,13 @@ class RankRunner(LanguageRunner):
             with team.together("laying out") as layouts:
                 rows, is_spare = self._own_rows(prepared.batch.counts)
                 goal = _for_rows(self._loss_goal(prepared, backward), rows, is_spare)
+                head = self._head(prepared)
                 if team.stage == team.stages - 1:
-                    layouts.mine = astuple(self._own_layout(prepared, goal, rows, start.everyone))
+                    demand = self._demand(prepared, goal, head)
+                    layouts.mine = astuple(self._own_layout(prepared, demand, rows, start.everyone))
             with team.together("the stages") as end, self.links() as links:
-                job = self._job(prepared, goal, gradients, _as_layout(*layouts.everyone[team.pipeline[-1]]))
+                layout = _as_layout(*layouts.everyone[team.pipeline[-1]])
+                job = self._laid_out_job(prepared, goal, gradients, head, layout)
                 self.execute(job, links)
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
@@ -136,12 +139,10 @@ class RankRunner(LanguageRunner):
         dealt = np.argsort(-lengths, kind="stable")[self.team.replica :: self.team.replicas]
         return np.isin(np.arange(len(lengths)), dealt if len(dealt) else lengths.argmin()), not len(dealt)
 
-    def _own_layout(self, prepared: Prepared, goal: Goal, rows: np.ndarray, notes: list[Any]) -> Layout:
-        demand = self._demand(prepared, goal, self._head(prepared))
+    def _own_layout(self, prepared: Prepared, demand: Demand, rows: np.ndarray, notes: list[Any]) -> Layout:
+        lengths = tuple((rows * demand.lengths).tolist())
         may_lend = demand.may_lend and notes[self.team.pipeline[0]]["has_head"]
-        return self._layout(
-            prepared, replace(demand, lengths=tuple((rows * demand.lengths).tolist()), may_lend=may_lend)
-        )
+        return self._layout(prepared, replace(demand, lengths=lengths, may_lend=may_lend))
 
     def replicate(self, tensor: Tensor) -> Replicas:
         if tensor.requires_grad and not self.is_nested:  # Then every rank gets here, and in the same order.

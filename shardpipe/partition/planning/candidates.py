@@ -80,8 +80,9 @@ def _fast_layouts(
     yield from basic
     if forecast.can_overlap:
         others = chain(packs, map(whole_rows, _other_groups(forecast, demand, widths, groups)))
+        tried = (layout.micro_batches for layout in basic if layout.lookahead == 0)
         refined = chain(
-            (each for layout in basic if layout.lookahead == 0 for each in _lending(forecast, demand, layout)),
+            (each for pieces in tried for each in _lending(forecast, demand, pieces)),
             (each for pieces in others for each in _orders(forecast, demand, pieces)),
         )
         trial_seconds = _LAYOUT_SECONDS + _ACTION_SECONDS * stages * len(plain)
@@ -98,9 +99,9 @@ def _packs(
     if demand.shared + demand.own_tokens <= min(forecast.most_tokens, demand.pack_limit):
         yield (pack(demand, even_packs(demand, 1)[0], ()),)
     fewest = -(-demand.own_tokens // min(forecast.most_tokens, demand.pack_limit - demand.shared))
-    for count in dict.fromkeys([fewest, (fewest + groups + 1) // 2, fewest + 1, groups]):
+    for count in dict.fromkeys(n for n in (fewest, (fewest + groups + 1) // 2, fewest + 1, groups) if n >= fewest):
         packs = [pack(demand, rows, tuple(range(len(shared)))) for rows in even_packs(demand, count)]
-        if count >= fewest and max(each.stop for each in packs) <= demand.pack_limit:
+        if max(each.stop for each in packs) <= demand.pack_limit:
             yield (*shared, *packs)
 
 
@@ -115,27 +116,25 @@ def _other_groups(
 
 def _orders(forecast: Forecast, demand: Demand, pieces: tuple[MicroBatch, ...]) -> Iterator[Layout]:
     yield from (Layout(pieces, lookahead) for lookahead in range(3))
-    yield from _lending(forecast, demand, Layout(pieces))
+    yield from _lending(forecast, demand, pieces)
 
 
-def _lending(forecast: Forecast, demand: Demand, layout: Layout) -> Iterator[Layout]:
+def _lending(forecast: Forecast, demand: Demand, pieces: tuple[MicroBatch, ...]) -> Iterator[Layout]:
     """Ways to lend the first stage enough heads, evenly spread, that it works as long as the last."""
     if not (demand.may_lend and forecast.can_lend):
         return
-    pieces = layout.micro_batches
     lent = [replace(each, lent_head=bool(each.rows), late_head=False) for each in pieces]
     times = forecast.times(Load.of(forecast.costs, demand, lent)).total
     heads, blocks = times[2, :, 0], times[:2].sum((0, 1))
     if not heads.any() or (balancing := (blocks[-1] + heads.sum() - blocks[0]) / 2) <= 0:
         return
-    choices = {}
+    choices = []
     for extra, phase in product((0, heads.max() / 2), (0.5, 0.8, 0.2)):  # The last stage also waits at both ends.
         marks = np.floor(heads.cumsum() * (balancing + extra) / heads.sum() / heads.max() + phase)
-        choices[tuple((np.diff(marks, prepend=0) > 0).tolist())] = True
-    for choice, lookahead in product(filter(any, choices), range(2)):
-        yield Layout(
-            tuple(new if is_lent else old for old, new, is_lent in zip(pieces, lent, choice, strict=True)), lookahead
-        )
+        choices.append(tuple((np.diff(marks, prepend=0) > 0).tolist()))
+    for choice in filter(any, dict.fromkeys(choices)):
+        marked = tuple(new if is_lent else old for old, new, is_lent in zip(pieces, lent, choice, strict=True))
+        yield from (Layout(marked, lookahead) for lookahead in range(2))
 
 
 def _fastest_first(forecast: Forecast, demand: Demand, candidates: list[Layout]) -> Iterator[Layout]:
