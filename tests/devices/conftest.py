@@ -33,6 +33,14 @@ def devices():
         pytest.skip(str(error))
 
 
+@pytest.fixture(autouse=True)
+def no_races(devices):
+    """A test that races on purpose takes its races itself."""
+    yield
+    if not GPUS and (races := virtual.take_races()):
+        pytest.fail("streams race:\n" + "\n".join(races[:20]), pytrace=False)
+
+
 @pytest.fixture(params=PAIRS, ids=",".join)
 def pair(request):
     """Two device names: different accelerators, the same one twice, and each order with the CPU."""

@@ -126,11 +126,13 @@ def test_a_download_is_readable_only_after_waiting_for_it(dtype):
             up.wait_event(arrived)
             staged = pinned.to("vgpu:1", non_blocking=True)
     assert not log.of("host_sync")
-    assert same(staged, values) and not same(raced, values)
     too_early.synchronize()
     assert not same(pinned, values)
     arrived.synchronize()
     assert same(pinned, values)
+    up.synchronize()
+    assert same(staged, values) and not same(raced, values)
+    assert len(virtual.take_races()) == 1
 
 
 def test_pinning():

@@ -1,8 +1,8 @@
 """Virtual accelerators: host memory that PyTorch treats as the devices `vgpu:0`, `vgpu:1` and so on.
 
 They refuse mixed devices, count memory, have streams, events and autograd threads of their own, and give the CPU's
-results bit for bit. Ops run at once, so a missing wait between two device streams shows only in the log, and the
-temporaries inside one op are not counted. Timings on them say nothing about a GPU.
+results bit for bit. Ops run at once, so a missing wait between two streams changes no value: `take_races` reports it.
+The temporaries inside one op are not counted. Timings on them say nothing about a GPU.
 """
 
 import atexit
@@ -17,7 +17,17 @@ from tests.virtual.build import NoCompilerError, libraries
 from tests.virtual.faults import bad_link, capacity, missing_link
 from tests.virtual.log import Log, Record, record
 
-__all__ = ["Log", "NoCompilerError", "Record", "bad_link", "capacity", "install", "missing_link", "record"]
+__all__ = [
+    "Log",
+    "NoCompilerError",
+    "Record",
+    "bad_link",
+    "capacity",
+    "install",
+    "missing_link",
+    "record",
+    "take_races",
+]
 
 MAX_DEVICES = 16  # kMaxDevices in csrc/devices.h
 
@@ -34,6 +44,11 @@ def install(count: int = 4) -> list[str]:
     if count != device_module.device_count():
         raise RuntimeError(f"this process already has {device_module.device_count()} virtual devices, not {count}.")
     return [f"vgpu:{index}" for index in range(count)]
+
+
+def take_races() -> list[str]:
+    """Since the last call, each read, write or reuse after a free that nothing orders after an earlier use."""
+    return list(dict.fromkeys(torch.ops.vgpu.take_races().splitlines()))
 
 
 def _register(count: int) -> None:

@@ -31,6 +31,7 @@ void register_controls() {
   auto& controls = *new torch::Library(torch::Library::DEF, "vgpu", std::nullopt, __FILE__, __LINE__);
   controls.def("start_log", [] { forever<Log>().start(); });
   controls.def("stop_log", [] { return forever<Log>().stop(); });
+  controls.def("take_races", [] { return races().take(); });
   controls.def("default_generator", [](int64_t index) { return default_generator(index); });
   controls.def("exchange_capacity", [](int64_t index, int64_t nbytes) {
     return forever<DeviceMemory>().exchange_capacity(resolve(index), nbytes);

@@ -5,8 +5,8 @@
 
 #include <set>
 
+#include "downloads.h"
 #include "generators.h"
-#include "order.h"
 
 namespace vgpu {
 
@@ -54,6 +54,9 @@ class HostCall {
     }
 
     note({"op", current_stream(device), schema.name()});
+    for (const auto& alias : call.aliases_) {
+      races().use(alias.device, current_stream(device), alias.written, schema.name());
+    }
     if (call.indexes_by_mask_ || needs_the_data(schema.name())) host_sync(current_stream(device), schema.name());
     {
       c10::impl::ExcludeDispatchKeyGuard done_already(c10::autograd_dispatch_keyset_with_ADInplaceOrView |

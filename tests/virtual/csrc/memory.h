@@ -4,7 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "log.h"
+#include "races.h"
 
 namespace vgpu {
 
@@ -17,6 +17,7 @@ class DeviceMemory : public c10::DeviceAllocator {
     Device device(kType, index);
     note({.kind = "allocation", .stream = current_stream(device), .nbytes = nbytes});
     void* data = host.get();
+    races().allocate(data, nbytes, current_stream(device));
     return {data, new Block{std::move(host), nbytes, index}, &release, device};
   }
 
@@ -32,7 +33,10 @@ class DeviceMemory : public c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, Stream stream) override { note({"record_stream", stream}); }
+  void recordStream(const c10::DataPtr& data, Stream stream) override {
+    note({"record_stream", stream});
+    races().record_stream(data.get(), stream);
+  }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
     std::lock_guard lock(mutex_);
@@ -85,6 +89,7 @@ class DeviceMemory : public c10::DeviceAllocator {
 
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
+    races().free(block->host.get());
     auto& self = forever<DeviceMemory>();
     std::lock_guard lock(self.mutex_);
     self.accounts_[block->index].bytes.decrease(block->nbytes);

@@ -42,6 +42,7 @@ inline bool can_swap_data(const Tensor& one, const Tensor& other) {
 
 inline void record_stream(Tensor& tensor, Stream stream) {
   note({.kind = "record_stream", .stream = stream, .nbytes = int64_t(tensor.nbytes())});
+  races().record_stream(tensor.storage().data(), stream);
 }
 
 // Views touch no data, so the CPU's kernel serves any device as it is.

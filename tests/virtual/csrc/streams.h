@@ -4,7 +4,7 @@
 
 #include <chrono>
 
-#include "order.h"
+#include "downloads.h"
 
 namespace vgpu {
 
@@ -44,13 +44,13 @@ struct Streams : c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(index < 0 || index == stream.device_index(), "Event device index ", int(index),
                 " does not match recording stream's device index ", int(stream.device_index()), ".");
     delete event(*handle);
-    *handle = new Event{stream, order().clock_of(stream), std::chrono::steady_clock::now()};
+    *handle = new Event{stream, races().clock_of(stream), std::chrono::steady_clock::now()};
   }
   void destroyEvent(void* handle, DeviceIndex) const noexcept override { delete event(handle); }
   void block(void* handle, const Stream& stream) const override {
     if (!handle) return;
     note({.kind = "wait", .stream = stream, .source = event(handle)->stream});
-    order().stream_waits(stream, event(handle)->clock);
+    races().stream_waits(stream, event(handle)->clock);
   }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
     TORCH_CHECK(event(start)->stream.device() == event(end)->stream.device(), "Events are on different devices.");
@@ -59,23 +59,23 @@ struct Streams : c10::impl::DeviceGuardImplInterface {
 
   // A query blocks nobody, so it is not logged. Its answer is always yes, which must then be true.
   bool queryEvent(void* handle) const override {
-    if (handle) order().host_waits(event(handle)->clock);
+    if (handle) host_waits(event(handle)->clock);
     return true;
   }
   bool queryStream(const Stream& stream) const override {
-    order().host_waits(order().clock_of(stream));
+    host_waits(races().clock_of(stream));
     return true;
   }
 
   void synchronizeEvent(void* handle) const override {
     if (!handle) return;
     note({"host_sync", event(handle)->stream, "event"});
-    order().host_waits(event(handle)->clock);
+    host_waits(event(handle)->clock);
   }
   void synchronizeStream(const Stream& stream) const override { host_sync(stream, "stream"); }
   void synchronizeDevice(DeviceIndex index) const override {
     note({"host_sync", current_stream(Device(kType, index)), "device"});
-    order().host_waits(order().clock_of_device(resolve(index)));
+    host_waits(races().clock_of_device(resolve(index)));
   }
 
  private:
