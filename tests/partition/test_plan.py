@@ -1,4 +1,6 @@
 import json
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,7 @@ def test_a_plan_saved_by_another_editor_or_shell_opens(tmp_path, encoding):
         ('"recompute"', '"recompute_"', "recompute_"),
         ('"recompute": true', '"recompute": "no"', "`recompute`"),
         ('"micro_batch_size": 4', '"micro_batch_size": 0', "`micro_batch_size`"),
+        ('"bfloat16"', '"int8"', "`dtype`"),
         ('"adamw"', '"lion"', "`optimizer`"),
         ("]\n}", "", "line"),
     ],
@@ -78,6 +81,28 @@ def test_a_damaged_plan_is_refused_with_the_cause(tmp_path, old, new, cause):
     (tmp_path / "plan.json").write_text(FIXTURE.read_text().replace(old, new))
     with pytest.raises(ValueError, match=f"plan.json cannot be read as a plan: .*{cause}"):
         Plan.load(tmp_path / "plan.json")
+
+
+def places(value, path=()):
+    """The path to each value in a plan's JSON."""
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, child in children:
+        yield (*path, key)
+        yield from places(child, (*path, key))
+
+
+@pytest.mark.parametrize("bad", [None, -1, float("nan"), [[]], {"a": 1}], ids=str)
+def test_every_field_of_a_loaded_plan_is_checked_and_named(tmp_path, bad):
+    may_be_null = {"labels_per_row", "optimizer", "micro_batch_size"}
+    for *parents, key in places(json.loads(FIXTURE.read_text())):
+        if bad is None and key in may_be_null:
+            continue
+        fields = json.loads(FIXTURE.read_text())
+        reduce(getitem, parents, fields)[key] = bad
+        (tmp_path / "plan.json").write_text(json.dumps(fields))
+        name = key if isinstance(key, str) and not isinstance(bad, dict) else ""
+        with pytest.raises(ValueError, match=f"cannot be read as a plan: .*{name}"):
+            Plan.load(tmp_path / "plan.json")
 
 
 @pytest.mark.parametrize(

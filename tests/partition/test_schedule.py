@@ -61,7 +61,7 @@ def test_a_deadlock_is_found_without_running():
 
 def simulated(names, micro_batches, host_seconds=0.0):
     total = np.ones((3, micro_batches, len(names))) * np.array([1, 2, 0])[:, None, None]
-    times = Times(total, (total > 0) * host_seconds)
+    times = Times(total, (total > 0) * host_seconds, total)
     return simulate(one_f_one_b(len(names), micro_batches), times, [torch.device(name) for name in names])
 
 
@@ -78,4 +78,5 @@ def test_stages_on_one_gpu_take_turns_and_cpu_stages_do_not():
 
 
 def test_all_stages_share_the_host():
-    assert simulated([f"cuda:{i}" for i in range(4)], 8, host_seconds=1).seconds == 64
+    """It has 64 seconds of work, and the GPUs need a little longer for the last actions that it queues."""
+    assert simulated([f"cuda:{i}" for i in range(4)], 8, host_seconds=1).seconds == 67

@@ -19,6 +19,7 @@ from shardpipe.partition.checkpoints.loading import load_model
 from shardpipe.partition.checkpoints.saving import finish_parts, save_part, staging_folder
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.budgets import default_budget
+from shardpipe.partition.planning.machine import Gpu, read_gpu, weakest
 from shardpipe.partition.planning.plan import Plan, parse_bytes
 from shardpipe.partition.planning.planner import plan_for
 
@@ -38,10 +39,13 @@ def load_stage(
     else:
         columns = zip(devices, zip(*team.grid, strict=True), strict=True)
         shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
+    with team.together("describing devices") as cards:
+        cards.mine = read_gpu(team.device)
+    known = {"max_memory": shares, "gpus": _gpus_of_stages(devices, team.grid, cards.everyone), "is_local": False}
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
-        plans.append(plan_for(anatomy, stages=_on(devices, stages), max_memory=shares, is_local=False, **settings))
+        plans.append(plan_for(anatomy, stages=_on(devices, stages), **known, **settings))
         return Placement((team.device,) * team.stages, plans[0].placement.blocks)
 
     with team.together("loading") as loaded:
@@ -50,6 +54,13 @@ def load_stage(
         loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.blocks)}
     check_same(loaded.everyone)
     return model, plans[0]
+
+
+def _gpus_of_stages(devices: list[str], grid: list[list[int]], cards: list[list | None]) -> dict[torch.device, Gpu]:
+    """From each rank's GPU, as JSON gave it back. A stage's replicas share their cuts, so the weakest counts."""
+    gpus = [Gpu(tuple(card[0]), *card[1:]) if card else None for card in cards]
+    columns = ([gpu for rank in peers if (gpu := gpus[rank])] for peers in zip(*grid, strict=True))
+    return {torch.device(device): weakest(column) for device, column in zip(devices, columns, strict=True) if column}
 
 
 def _on(devices: list[str], stages: Any) -> Any:

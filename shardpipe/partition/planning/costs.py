@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.layout import Demand, MicroBatch
-from shardpipe.partition.planning.tracing import TRACED_WIDTH, trace
+from shardpipe.partition.planning.machine import Machine
+from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
 
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
@@ -27,9 +30,11 @@ class Head(NamedTuple):
 class Costs:
     """The traces, and the weights of each part. A weight that several parts hold counts with the first."""
 
-    def __init__(self, anatomy: Anatomy, devices: Sequence[torch.device]) -> None:
-        self.traces = {is_cuda: trace(anatomy, is_cuda) for is_cuda in {device.type == "cuda" for device in devices}}
-        self.any_trace = next(iter(self.traces.values()))
+    def __init__(self, anatomy: Anatomy, devices: Sequence[torch.device], machine: Machine | None = None) -> None:
+        """Without `machine`, the devices are those of this process."""
+        self.machine = machine or Machine.here(devices)
+        self._trace = cache(partial(trace, anatomy))
+        self.any_trace = self.trace_on(devices[0])
         self.blocks, self.dtype = len(anatomy.blocks), anatomy.dtype
         seen: set[Tensor] = set()
         sizes = []
@@ -53,6 +58,10 @@ class Costs:
             flags = table.requires_grad, type(module) is nn.Linear, is_capped, anatomy.is_head_the_embedding
             self.head = Head(len(table), table.shape[-1], *flags)
 
+    def trace_on(self, device: torch.device, autocast_dtype: torch.dtype | None = None) -> Trace:
+        gpu = self.machine.gpu(device)
+        return self._trace(Kernels(gpu.capability, autocast_dtype) if gpu and device.type == "cuda" else Kernels())
+
     def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_packed: np.ndarray) -> np.ndarray:
         """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
         scan = self.any_trace.scan_tokens
@@ -74,11 +83,13 @@ class Mode(NamedTuple):
     graph_from: int  # The first part that saves activations and runs a backward.
     recompute: bool
     autocast: bool
+    autocast_dtype: torch.dtype | None = None  # On CUDA.
 
     @classmethod
     def of(cls, costs: Costs, demand: Demand, recompute: bool, autocast: bool = False) -> "Mode":
         first = 0 if demand.inputs_need_gradient else costs.first_trained
-        return cls(first if demand.backward else costs.blocks + 2, recompute, autocast)
+        dtype = torch.get_autocast_dtype("cuda") if autocast else None
+        return cls(first if demand.backward else costs.blocks + 2, recompute, autocast, dtype)
 
 
 class Options:
@@ -89,7 +100,7 @@ class Options:
     ) -> None:
         self.costs, self.mode, self.devices, self.device = costs, mode, devices, devices[stage]
         self.is_first, self.is_last = stage == 0, stage == len(devices) - 1
-        self.trace = costs.traces[self.device.type == "cuda"]
+        self.trace = costs.trace_on(self.device, mode.autocast_dtype)
         starts, stops = np.array([(blocks.start, blocks.stop) for blocks in ranges]).T
         parts = np.arange(costs.blocks + 2)[:, None]
         self.owns = ((starts < parts) & (parts <= stops)).astype(float)  # [part, option]

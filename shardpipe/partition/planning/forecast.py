@@ -14,6 +14,7 @@ from shardpipe.partition.planning.schedule import one_f_one_b
 from shardpipe.partition.planning.simulator import Clock, Outcome, Times, sharing, simulate
 
 Budgets = Mapping[torch.device, int]
+_HOST_MARGIN, _MOST_TOKENS_TO_HIDE_THE_HOST = 1.5, 16384
 
 
 class Forecast:
@@ -24,10 +25,23 @@ class Forecast:
         self._sharing = sharing(self.devices)
         self.can_overlap = not self._sharing.all()
         self.can_lend = not self._sharing[0, -1]
-        self.most_tokens = max(clock.speed.most_tokens for clock in self._clocks)
+        self._is_one_process = costs.machine.is_one_process
+        self.most_tokens = self._most_tokens()
         self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])
         self._trained_bytes = np.concatenate([memory.trained_bytes for memory in self._memories])
         self._optimizer_copies = OPTIMIZER_COPIES[optimizer]
+
+    def _most_tokens(self) -> int:
+        """In a micro-batch. On GPUs it is doubled while the host could not stay well ahead of the slowest stage."""
+        tokens = max(clock.speed.most_tokens for clock in self._clocks)
+        if not all(clock.speed.is_queued for clock in self._clocks):
+            return tokens
+        hosts = np.concatenate([clock.host_seconds() for clock in self._clocks])
+        host_seconds = hosts.sum() if self._is_one_process else hosts.max()
+        token_seconds = (self._sharing @ np.concatenate([clock.token_seconds() for clock in self._clocks])).max()
+        while tokens < _MOST_TOKENS_TO_HIDE_THE_HOST and tokens * token_seconds < _HOST_MARGIN * host_seconds:
+            tokens *= 2
+        return tokens
 
     def peak_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> np.ndarray:
         """Of each stage. In training, a gradient and the optimizer's state are there before the call."""
@@ -57,14 +71,15 @@ class Forecast:
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))
-        return simulate(one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead), times, self.devices)
+        schedule = one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead)
+        return simulate(schedule, times, self.devices, self._is_one_process)
 
     def estimate(self, demand: Demand, table: Sequence[Sequence[float]], *, is_chain: bool = False) -> np.ndarray:
         """Without simulating, for each (count, rows, width, keys, is not shared): the time of so many micro-batches."""
         counts = np.array([[count] for count, *_ in table])
         times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0, 0, 0) for _, *shape in table]))
         stages = times.total.sum(0)
-        pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None])
+        pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None] * self._is_one_process)
         if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
             return (stages.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
         # A stage waits for those before it once. While later ones work, it gets on with other micro-batches.

@@ -6,15 +6,12 @@ it grows with, and one run gives a cost as coefficients of the eight products of
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
@@ -114,48 +111,3 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _pointwise(func: Any, *args: Any) -> _Spec:
     """On `meta` these ops are written in Python, and would take most of a trace's time."""
     return _Spec.of(func(*(x.empty() if isinstance(x, _Spec) else x for x in args)))
-
-
-class FusedAttention(TorchFunctionMode):
-    """On `meta`, attention makes and keeps every score. This does as the device's kernel would, if it has one."""
-
-    def __init__(self, meter: Meter, is_cuda: bool) -> None:
-        super().__init__()
-        self._meter, self._is_cuda = meter, is_cuda
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
-            query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
-            if self._has_kernel(query, key, value):
-                if mask is not None and mask.dtype == torch.bool:
-                    mask = query.new_empty(mask.shape)
-                return _Attention.apply(query, key, value, mask, self._meter, self._is_cuda)
-        return func(*args, **(kwargs or {}))
-
-    def _has_kernel(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        if self._is_cuda:
-            return query.itemsize == 2 or (query.itemsize == 4 and query.shape[1] == key.shape[1])
-        return query.shape[-1] == value.shape[-1]
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, meter: Meter, is_cuda: bool) -> Tensor:
-        rows, heads, width, size = query.shape
-        output = query.new_empty(rows, width, heads, value.shape[-1]).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(rows, heads, width, dtype=torch.float32))
-        ctx.meter, ctx.is_cuda = meter, is_cuda
-        ctx.flops = rows * heads * width * key.shape[2] * (size + value.shape[-1])
-        meter.charge(FLOPS, 2 * ctx.flops)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, _upstream: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.meter.charge(FLOPS, 5 * ctx.flops)
-        query, key, value = inputs = ctx.saved_tensors[:3]
-        # CUDA's kernels sum the query's gradient in fp32, and first give each query head its own key and value's.
-        shapes = [query.shape, (*query.shape[:2], *key.shape[2:])] if ctx.is_cuda else []
-        _scratch = [value.new_empty(shape, dtype=torch.float32) for shape in shapes]
-        gradients = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs]
-        return *gradients, None, None, None

@@ -3,19 +3,22 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardpipe.partition.placement import Placement, as_device, check_ranges
+from shardpipe.partition.planning.machine import Machine
 
 FORMAT, VERSION = "shardpipe plan", 1
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
 _BAR_WIDTH = 24
+_JSON_TYPES = {list: "a list", dict: "an object", str: "text", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Step:
         check_count("seq_len", self.seq_len)
         check_count("prompt_length", self.prompt_length, least=0)
         check_count("labels_per_row", self.labels_per_row, may_be_none=True)
-        if self.optimizer not in OPTIMIZER_COPIES:
+        if self.optimizer not in list(OPTIMIZER_COPIES):
             raise ValueError(f"`optimizer` is {self.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
 
 
@@ -57,6 +60,7 @@ class Plan:
     recompute: bool = False
     micro_batch_size: int | None = None
     notes: tuple[str, ...] = ()
+    machine: Machine | None = field(default=None, compare=False, repr=False)  # Not saved: the next one may differ.
 
     @property
     def placement(self) -> Placement:
@@ -71,7 +75,8 @@ class Plan:
         return {stage.device: stage.budget_bytes for stage in self.stages}
 
     def to_json(self) -> str:
-        fields = asdict(self)
+        fields = asdict(replace(self, machine=None))
+        del fields["machine"]
         for stage in fields["stages"]:
             stage["device"] = str(stage["device"])
             stage["blocks"] = {"start": stage["blocks"].start, "stop": stage["blocks"].stop}
@@ -126,23 +131,51 @@ def _table(rows: list[Any]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _from_fields(fields: Any) -> Plan:
+def _from_fields(fields: object) -> Plan:
     if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
         raise ValueError(f'its "format" is not "{FORMAT}"')
     if (version := fields.pop("version")) != VERSION:
         raise ValueError(f"it has version {version}, and this release of shardpipe reads version {VERSION}")
-    stages = []
-    for stage in fields["stages"]:
-        blocks = range(stage["blocks"]["start"], stage["blocks"]["stop"])
-        sizes = {"budget_bytes": parse_bytes(stage["budget_bytes"])}
-        stages.append(StagePlan(**{**stage, **sizes, "device": as_device(stage["device"]), "blocks": blocks}))
+    _check_types(fields, stages=list, model=str, dtype=str, step=dict, notes=list)
+    stages = tuple(map(_stage_from_fields, fields["stages"]))
     if not stages or not all(stage.blocks for stage in stages):
         raise ValueError("it needs at least one stage, and a block in each")
     check_ranges([stage.blocks for stage in stages], stages[-1].blocks.stop)
-    check_count("micro_batch_size", fields["micro_batch_size"], may_be_none=True)
-    if not isinstance(fields.get("recompute", False), bool):
-        raise ValueError("`recompute` must be true or false")
-    return Plan(**{**fields, "stages": tuple(stages), "step": Step(**fields["step"]), "notes": tuple(fields["notes"])})
+    read = {"stages": stages, "step": Step(**fields["step"]), "notes": tuple(fields["notes"])}
+    plan = Plan(**fields | read, machine=None)
+    check_count("micro_batches", plan.micro_batches)
+    check_count("micro_batch_size", plan.micro_batch_size, may_be_none=True)
+    _check_types(vars(plan), recompute=bool)
+    if not isinstance(dtype := getattr(torch, plan.dtype, None), torch.dtype) or not dtype.is_floating_point:
+        raise ValueError(f'`dtype` is {plan.dtype!r}, but must be a floating type, such as "bfloat16"')
+    if not all(isinstance(note, str) for note in plan.notes):
+        raise ValueError("each of `notes` must be text")
+    return plan
+
+
+def _stage_from_fields(fields: object) -> StagePlan:
+    if not isinstance(fields, dict):
+        raise ValueError(f"one of `stages` is {fields!r}, but must be an object")
+    _check_types(fields, blocks=dict)
+    for name in ("start", "stop"):
+        check_count(name, fields["blocks"][name], least=0)
+    for name in ("weight_bytes", "peak_bytes"):
+        check_count(name, fields[name], least=0)
+    if type(fields["busy"]) not in (int, float) or not 0 <= fields["busy"] <= 1:
+        raise ValueError(f"`busy` is {fields['busy']!r}, but must be a number from 0 to 1")
+    read: dict[str, object] = {"blocks": range(fields["blocks"]["start"], fields["blocks"]["stop"])}
+    for name, parse in (("device", as_device), ("budget_bytes", parse_bytes)):
+        try:
+            read[name] = parse(fields[name])
+        except ValueError as error:
+            raise ValueError(f"in `{name}`, {error}") from error
+    return StagePlan(**fields | read)
+
+
+def _check_types(fields: Mapping[str, object], **types: type) -> None:
+    for name, kind in types.items():
+        if not isinstance(fields[name], kind):
+            raise ValueError(f"`{name}` is {fields[name]!r}, but must be {_JSON_TYPES[kind]}")
 
 
 def check_count(name: str, value: Any, *, least: int = 1, may_be_none: bool = False) -> None:

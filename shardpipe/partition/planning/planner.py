@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.checkpoints.loading import Trainable, load_config, set_trainable
 from shardpipe.partition.placement import check_present
 from shardpipe.partition.planning.budgets import check_free, read_devices
+from shardpipe.partition.planning.machine import Gpu, Machine
 from shardpipe.partition.planning.plan import Plan, Step, check_count
 from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.sizing import describe_excess
@@ -51,7 +52,8 @@ def make_plan(
     if trainable is not False or not hasattr(outline, "active_peft_config"):
         set_trainable(outline, trainable)
     anatomy = find_anatomy(outline)
-    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), step, recompute, micro_batch_size)
+    devices, blocks, budgets = read_devices(anatomy, stages, max_memory)
+    problem = Problem(anatomy, devices, blocks, budgets, step, recompute, micro_batch_size, Machine.here(devices))
     return problem.solve() or _refuse(problem)
 
 
@@ -64,10 +66,11 @@ def plan_for(
     micro_batch_size: int | None,
     step: Step | None = None,
     is_local: bool = True,
+    gpus: Mapping[torch.device, Gpu] | None = None,
 ) -> Plan:
     """The plan of a model that is about to be placed. It is for `step`, or else the largest usual one that fits.
 
-    Devices that are not local belong to other processes, and are not looked at: `max_memory` must cover them.
+    Devices that are not local have a process each, and are not looked at: `max_memory` and `gpus` describe them.
     """
     name, count = type(anatomy.model).__name__, len(anatomy.blocks)
     if isinstance(stages, Plan) and (stages.model, stages.blocks) != (name, count):
@@ -75,8 +78,10 @@ def plan_for(
             f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a {name} with {count}: "
             "make a plan for this model."
         )
-    problem = Problem(anatomy, *read_devices(anatomy, stages, max_memory), _LEAST_STEP, recompute, micro_batch_size)
-    check_present(problem.devices if is_local else ())
+    devices, blocks, budgets = read_devices(anatomy, stages, max_memory)
+    check_present(devices if is_local else ())
+    machine = Machine.here(devices) if is_local else Machine(gpus or {}, is_one_process=False)
+    problem = Problem(anatomy, devices, blocks, budgets, _LEAST_STEP, recompute, micro_batch_size, machine)
     plan = None
     if isinstance(stages, Plan):
         rows = micro_batch_size or stages.micro_batch_size

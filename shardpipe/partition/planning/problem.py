@@ -16,6 +16,7 @@ from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
 from shardpipe.partition.planning.cuts import best_cuts
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.layout import Demand, Layout
+from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.schedule import one_f_one_b
@@ -35,11 +36,12 @@ class Problem:
     step: Step
     recompute: bool
     micro_batch_size: int | None
+    machine: Machine
     notes: tuple[str, ...] = ()
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.anatomy, self.devices)
+        return Costs(self.anatomy, self.devices, self.machine)
 
     def with_step(self, step: Step, notes: tuple[str, ...] = ()) -> "Problem":
         changed = replace(self, step=step, notes=notes)
@@ -74,11 +76,13 @@ class Problem:
         return Forecast(self.costs, self._mode, placement, self.budgets, self.step.optimizer)
 
     def is_described_by(self, plan: Plan) -> bool:
-        """Whether the plan's figures are for these weights and settings."""
+        """Whether the plan's figures are for these weights, settings and devices."""
         weights = self.forecast(plan.placement).weight_bytes.tolist()
         settings = self.budgets, self.recompute, self.micro_batch_size
         has_our_weights = weights == [stage.weight_bytes for stage in plan.stages]
-        return has_our_weights and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
+        # A plan from a file does not say which GPUs it was made for.
+        has_our_gpus = plan.machine == self.machine if plan.machine else not any(map(is_gpu, self.devices))
+        return has_our_weights and has_our_gpus and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
         """The cuts depend on the layout and the layout on the cuts. So cut for the fastest and for the smallest."""
@@ -120,14 +124,14 @@ class Problem:
             StagePlan(device, blocks[i], int(weights[i]), int(peaks[i]), self.budgets[device], round(busy[i], 3))
             for i, device in enumerate(self.devices)
         )
-        notes = self.notes
+        notes = self.notes + self.machine.assumptions(self.devices)
         if failure := self.costs.any_trace.failure:
             notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
         if max(demand.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
         settings = len(layout.micro_batches), self.recompute, self.micro_batch_size
-        return seconds, Plan(stages, name, dtype, self.step, *settings, notes)
+        return seconds, Plan(stages, name, dtype, self.step, *settings, notes, self.machine)
 
     def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
         seconds = self._seconds(layout, self.demand)

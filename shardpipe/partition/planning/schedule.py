@@ -48,7 +48,7 @@ class Schedule:
             for stage, (actions, done) in enumerate(zip(self.stages, spans, strict=True)):
                 while len(done) < len(actions):
                     action = actions[len(done)]
-                    awaited = self._awaited(stage, action, lent)
+                    awaited = self.awaited(stage, action, lent)
                     ready = 0.0 if awaited is None else finished.get(awaited)
                     if ready is None:
                         break
@@ -59,7 +59,7 @@ class Schedule:
                 raise ValueError(f"the schedule deadlocks after {[len(done) for done in spans]} actions on the stages.")
         return spans
 
-    def _awaited(self, stage: int, action: Action, lent: set[int]) -> tuple[int, Action] | None:
+    def awaited(self, stage: int, action: Action, lent: set[int]) -> tuple[int, Action] | None:
         """The stage and action whose message this action needs."""
         last = len(self.stages) - 1
         if action.kind == "F":

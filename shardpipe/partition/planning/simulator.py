@@ -1,8 +1,6 @@
-"""How long stages take, and how well a schedule keeps them busy.
+"""How long stages take, and how well a schedule keeps them busy."""
 
-Speeds are nominal, one set for each type of device, so that a call is laid out alike on every machine.
-"""
-
+import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +8,9 @@ import numpy as np
 import torch
 
 from shardpipe.partition.planning.costs import Load, Options
-from shardpipe.partition.planning.meter import OPS, TERMS
-from shardpipe.partition.planning.schedule import Schedule
+from shardpipe.partition.planning.machine import is_gpu
+from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
+from shardpipe.partition.planning.schedule import Action, Schedule
 
 
 class Speed(NamedTuple):
@@ -20,14 +19,14 @@ class Speed(NamedTuple):
     flops: float
     made_bytes: float  # Of results. Their inputs are read in that time too.
     read_bytes: float  # Of the weights in a product, which every micro-batch pays for again.
-    most_tokens: int  # In a micro-batch. More would save little time, and memory must not grow with the batch.
+    most_tokens: int  # In a micro-batch. More would save the device little, and memory must not grow with the batch.
     is_queued: bool  # The host runs ahead of the device, so the slower of the two sets the pace.
 
 
-# A core's figures fit GPT-2's blocks and head in fp32 on an AMD EPYC. A GPU's are rough, between an A100 and an H100.
+# A core's figures fit GPT-2's blocks and head in fp32 on an AMD EPYC. They stand for every CPU.
 CORE = Speed(flops=72e9, made_bytes=15e9, read_bytes=5e9, most_tokens=256, is_queued=False)
-HALF_PRECISION_GPU = Speed(flops=300e12, made_bytes=700e9, read_bytes=2e12, most_tokens=4096, is_queued=True)
-FULL_PRECISION_GPU = HALF_PRECISION_GPU._replace(flops=30e12)
+_GPU_TOKENS = 4096
+_MADE_SHARE = 0.35  # Of a GPU's memory traffic: an op reads about two values for each that it writes.
 _CORES = 2
 _OP_SECONDS = 5e-6  # Of host time: about 1 ms for a block's forward and backward.
 _ACTION_SECONDS = 2e-4  # Of host time, in the engine and in the model's code around its blocks.
@@ -37,16 +36,19 @@ def speed_of(options: Options) -> Speed:
     if options.device.type == "cpu":
         share = _CORES / options.devices.count(options.device)
         return CORE._replace(flops=CORE.flops * share)
-    if options.device.type == "vgpu":  # The tests' accelerators, which compute on the host.
+    gpu = options.costs.machine.gpu(options.device)
+    if gpu is None:
         return CORE
-    return HALF_PRECISION_GPU if options.mode.autocast or options.costs.dtype.itemsize <= 2 else FULL_PRECISION_GPU
+    flops = gpu.flops(options.mode.autocast_dtype or options.costs.dtype)
+    return Speed(flops, _MADE_SHARE * gpu.memory_bytes, gpu.memory_bytes, _GPU_TOKENS, is_queued=True)
 
 
 class Times(NamedTuple):
     """In seconds. Each is [kind of action (F, B or H), micro-batch, option or stage]."""
 
-    total: np.ndarray
+    total: np.ndarray  # If nothing else runs.
     host: np.ndarray
+    device: np.ndarray  # On a CPU this includes the host's time.
 
 
 class Clock:
@@ -64,7 +66,17 @@ class Clock:
         device, host = load.terms @ self._device, load.terms @ self._host
         if self._options.head is not None:
             device += (self._head_seconds(load) * self._options.runs_head(load))[..., None]
-        return Times(np.maximum(device, host) if self.speed.is_queued else device + host, host)
+        if not self.speed.is_queued:
+            device += host
+        return Times(np.maximum(device, host), host, device)
+
+    def token_seconds(self) -> np.ndarray:
+        """For each option, the device's time for one more token, forward and back."""
+        return self._device[:, TOKENS].sum(0)
+
+    def host_seconds(self) -> np.ndarray:
+        """For each option, the host's time for a micro-batch of any size."""
+        return self._host[:, 0].sum(0)
 
     def _head_seconds(self, load: Load) -> np.ndarray:
         head, tokens, speed = self._options.head, load.head_tokens, self.speed
@@ -87,13 +99,60 @@ class Outcome(NamedTuple):
     busy: tuple[float, ...]  # Each stage's share of that time.
 
 
-def simulate(schedule: Schedule, times: Times, devices: Sequence[torch.device]) -> Outcome:
+def simulate(schedule: Schedule, times: Times, devices: Sequence[torch.device], is_one_process: bool = True) -> Outcome:
     """Run a schedule on paper. It can end no sooner than an accelerator's stages, or the host, have done their work."""
-    seconds = dict(zip("FBH", times.total.tolist(), strict=True))
-    timeline = schedule.timeline(lambda stage, action: seconds[action.kind][action.micro_batch][stage])
-    work = times.total.sum((0, 1))
-    end = max(max(spans[-1].stop for spans in timeline), (work @ sharing(devices)).max(), times.host.sum())
+    work = times.device.sum((0, 1))
+    end = _last_stop(schedule, times, [is_gpu(device) for device in devices], is_one_process)
+    end = max(end, (work @ sharing(devices)).max(), times.host.sum() * is_one_process)
     return Outcome(float(end), tuple((work / end).tolist()))
+
+
+def _last_stop(schedule: Schedule, times: Times, is_queued: Sequence[bool], is_one_process: bool) -> float:
+    """The host queues one action at a time, for the stage that has waited longest, and the GPUs follow it.
+
+    host    F0 F0 F1 F1 ..        An action can be queued as soon as the one that it awaits has been.
+    GPU 0   F0-------F1-------    It starts when that one has stopped, and cannot stop before it is all queued.
+    GPU 1            F0-------F1-------
+
+    A CPU stage computes with the lock released, and takes it only for moments, so it waits for no turn.
+    """
+    host, device = (dict(zip("FBH", each.tolist(), strict=True)) for each in (times.host, times.device))
+    count = len(schedule.stages)
+    lent = {action.micro_batch for action in schedule.stages[0] if action.kind == "H"}
+    done: dict[tuple[int, Action] | None, tuple[float, float]] = {None: (0.0, 0.0)}  # When it was queued, and stopped.
+    waiting: dict[tuple[int, Action] | None, int] = {}  # The stage whose next action needs this one.
+    ready: list[tuple[float, int, float]] = []  # When the host can begin a stage's next action, and when its device.
+    counts, latest, host_free = [0] * count, [(0.0, 0.0)] * count, [0.0] * count
+
+    def offer(stage: int) -> None:
+        awaited = schedule.awaited(stage, schedule.stages[stage][counts[stage]], lent)
+        if awaited not in done:
+            waiting[awaited] = stage
+            return
+        queued, stopped = map(max, done[awaited], latest[stage])
+        heapq.heappush(ready, (queued if is_queued[stage] else stopped, stage, stopped))
+
+    for stage in range(count):
+        offer(stage)
+    while ready:
+        begin, stage, start = heapq.heappop(ready)
+        action = schedule.stages[stage][counts[stage]]
+        kind, i = action.kind, action.micro_batch
+        queued = stop = start + device[kind][i][stage]
+        if is_queued[stage]:
+            process = 0 if is_one_process else stage
+            begin = max(begin, host_free[process])
+            queued = host_free[process] = begin + host[kind][i][stage]
+            stop = max(stop, queued, begin + device[kind][i][stage])
+        done[stage, action] = latest[stage] = queued, stop
+        counts[stage] += 1
+        if (stage, action) in waiting:
+            offer(waiting.pop((stage, action)))
+        if counts[stage] < len(schedule.stages[stage]):
+            offer(stage)
+    if waiting:
+        raise ValueError(f"the schedule deadlocks after {counts} actions on the stages.")
+    return max(stop for _, stop in latest)
 
 
 def sharing(devices: Sequence[torch.device]) -> np.ndarray:

@@ -21,7 +21,7 @@ class Sizer:
     def __init__(self, anatomy: Anatomy, plan: Plan) -> None:
         self._anatomy, self._plan = anatomy, plan
         self._devices = plan.placement.devices
-        self._costs = {anatomy.model.training: Costs(anatomy, self._devices)}  # Dropout takes memory.
+        self._costs = {anatomy.model.training: Costs(anatomy, self._devices, plan.machine)}  # Dropout takes memory.
         self._forecasts: dict[tuple[Costs, Mode], Forecast] = {}
         self._layouts: dict[tuple[Demand, bool, bool, bool], Layout] = {}
 
@@ -54,7 +54,7 @@ class Sizer:
     def _forecast(self, demand: Demand, recompute: bool, autocast: bool) -> Forecast:
         in_train_mode, plan = self._anatomy.model.training, self._plan
         if in_train_mode not in self._costs:
-            self._costs[in_train_mode] = Costs(self._anatomy, self._devices)
+            self._costs[in_train_mode] = Costs(self._anatomy, self._devices, plan.machine)
         costs = self._costs[in_train_mode]
         key = costs, Mode.of(costs, demand, recompute, autocast)
         if key not in self._forecasts:

@@ -18,7 +18,8 @@ from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.past import Past, joined
-from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, FusedAttention, Meter
+from shardpipe.partition.planning.attention import FusedAttention, Kernels
+from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
 from shardpipe.partition.stage import hidden_of
 
 TRACED_WIDTH = 59
@@ -61,18 +62,18 @@ class _Subject:
     """Equal for models that cost the same. It hands its model over once, so that the cache keeps none alive."""
 
     signature: tuple[Any, ...]
-    is_cuda: bool
+    kernels: Kernels
     kinds: tuple[int, ...]  # For each block, the first one like it.
     anatomy: list[Anatomy] = field(compare=False)
 
 
-def trace(anatomy: Anatomy, is_cuda: bool) -> Trace:
+def trace(anatomy: Anatomy, kernels: Kernels) -> Trace:
     config = anatomy.model.config
     layer_types = getattr(config.get_text_config(), "layer_types", None) or [None]
     blocks = [(_signature(anatomy, name), layer_types[i % len(layer_types)]) for i, name in enumerate(anatomy.blocks)]
     outer = tuple(_signature(anatomy, name) for name in (*anatomy.prelude, *anatomy.epilogue))
     signature = type(anatomy.model), repr(vars(config)), outer, tuple(dict.fromkeys(blocks))
-    return _trace(_Subject(signature, is_cuda, tuple(map(blocks.index, blocks)), [anatomy]))
+    return _trace(_Subject(signature, kernels, tuple(map(blocks.index, blocks)), [anatomy]))
 
 
 def _signature(anatomy: Anatomy, name: str) -> tuple[Any, ...]:
@@ -89,7 +90,7 @@ def _trace(subject: _Subject) -> Trace:
     primes = [n for n in (TRACED_WIDTH, 61, 53, 67, 47, 71, 43, 73, 41) if all(size % n for size in sizes if size)]
     rows, (width, keys) = primes[-1], sorted(primes[:2])
     chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 0
-    run = partial(_Run, anatomy, subject.kinds, subject.is_cuda)
+    run = partial(_Run, anatomy, subject.kinds, subject.kernels)
     # The caller's generator must not move: some models draw from it on the host, to drop blocks.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         try:
@@ -138,8 +139,8 @@ class _TracedPast(Past):
 class _Run:
     """One forward and backward. Here the parts are numbered as they run, with repeated blocks left out."""
 
-    def __init__(self, anatomy: Anatomy, kinds: Sequence[int], is_cuda: bool, meter: Meter) -> None:
-        self._meter, self._is_cuda = meter, is_cuda
+    def __init__(self, anatomy: Anatomy, kinds: Sequence[int], kernels: Kernels, meter: Meter) -> None:
+        self._meter, self._kernels = meter, kernels
         firsts = sorted(set(kinds))
         self._parts = [0, *(1 + firsts.index(kind) for kind in kinds), 1 + len(firsts)]
         self._held: list[Any] = []  # The stage's input, and the masks and tables that its blocks are given.
@@ -193,7 +194,7 @@ class _Run:
         keys_values = np.zeros((3, count, TERMS))
         seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
         dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))
-        with meter, FusedAttention(meter, self._is_cuda), dropout:
+        with meter, FusedAttention(meter, self._kernels), dropout:
             output = self._forward(past)
             if past is not None:
                 keys_values = _take_keys_values(past, count)

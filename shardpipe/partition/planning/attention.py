@@ -1,0 +1,84 @@
+"""Attention on `meta`, as the kernel that torch would choose on the real device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from shardpipe.partition.planning.machine import Capability
+from shardpipe.partition.planning.meter import FLOPS, Meter
+
+
+class Kernels(NamedTuple):
+    """Which fused attention a device has. CUDA's rules are those of torch's `sdp_utils.cpp`."""
+
+    capability: Capability | None = None  # None unless it is CUDA.
+    autocast_dtype: torch.dtype | None = None
+
+    def can_fuse(self, query: Tensor, key: Tensor, value: Tensor, *, has_mask: bool) -> bool:
+        sizes = query.shape[-1], value.shape[-1]
+        if self.capability is None:
+            return sizes[0] == sizes[1]
+        dtype = self.autocast_dtype or query.dtype
+        if not has_mask and _has_flash(self.capability, dtype, *sizes):
+            return True
+        return query.shape[1] == key.shape[1] and _has_efficient(self.capability, dtype, *sizes)
+
+
+def _has_flash(capability: Capability, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
+    """The only one of the two kernels that lets several heads of queries share one of keys."""
+    has_little_shared_memory = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
+    lacks_backward = has_little_shared_memory and 192 < key_size <= 224
+    return capability >= (8, 0) and dtype.itemsize == 2 and key_size == value_size <= 256 and not lacks_backward
+
+
+def _has_efficient(capability: Capability, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
+    """The only one that takes a mask."""
+    if dtype == torch.float64 or (dtype == torch.bfloat16 and capability < (8, 0)):
+        return False
+    uses_tensor_cores = capability >= ((7, 0) if dtype.itemsize == 2 else (8, 0))
+    alignment = 16 // dtype.itemsize if uses_tensor_cores else 1
+    return key_size % alignment == value_size % alignment == 0
+
+
+class FusedAttention(TorchFunctionMode):
+    """On `meta`, attention makes and keeps every score. This does as the device's kernel would, if it has one."""
+
+    def __init__(self, meter: Meter, kernels: Kernels) -> None:
+        super().__init__()
+        self._meter, self._kernels = meter, kernels
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
+            query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+            if self._kernels.can_fuse(query, key, value, has_mask=mask is not None):
+                if mask is not None and mask.dtype == torch.bool:
+                    mask = query.new_empty(mask.shape)
+                return _Attention.apply(query, key, value, mask, self._meter, self._kernels.capability is not None)
+        return func(*args, **(kwargs or {}))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, meter: Meter, is_cuda: bool) -> Tensor:
+        rows, heads, width, size = query.shape
+        output = query.new_empty(rows, width, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(rows, heads, width, dtype=torch.float32))
+        ctx.meter, ctx.is_cuda = meter, is_cuda
+        ctx.flops = rows * heads * width * key.shape[2] * (size + value.shape[-1])
+        meter.charge(FLOPS, 2 * ctx.flops)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.meter.charge(FLOPS, 5 * ctx.flops)
+        query, key, value = inputs = ctx.saved_tensors[:3]
+        # CUDA's kernels sum the query's gradient in fp32, and first give each query head its own key and value's.
+        shapes = [query.shape, (*query.shape[:2], *key.shape[2:])] if ctx.is_cuda else []
+        _scratch = [value.new_empty(shape, dtype=torch.float32) for shape in shapes]
+        gradients = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs]
+        return *gradients, None, None, None
