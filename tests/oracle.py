@@ -69,13 +69,20 @@ class Expected:
 
 
 def rows_alone(
-    model, input_ids=None, inputs_embeds=None, attention_mask=None, labels=None, prompt_embeds=None, **given
+    model,
+    input_ids=None,
+    inputs_embeds=None,
+    attention_mask=None,
+    labels=None,
+    prompt_embeds=None,
+    prompt_at=0,
+    **given,
 ):
     """Differentiable. `position_ids` may be among `given`."""
     rows, width = (inputs_embeds if input_ids is None else input_ids).shape[:2]
     length = 0 if prompt_embeds is None else len(prompt_embeds)
     all_logits, all_losses, counts = [], [], []
-    for row in range(rows):
+    for row, at in enumerate(torch.as_tensor(prompt_at).expand(rows).tolist()):
         columns = torch.arange(width) if attention_mask is None else attention_mask[row].nonzero()[:, 0]
         inputs = {name: x.expand(rows, -1)[row, columns][None] for name, x in given.items()}
         if input_ids is not None and prompt_embeds is None:
@@ -85,12 +92,13 @@ def rows_alone(
             embeds = inputs_embeds[row, columns][None] if input_ids is None else embed(input_ids[row, columns][None])
             embeds = embeds.to(model.dtype)
             prompt = [] if prompt_embeds is None else [prompt_embeds.to(embeds.dtype)[None]]
-            inputs["inputs_embeds"] = torch.cat([*prompt, embeds], 1)
+            inputs["inputs_embeds"] = torch.cat([embeds[:, :at], *prompt, embeds[:, at:]], 1)
         logits = model(**inputs, use_cache=False).logits[0]
-        all_logits.append(logits.new_zeros(width, logits.shape[-1]).index_copy(0, columns, logits[length:]))
-        predicted = columns if length else columns[1:]
+        places = torch.tensor([i + length * (i >= at) for i in range(len(columns))], dtype=torch.long)
+        all_logits.append(logits.new_zeros(width, logits.shape[-1]).index_copy(0, columns, logits[places]))
+        predicted = columns[places > 0]
         targets = torch.full_like(predicted, -100) if labels is None else labels[row, predicted]
-        precise = logits[max(length - 1, 0) : -1].to(torch.promote_types(logits.dtype, torch.float32))
+        precise = logits[places[places > 0] - 1].to(torch.promote_types(logits.dtype, torch.float32))
         losses = functional.cross_entropy(precise, targets, reduction="none")
         all_losses.append(losses.new_zeros(width).index_copy(0, predicted, losses))
         counts.append((targets != -100).sum())
