@@ -111,6 +111,7 @@ class ShardedModel(WrappedModel):
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         prompt_embeds: Tensor | nn.Module | None = None,
+        prompt_at: int | Tensor = 0,
         logits_to_keep: int | Tensor = 0,
         return_logits: bool | None = None,
         num_items_in_batch: float | Tensor | None = None,
@@ -127,6 +128,7 @@ class ShardedModel(WrappedModel):
             "position_ids": position_ids,
             "labels": labels,
             "prompt_embeds": prompt_embeds,
+            "prompt_at": prompt_at,
             "logits_to_keep": logits_to_keep,
         }
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)

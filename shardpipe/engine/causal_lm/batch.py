@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
+from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
@@ -24,6 +25,7 @@ class Batch:
     ids: np.ndarray | None
     embeds: Tensor | None
     prompt: Tensor | None
+    splice: Splice  # Where the prompt goes.
     mask: Any  # As given.
     real: np.ndarray  # False at padding.
     positions: np.ndarray | None  # `position_ids`.
@@ -88,6 +90,8 @@ class Batch:
             return "the attention mask has holes"
         if self.is_packed:
             return "`position_ids` are packed"
+        if self.splice.at.any():
+            return "`prompt_at` is set"
         if self.positions is not None and self.prompt is not None:
             return "`position_ids` are given together with a prompt"
         return next((f"`{name}` is set" for name in self.keywords), None)
@@ -115,6 +119,7 @@ def read_batch(
     position_ids: Any = None,
     labels: Any = None,
     prompt_embeds: Any = None,
+    prompt_at: int | Tensor = 0,
     logits_to_keep: Any = 0,
     **hf_kwargs: Any,
 ) -> Batch:
@@ -123,6 +128,7 @@ def read_batch(
     prompt = read_prompt(anatomy, prompt_embeds)
     shape = _read_shape(anatomy, input_ids, inputs_embeds)
     real = _read_mask(attention_mask, shape, cache)
+    splice = read_splice(prompt_at, real, prompt_embeds, prompt)
     ids = (
         None
         if input_ids is None
@@ -134,12 +140,13 @@ def read_batch(
     targets = None
     if labels is not None:
         targets = read_integers("labels", labels, shape)
-        is_predicted = real if prompt is not None else real & (previous_real(real) >= 0)
+        follows_prompt = (splice.at == 0)[:, None] & (prompt is not None)
+        is_predicted = real & ((previous_real(real) >= 0) | follows_prompt)
         targets = np.where(is_predicted, targets, IGNORED)
         head = anatomy.module(anatomy.head or anatomy.embedding)
         _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
     kept = _read_kept(logits_to_keep, shape[1])
-    batch = Batch(ids, inputs_embeds, prompt, attention_mask, real, positions, targets, kept, keywords, cache)
+    batch = Batch(ids, inputs_embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
     _check_positions(anatomy, batch)
     return batch
 
@@ -148,7 +155,16 @@ def _read_keywords(anatomy: Anatomy, given: dict[str, Any]) -> dict[str, Any]:
     """Those that ask for something. transformers would swallow a misspelt one."""
     known = anatomy.keywords | _ALWAYS_KNOWN
     for name in given.keys() - known:
-        options = [*known, "prompt_embeds", "return_logits", "micro_batch_size", "row_seeds", "loss_fn"]
+        options = [
+            *known,
+            "prompt_embeds",
+            "prompt_at",
+            "groups",
+            "return_logits",
+            "micro_batch_size",
+            "row_seeds",
+            "loss_fn",
+        ]
         near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, options, 1))
         raise TypeError(f"`{name}` is not an argument of this call or of {type(anatomy.model).__name__}.{near}")
     defaults = dict.fromkeys(extra_outputs(anatomy.model), True)
@@ -171,6 +187,38 @@ def read_prompt(anatomy: Anatomy, prompt: Any) -> Tensor | None:
             "this model's embeddings: use a prompt made for this model, without a batch axis."
         )
     return weight if len(weight) else None
+
+
+def read_splice(at: int | Tensor, real: np.ndarray, given: object, prompt: Tensor | None) -> Splice:
+    """`given` is `prompt_embeds`, and `prompt` what was read from it: None also for a prompt of no tokens."""
+    counts = real.sum(1)
+    if isinstance(at, int | np.integer) and not isinstance(at, bool):
+        places = np.full(len(real), at, dtype=object)  # Of any size, until it has been checked.
+    elif isinstance(at, Tensor) and at.ndim == 0:
+        places = read_integers("prompt_at", at.expand(len(real)), counts.shape)
+    else:
+        places = read_by_row("prompt_at", at, len(real))
+    if given is None and places.any():
+        raise ValueError("`prompt_at` is set, but there is no prompt to place: pass `prompt_embeds` too.")
+    for row in np.flatnonzero((places < 0) | (places > counts))[:1]:
+        raise ValueError(
+            f"`prompt_at` is {places[row]} for row {row}, which has {counts[row]} tokens: give the number of the "
+            f"row's own tokens, padding aside, that come before the prompt, from 0 to {counts[row]}."
+        )
+    return Splice(real, 0 if prompt is None else len(prompt), places.astype(np.int64) * (prompt is not None))
+
+
+def read_by_row(name: str, given: object, rows: int) -> np.ndarray:
+    """One integer for each row."""
+    if isinstance(given, Tensor) and given.shape != (rows,):
+        count = len(given) if given.ndim == 1 else None
+        fault = "row 0 does not get one integer"
+        if count is not None:
+            fault = f"row {count} has no entry" if count < rows else f"there is no row {rows}"
+        raise ValueError(
+            f"`{name}` has shape {tuple(given.shape)}, so {fault}: give one integer for each of the {rows} rows."
+        )
+    return read_integers(name, given, (rows,))
 
 
 def _read_shape(anatomy: Anatomy, ids: Any, embeds: Any) -> tuple[int, int]:

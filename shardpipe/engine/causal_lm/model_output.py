@@ -18,8 +18,9 @@ def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.
     """The labels that the returned logits predict, and the others, such as those that the prompt predicts."""
     if batch.labels is None or not has_logits or not np.array_equal(batch.kept, np.arange(batch.shape[1])):
         return None, batch.labels
-    others = np.where(batch.predictors >= 0, IGNORED, batch.labels)
-    return np.where(batch.predictors >= 0, batch.labels, IGNORED), others if (others != IGNORED).any() else None
+    follows_prompt = batch.real.cumsum(1) == batch.splice.at[:, None] + 1
+    others = np.where(follows_prompt, batch.labels, IGNORED)
+    return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
 
 
 def row_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
