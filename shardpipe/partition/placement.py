@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.packed_weights import is_quantized, keep_deepgemm_to_one_device, move_state, unpack_from_cpu
 
+Move = Callable[[Tensor, torch.device], Tensor]
 _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'
 
 
@@ -106,16 +108,39 @@ def _named(start: int, stop: int) -> str:
     return f"block {start}" if stop - start == 1 else f"blocks {start} to {stop - 1}"
 
 
-def place(modules: Iterable[tuple[nn.Module, torch.device]], move: Callable[[Tensor, torch.device], Tensor]) -> None:
+def place(modules: Iterable[tuple[nn.Module, torch.device]], move: Move) -> None:
     """Move modules in place. A tensor that several of them hold stays with the first."""
-    seen: set[Tensor | nn.Module] = set()
+    placed: dict[nn.Module, torch.device] = {}
+    seen: set[Tensor] = set()
     for module, device in modules:
-        for part in (part for part in module.modules() if part not in seen):
-            seen.add(part)
-            for weight in (weight for weight in part.parameters(recurse=False) if weight not in seen):
-                seen.add(weight)
-                if weight.device != device:
-                    weight.data = move(weight.data, device)
-                    if weight.grad is not None:
-                        weight.grad.data = move(weight.grad.data, device)
-            part._buffers.update({name: move(b, device) for name, b in part._buffers.items() if b is not None})
+        for part in (part for part in module.modules() if part not in placed):
+            placed[part] = device
+            weights = [weight for weight in part.parameters(recurse=False) if weight not in seen]
+            seen.update(weights)
+            _move_own(part, weights, device, move)
+    keep_deepgemm_to_one_device(placed)
+
+
+def _move_own(part: nn.Module, weights: Sequence[nn.Parameter], device: torch.device, move: Move) -> None:
+    """With a quantized layer go its scales, and its other names for its weight, which must not become copies."""
+    moved: list[tuple[Tensor, Tensor]] = []
+
+    def move_attribute(x: Tensor) -> Tensor:
+        if x.device == device or x.is_meta:
+            return x
+        aliases = [new for old, new in moved if _is_same_memory(old, x)]
+        return aliases[0] if aliases else move(x, device)
+
+    for weight in (weight for weight in weights if weight.device != device):
+        unpack_from_cpu(weight)
+        moved.append((weight.data, move(weight.data, device)))
+        weight.data = moved[-1][1]
+        if weight.grad is not None:
+            weight.grad.data = move(weight.grad.data, device)
+    part._buffers.update({name: move(b, device) for name, b in part._buffers.items() if b is not None})
+    subclassed = [weight for weight in weights if type(weight) is not nn.Parameter]
+    move_state([*subclassed, *[part] * is_quantized(part)], move_attribute)
+
+
+def _is_same_memory(x: Tensor, y: Tensor) -> bool:
+    return x.untyped_storage() is y.untyped_storage() and (x.shape, x.dtype) == (y.shape, y.dtype)

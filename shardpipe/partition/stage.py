@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.copies import StandIn, twin, with_parts
+from shardpipe.partition.flash import row_bounds, takes_row_bounds
 from shardpipe.partition.past import Past
 from shardpipe.partition.replay import Replay
 from shardpipe.partition.rope import reset_rope
@@ -47,6 +48,7 @@ class Shell:
         self._replay = Replay() if replays else None
         self._anatomy = anatomy
         self._keywords = logits_only(anatomy.model)
+        self._takes_row_bounds = takes_row_bounds(anatomy.model)
         self._is_first = 0 in blocks
         self._incoming: list[Tensor] = []  # Not an attribute that stand-ins read: they would keep `self` in a cycle.
         # NaN spreads to the result if a model uses its embeddings past the first block, and the probe sees that.
@@ -117,6 +119,8 @@ class Shell:
 
     def _forward(self, x: Tensor, past: Past | None, placing: dict[str, Tensor | None]) -> Tensor:
         kwargs = self._keywords | {name: value for name, value in placing.items() if value is not None}
+        if self._takes_row_bounds and all(value is None for value in placing.values()):
+            kwargs |= row_bounds(x, past)
         kwargs["use_cache"] = past is not None
         if past is not None:
             kwargs[self._anatomy.cache_keyword] = past

@@ -44,7 +44,8 @@ class RankAssembly(Assembly):
         return Ties([])
 
     def _probe_and_wire(self) -> Probes:
-        self._narrow = narrow_model(self.anatomy.model.config).to(self._team.device)
+        self._narrow = narrow_model(self.anatomy.model.config, self.anatomy.dtype)
+        place([(self._narrow, self._team.device)], move_weight)
         probes = Probes(find_anatomy(self._narrow), self.placement, lambda _: None, arrive)
         if probes.stage_objection is not None:
             raise ValueError(

@@ -41,11 +41,11 @@ def load_stage(
         shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
     with team.together("describing devices") as cards:
         cards.mine = read_gpu(team.device)
-    known = {"max_memory": shares, "gpus": _gpus_of_stages(devices, team.grid, cards.everyone), "is_local": False}
+    settings |= {"max_memory": shares, "gpus": _gpus_of_stages(devices, team.grid, cards.everyone)}
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
-        plans.append(plan_for(anatomy, stages=_on(devices, stages), **known, **settings))
+        plans.append(plan_for(anatomy, stages=_on(devices, stages), is_local=False, **settings))
         return Placement((team.device,) * team.stages, plans[0].placement.blocks)
 
     with team.together("loading") as loaded:

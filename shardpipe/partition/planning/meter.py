@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardpipe.partition.planning.foreign import forbid_address
+
 TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
 TOKENS, SCORES = 0b011, 0b111
 FLOPS, MADE_BYTES, READ_BYTES, OPS = range(4)  # READ_BYTES are the weights that matrix products stream.
@@ -65,7 +67,7 @@ class Meter(TorchDispatchMode):
             inputs = [x.untyped_storage() for x in args if isinstance(x, Tensor)]
             for x in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(x, Tensor) and x.is_meta and x.untyped_storage() not in inputs:
-                    self._allocate(x)
+                    self._allocate(forbid_address(x))
         return result
 
     def _allocate(self, x: Tensor) -> None:

@@ -141,8 +141,8 @@ def _from_fields(fields: object) -> Plan:
     if not stages or not all(stage.blocks for stage in stages):
         raise ValueError("it needs at least one stage, and a block in each")
     check_ranges([stage.blocks for stage in stages], stages[-1].blocks.stop)
-    read = {"stages": stages, "step": Step(**fields["step"]), "notes": tuple(fields["notes"])}
-    plan = Plan(**fields | read, machine=None)
+    fields.update(stages=stages, step=Step(**fields["step"]), notes=tuple(fields["notes"]))
+    plan = Plan(**fields, machine=None)
     check_count("micro_batches", plan.micro_batches)
     check_count("micro_batch_size", plan.micro_batch_size, may_be_none=True)
     _check_types(vars(plan), recompute=bool)
@@ -163,13 +163,13 @@ def _stage_from_fields(fields: object) -> StagePlan:
         check_count(name, fields[name], least=0)
     if type(fields["busy"]) not in (int, float) or not 0 <= fields["busy"] <= 1:
         raise ValueError(f"`busy` is {fields['busy']!r}, but must be a number from 0 to 1")
-    read: dict[str, object] = {"blocks": range(fields["blocks"]["start"], fields["blocks"]["stop"])}
+    fields["blocks"] = range(fields["blocks"]["start"], fields["blocks"]["stop"])
     for name, parse in (("device", as_device), ("budget_bytes", parse_bytes)):
         try:
-            read[name] = parse(fields[name])
+            fields[name] = parse(fields[name])
         except ValueError as error:
             raise ValueError(f"in `{name}`, {error}") from error
-    return StagePlan(**fields | read)
+    return StagePlan(**fields)
 
 
 def _check_types(fields: Mapping[str, object], **types: type) -> None:

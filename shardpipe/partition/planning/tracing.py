@@ -3,6 +3,7 @@
 Parts are numbered: 0 for all that precedes the blocks, then each block, then all that follows them but the head.
 """
 
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,8 +18,10 @@ from torch import Tensor, nn
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
 from shardpipe.partition.copies import StandIn, twin, with_parts
+from shardpipe.partition.packed_weights import linear_shape
 from shardpipe.partition.past import Past, joined
 from shardpipe.partition.planning.attention import FusedAttention, Kernels
+from shardpipe.partition.planning.foreign import describe_failure, forbid_address, replace_quantized
 from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
 from shardpipe.partition.stage import hidden_of
 
@@ -49,7 +52,7 @@ def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
 
     def swap(x: Tensor) -> Tensor:
         if x not in copies:
-            is_cast = dtype is not None and isinstance(x, nn.Parameter) and x.is_floating_point()
+            is_cast = dtype is not None and isinstance(x, nn.Parameter) and x.is_floating_point() and x.itemsize > 1
             empty = torch.empty(x.shape, dtype=dtype if is_cast else x.dtype, device="meta")
             copies[x] = nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
         return copies[x]
@@ -97,7 +100,7 @@ def _trace(subject: _Subject) -> Trace:
             plain = run(Meter(rows, width, width)).trace()
         except Exception as error:  # Usually an op whose shape depends on values. The plan reports it.
             estimate = _estimate(anatomy)
-            return replace(_side_by_side(estimate, estimate), failure=f"{error}".partition("\n")[0][:100])
+            return replace(_side_by_side(estimate, estimate), failure=describe_failure(error))
         try:
             with_past = run(Meter(rows, width, keys)).trace()
         except Exception:  # Then the engine's own probe finds that nothing can be shared.
@@ -147,6 +150,9 @@ class _Run:
         self._outputs: list[weakref.ref] = []
         self._tail: tuple[Any, ...] | None = None  # What a block returns after its hidden state.
         model = on_meta(anatomy.model)
+        replace_quantized(model)
+        for x in chain(model.parameters(), model.buffers()):
+            forbid_address(x)
         self._anatomy = replace(anatomy, model=model)  # This object is in a cycle, and must not hold real weights.
         for module in model.modules():
             vars(module).update({"gradient_checkpointing": False} if hasattr(module, "gradient_checkpointing") else {})
@@ -240,6 +246,11 @@ def _summits(levels: Sequence[np.ndarray]) -> np.ndarray:
     return np.array(summits)
 
 
+def _unpacked_shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    shape = linear_shape(module)
+    return [shape] if shape else [tuple(x.shape) for x in module.parameters(recurse=False)]
+
+
 def _estimate(anatomy: Anatomy) -> Trace:
     """From the weights alone: each is used once for each token, and a token leaves a few copies of each product."""
     count, size = len(anatomy.blocks) + 2, anatomy.dtype.itemsize
@@ -248,10 +259,11 @@ def _estimate(anatomy: Anatomy) -> Trace:
     saved[[0, -1]] = 2 * passed
     for part, name in enumerate(anatomy.blocks, 1):
         weights = list(anatomy.module(name).parameters())
-        work[:, FLOPS, part, TOKENS] = 2 * sum(x.numel() for x in weights)
+        shapes = [shape for module in anatomy.module(name).modules() for shape in _unpacked_shapes(module)]
+        work[:, FLOPS, part, TOKENS] = 2 * sum(map(math.prod, shapes))
         work[:, READ_BYTES, part, 0] = sum(x.nbytes for x in weights)
         work[:, OPS, part, 0] = 8 * len(weights)
-        saved[part, TOKENS] = 2 * size * sum(sum(x.shape[-2:]) for x in weights if x.ndim > 1)
+        saved[part, TOKENS] = 2 * size * sum(sum(shape[-2:]) for shape in shapes if len(shape) > 1)
     most = saved.max(0, keepdims=True)
     most[0, 0] = max((x.nbytes for x in anatomy.model.parameters() if x.requires_grad), default=0)
     return Trace(work, saved, passed, most, most, 2 * most, np.stack([np.tile(2 * passed, (count, 1))] * 3))

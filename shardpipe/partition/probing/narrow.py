@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
 
 _VOCAB, _HIDDEN, _HEADS = 32, 64, 4
 _MAX_BYTES = 2**29
@@ -26,11 +27,14 @@ _COUNTS = {
 }
 
 
-def narrow_model(config: Any) -> Any:
-    """In fp32, on the CPU and in eval mode. A config gives the same weights in every process."""
+def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """On the CPU and in eval mode. A config gives the same weights in every process.
+
+    It is in fp32, where small faults show, unless its attention is flash's, which runs only in the large one's `dtype`.
+    """
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            return _build(config)
+            return _build(config, dtype if is_flash_attention_requested(config) else torch.float32)
     except Exception as error:
         raise ValueError(
             f"a {config.model_type} model cannot be split across ranks, because no small copy of it can be made to "
@@ -38,12 +42,12 @@ def narrow_model(config: Any) -> Any:
         ) from error
 
 
-def _build(config: Any) -> Any:
-    def build(device: str) -> Any:
+def _build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    def build(device: str) -> PreTrainedModel:
         narrow = type(config).from_dict(_shrunk(config.to_dict()))
         narrow._attn_implementation = config._attn_implementation
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(narrow, dtype=torch.float32, trust_remote_code=False).eval()
+            return AutoModelForCausalLM.from_config(narrow, dtype=dtype, trust_remote_code=False).eval()
 
     if build("meta").get_memory_footprint() > _MAX_BYTES:
         raise ValueError("some of its sizes have names that are not known here")
