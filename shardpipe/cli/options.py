@@ -110,6 +110,8 @@ file_options = OptionGroup(
     option("--template", default="{text}", callback=unescape, help='Such as "Review: {text}\\nSentiment:".'),
     option("--labels", callback=_labels, metavar="MAP", help="Words for the labels: 0=negative,1=positive."),
     option("--no-header", is_flag=True, help="The table's first row is an example."),
+    option("--header-line", type=COUNT, metavar="N", help="The line of the table's header. Those above are skipped."),
+    option("--quotes/--no-quotes", default=None, help="Whether a table's quotes enclose values, or are plain text."),
     option("--delimiter", callback=_delimiter, metavar="CHAR", help="By default tab, comma, semicolon or |."),
     option("--encoding", default="utf-8", callback=_encoding, metavar="NAME", help="Of the data files."),
 )

@@ -7,6 +7,7 @@ from shardpipe.cli import main
 
 MODEL = "--stages --dtype --max-memory --micro-batch-size --recompute"
 DATA = "--data --eval --text-column --target-column --template --labels --no-header --delimiter --encoding"
+DATA += " --header-line --quotes"
 RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --prompt-length --steps --batch-size"
 FLAGS = {
     "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save",

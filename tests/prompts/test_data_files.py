@@ -1,5 +1,8 @@
 import csv
+import io
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +36,8 @@ SAME_AS_CLEAN = {
     "header-case.CSV": CSV.replace("text,target", " Text , TARGET "),
     "spaces.csv": 'text, target\n "Fine, café", 1 \nNA , 0\nnull, 1\n',
     "blank-rows.csv": "\n" + CSV.replace("NA", ",\n\n  \nNA") + ",,\n",
+    "quoted-title.csv": '"Reviews" of the spring\n' + CSV,
+    "quoted-title.tsv": '"Reviews" of the spring\n"text"\t"target"\n"Fine, café"\t1\nNA\t0\nnull\t1\n',
     "title.csv": '"Reviews, spring",\nsep=,\n\n' + CSV,
     "other-columns.csv": ',target,note,text,\n0,1,x,"Fine, café",\n1,0,,NA,\n2,1,y,null,\n',
     "joined.csv": CSV.replace("NA", "text,target\nNA"),
@@ -54,6 +59,7 @@ SAME_AS_CLEAN = {
 
 
 @pytest.mark.parametrize("name", SAME_AS_CLEAN)
+@pytest.mark.filterwarnings("ignore:.*every target is a whole number")
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
     assert read(name, SAME_AS_CLEAN[name]) == CLEAN
 
@@ -83,6 +89,10 @@ REFUSED = {
     "twice.csv": ("text,Text,target\na,b,1\n", "line 1: 2 columns are named 'text'"),
     "total.csv": (CSV + "Total,2\n", "line 5: the last row looks like a spreadsheet's total"),
     "header-or-not.tsv": ("Paris\tFrance\nRome\tItaly\n", "line 1: .*--no-header"),
+    "pandas.csv": ("0,1\ngood,1\nbad,0\n", "line 1: .*--no-header.*--header-line 1"),
+    "from-one.tsv": ("1\t2\ngood\t2\nbad\t1\n", "line 1: .*--no-header.*--header-line 1"),
+    "two-cell-title.csv": ('"Reviews","2024"\n' + CSV, "line 1: .*--header-line 2"),
+    "tabs-or-commas.csv": ("a\tb,1\nc\tb,1\n", "could separate the columns: pass --delimiter"),
     "ambiguous.csv": ("a, b;1\nc, d;1\n", "both ',' and ';' could separate"),
     "only-header.csv": ("text,target\n", "no examples"),
     "empty.csv": ("", "no examples"),
@@ -132,7 +142,7 @@ def test_a_long_row_inside_the_limit_is_whole_and_the_csv_module_is_left_as_it_w
     ("rows", "texts"),
     [
         ('"Wow" he said\t1\nb\t0\n', ['"Wow" he said', "b"]),
-        ('"opens\t1\nb\t0\ncloses"\t1\n', ['"opens', "b", 'closes"']),
+        ('"opens\t1\nb\t0\n', ['"opens', "b"]),
         ('"say ""hi"""\t1\r\n"two\r\nlines"\t0\r\n', ['say "hi"', "two\nlines"]),
     ],
 )
@@ -200,6 +210,83 @@ def test_labels_that_would_merge_are_refused(read):
         read("clean.csv", CSV, labels={"A": "x", "a": "y"})
 
 
-def test_held_out_numbers_are_spelt_as_in_training():
-    training, held_out = as_examples([("a", "4.0"), ("b", "4.5")]), as_examples([("c", "4"), ("d", "3")])
+def test_held_out_numbers_are_spelt_as_in_training_and_strings_are_not(tmp_path):
+    (tmp_path / "a.csv").write_text("text,target\nc,4\nd,3\n")
+    training, held_out = as_examples([("a", "4.0"), ("b", "4.5")]), read_examples(tmp_path / "a.csv")
     assert [each.target for each in spelt_alike(held_out, training)] == ["4.0", "3"]
+    assert spelt_alike(as_examples([("c", "4")]), training)[0].target == "4"
+
+
+def test_a_json_string_keeps_its_zeros_and_a_number_loses_them_aloud(read):
+    assert read("a.jsonl", '{"text": "a", "target": "3.0"}\n{"text": "Sum", "target": "2"}') == [
+        ("a", "3.0"),
+        ("Sum", "2"),
+    ]
+    with pytest.warns(UserWarning, match=r"line 1: .* 3\.0 is read as 3\. .*--labels"):
+        assert read("a.jsonl", '{"text": "a", "target": 3.0}') == [("a", "3")]
+
+
+@pytest.mark.filterwarnings("ignore:.*runs over several lines")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("delimiter", "\t,;|")
+@pytest.mark.parametrize(
+    "cell", ["name\tage\nAnn\t3\nBob", "if a:\n\treturn 1\n", "\treturn 1", '"a", b;c|d', "text,target\n"]
+)
+def test_what_the_csv_module_writes_reads_as_written(read, cell, delimiter, quoting):
+    rows, file = [("first", "x"), (cell, "y"), ("last", "x")], io.StringIO()
+    csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("text", "target"), *rows])
+    assert read("a.txt", file.getvalue()) == rows
+    assert read("a.txt", file.getvalue().partition("\n")[2]) == rows
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tsv_that_is_whole_with_and_without_quotes_names_the_flags(read):
+    content = 'text\ttarget\n"opens\t1\ncloses"\t0\n'
+    with pytest.warns(UserWarning, match="line 2: .*--quotes.*--no-quotes"):
+        assert read("a.tsv", content) == [("opens\t1\ncloses", "0")]
+    assert read("a.tsv", content, quotes=True) == [("opens\t1\ncloses", "0")]
+    assert read("a.tsv", content, quotes=False) == [('"opens', "1"), ('closes"', "0")]
+
+
+def test_a_header_of_numbers_and_a_title_are_settled_by_flags(read):
+    rows = [("good", "1"), ("0", "1")]
+    assert read("a.csv", "0,1\ngood,1\n0,1\n", text_column="0", target_column="1") == rows
+    assert read("a.csv", "0,1\ngood,1\n0,1\n", no_header=True) == [("0", "1"), *rows]
+    assert read("a.csv", "1,2\ngood,1\n0,1\n", text_column=1, target_column=2, header_line=1) == rows
+    assert read("a.csv", '"Open,title\n' + CSV, header_line=2) == CLEAN
+    with pytest.raises(ValueError, match="--header-line 1"):
+        read("a.csv", ",0,1\n0,good,1\n1,bad,0\n", text_column="2", target_column="3")
+    for wrong in (
+        {"header_line": 0},
+        {"header_line": 1, "no_header": True},
+        {"encoding": "utf-9"},
+        {"delimiter": "\n"},
+    ):
+        with pytest.raises(ValueError, match=r"^--"):
+            read("a.csv", CSV, **wrong)
+
+
+def test_json_of_many_windows_is_whole_and_a_fault_keeps_its_place(read):
+    records = [{"text": f"{i} " + "x" * 9000, "target": "y"} for i in range(500)]
+    assert read("a.json", json.dumps(records)) == [tuple(record.values()) for record in records]
+    broken = "\n" + json.dumps(records)[:-1] + ", oops]"
+    with pytest.raises(ValueError, match=f"line 2: not valid JSON at column {broken.index('oops')}:"):
+        read("a.json", broken)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "part"),
+    [
+        ("a.csv", "text,target\n", "x"),
+        ("a.csv", "text,target\n", '"x\n",' + "x" * 999 + ","),
+        ("a.jsonl", '{"text": "a", "target": "b"}\n{"text": "', "x"),
+        ("a.json", '[{"text": "a", "target": "b"},\n{"text": [', "1,"),
+    ],
+    ids=["csv", "many-lines", "jsonl", "json"],
+)
+def test_a_huge_row_meets_the_row_limit_before_it_fills_the_memory(tmp_path, name, start, part):
+    (tmp_path / name).write_text(start + part * (120_000_000 // len(part)))
+    command = ["sh", "-c", 'ulimit -v 200000; exec "$0" -m shardpipe tune --data "$1"', sys.executable, tmp_path / name]
+    stderr = subprocess.run(command, capture_output=True, text=True).stderr
+    (tmp_path / name).unlink()
+    assert "line 2: the row is longer than the limit" in stderr

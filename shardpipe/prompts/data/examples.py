@@ -3,14 +3,16 @@
 import hashlib
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.prompts.data.json_files import json_rows
-from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Row, fold, shorten
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, shorten
 from shardpipe.prompts.data.table_files import table_rows
 from shardpipe.prompts.data.template import Template
 
@@ -42,7 +44,9 @@ def read_examples(
     template: str = "{text}",
     labels: Mapping[Any, str] | None = None,
     no_header: bool = False,
+    header_line: int | None = None,
     delimiter: str | None = None,
+    quotes: bool | None = None,
     encoding: str = "utf-8-sig",
 ) -> list[Example]:
     """Read JSON Lines, a JSON array, CSV or TSV. Raises `ValueError` naming the file, line and cause."""
@@ -50,22 +54,31 @@ def read_examples(
     words = {_label_key(str(label)): word for label, word in (labels or {}).items()}
     if len(words) < len(labels or {}):
         raise ValueError(f"--labels has two labels that differ only in case or decimal zeros: {list(labels or {})}.")
-    columns = [text_column if field == "text" else field for field in form.fields] + [target_column]
+    columns = [str(text_column) if field == "text" else field for field in form.fields] + [str(target_column)]
+    _check_options(no_header, header_line, delimiter, encoding)
     _check_file(path)
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        rows = json_rows(path, columns, encoding)
-    else:
+    if is_table := path.suffix.lower() in _TABLE_SUFFIXES:
         rows = table_rows(
-            path, columns, encoding, delimiter=delimiter, no_header=no_header, is_label=lambda x: _label_key(x) in words
+            path,
+            columns,
+            encoding,
+            delimiter=delimiter,
+            quotes=quotes,
+            no_header=no_header,
+            header_line=header_line,
+            is_label=lambda cell: _label_key(cell) in words,
         )
+    else:
+        rows = json_rows(path, columns, encoding)
     try:
-        examples = list(_examples(path, rows, form, words))
+        examples = list(_examples(path, rows, form, words, is_table))
     except UnicodeError:
         raise _encoding_error(path, encoding) from None
     if not examples:
         raise DataError(path, None, "the file has no examples.")
-    _refuse_total_row(path, examples, form)
-    return examples if words else _without_decimal_zeros(examples)
+    if is_table:
+        _refuse_total_row(path, examples, form)
+    return _without_decimal_zeros(examples)
 
 
 def builtin_task() -> tuple[list[Example], list[Example]]:
@@ -95,7 +108,9 @@ def spelt_alike(held_out: list[Example], examples: list[Example]) -> list[Exampl
     targets = {example.target for example in examples} if held_out else set()
     spelt = {_label_key(target): target for target in sorted(targets) if _WHOLE_NUMBER.fullmatch(target)}
     return [
-        each if each.target in targets else each._replace(target=spelt.get(_label_key(each.target), each.target))
+        each._replace(target=spelt.get(_label_key(each.target), each.target))
+        if isinstance(each.target, Number) and each.target not in targets
+        else each
         for each in held_out
     ]
 
@@ -108,6 +123,17 @@ def digest(examples: Sequence[Example]) -> str:
     return f"{len(examples):,} examples ({hashed.hexdigest()[:12]})"
 
 
+def _check_options(no_header: bool, header_line: int | None, delimiter: str | None, encoding: str) -> None:
+    if header_line is not None and (no_header or not isinstance(header_line, int) or header_line < 1):
+        raise ValueError(f"--header-line {header_line!r}: give a line's number from 1, and no --no-header beside it.")
+    if delimiter and set(delimiter) & set('"\r\n'):
+        raise ValueError(f"--delimiter {delimiter!r} cannot separate columns: give one character such as ';'.")
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError(f"--encoding {encoding!r} is not a text encoding: try utf-8, cp1252 or utf-16.") from None
+
+
 def _check_file(path: Path) -> None:
     if not path.is_file():
         raise DataError(path, None, "not a file." if path.exists() else "no such file.")
@@ -117,7 +143,9 @@ def _check_file(path: Path) -> None:
         raise DataError(path, None, f"the file is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample.")
 
 
-def _examples(path: Path, rows: Iterator[Row], template: Template, words: dict[str, str]) -> Iterator[Example]:
+def _examples(
+    path: Path, rows: Iterator[Row], template: Template, words: dict[str, str], is_table: bool
+) -> Iterator[Example]:
     file = str(path)
     key_of = lru_cache(maxsize=1024)(_label_key)  # a million rows have few labels
     for line, (*values, target) in rows:
@@ -127,7 +155,8 @@ def _examples(path: Path, rows: Iterator[Row], template: Template, words: dict[s
             target = word
         if cause := _fault("".join(values), target):
             raise DataError(path, line, cause)
-        yield Example(template.fill(values), _trim(target), file, line)
+        is_number = not words and (is_table or isinstance(target, Number)) and _WHOLE_NUMBER.fullmatch(target)
+        yield Example(template.fill(values), Number(target) if is_number else _trim(target), file, line)
 
 
 def _as_example(item: Any, number: int) -> Example:
@@ -135,7 +164,7 @@ def _as_example(item: Any, number: int) -> Example:
         case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
             if cause := _fault(text, str(target)):
                 raise ValueError(f"example {number}: {cause}")
-            return Example(text, _trim(str(target)), line=number)
+            return Example(text, _trim(target) if isinstance(target, str) else Number(target), line=number)
     raise ValueError(f"example {number} is {shorten(str(item))}: give two strings, as (text, target) or by those keys.")
 
 
@@ -162,10 +191,12 @@ def _label_key(label: str) -> str:
 
 def _without_decimal_zeros(examples: list[Example]) -> list[Example]:
     """A column of whole numbers that passed through a data frame has `1.0` for `1`."""
-    targets = {example.target for example in examples}
-    if not all(map(_WHOLE_NUMBER.fullmatch, targets)) or not any("." in target for target in targets):
+    dotted = next((example for example in examples if "." in example.target), None)
+    if dotted is None or not all(isinstance(example.target, Number) for example in examples):
         return examples
-    return [example._replace(target=_label_key(example.target)) for example in examples]
+    cause = f"every target is a whole number, so {dotted.target} is read as {_label_key(dotted.target)}"
+    warnings.warn(f"{dotted.place}: {cause}. To keep the zeros, use --labels or JSON strings.", stacklevel=3)
+    return [example._replace(target=Number(_label_key(example.target))) for example in examples]
 
 
 def _refuse_total_row(path: Path, examples: list[Example], template: Template) -> None:
@@ -178,8 +209,13 @@ def _refuse_total_row(path: Path, examples: list[Example], template: Template) -
 
 def _encoding_error(path: Path, encoding: str) -> DataError:
     # A streaming decoder's error counts from its last chunk, so only a second look gives the line.
-    text = path.read_bytes().decode(encoding, errors="replace")
-    line = text.count("\n", 0, max(text.find("\ufffd"), 0)) + 1
+    line = 1
+    with path.open(encoding=encoding, errors="replace") as file, suppress(UnicodeError):  # UTF-16 without its mark
+        while chunk := file.read(2**20):
+            good, bad, _ = chunk.partition("\ufffd")
+            line += good.count("\n")
+            if bad:
+                break
     cause = (
         f"not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16)."
     )

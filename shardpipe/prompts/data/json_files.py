@@ -4,98 +4,103 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS, DataError, Row, find_columns, row_too_long
+from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS, DataError, Number, Row, find_columns, row_too_long
 
-_SPACE = re.compile(r"[\s\ufeff]*")
-_SEPARATOR = re.compile(r"[\s\ufeff]*,?\s*")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_ALL_IN_ONE = " If it holds all the examples, save their array on its own."
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 
 # Numbers stay as they were typed, and an object is a tuple of pairs so that a repeated key is seen.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=tuple)
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
 
 
 def json_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
     keys: list[str] | None = None
     positions: list[int] = []
-    for line, pairs in _values(path, path.read_text(encoding)):
-        if not isinstance(pairs, tuple):
-            raise DataError(path, line, 'expected an object such as {"text": "...", "target": "..."}.')
-        if (row_keys := [key for key, _ in pairs]) != keys:
-            keys, positions = row_keys, find_columns(path, line, row_keys, columns)
-        yield line, [_as_text(path, line, *pairs[position]) for position in positions]
+    with path.open(encoding=encoding) as file:
+        for line, pairs in _values(path, _Window(path, file)):
+            if not isinstance(pairs, tuple):
+                raise DataError(path, line, 'expected an object such as {"text": "...", "target": "..."}.')
+            if (row_keys := [key for key, _ in pairs]) != keys:
+                keys, positions = row_keys, find_columns(path, line, row_keys, columns)
+            yield line, [_as_text(path, line, *pairs[position]) for position in positions]
 
 
-def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each element of a top-level array, or else each top-level value, with its line.
+class _Window:
+    """The next part of a file: more than the longest row allowed, and so little that no row can fill the memory."""
 
-    Decoding one at a time gives the lines, and never holds a million parsed objects.
-    """
-    at = _skip(text, 0)
-    in_array = text.startswith("[", at)
-    if in_array:
-        at = _skip(text, at + 1)
-    else:
-        _refuse_one_huge_value(path, text, at)
-    line, counted = 1, 0
-    while True:
-        line, counted = line + text.count("\n", counted, at), at
-        if at == len(text) or (in_array and text[at] == "]"):
-            break
-        value, end = _decode(path, line, text, at)
-        yield line, value
-        at = _skip(text, end, _SEPARATOR)
-    if in_array and at == len(text):
-        raise DataError(path, line, "the array has no closing ']': the file may be cut short.")
-    if in_array and _skip(text, at + 1) != len(text):
-        raise DataError(path, line, "more follows the array's closing ']': put all the examples in one array.")
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._file = path, file
+        self._text, self._at = "", 0
+        self._columns_before = 0  # of the window's first line
+        self.line = 1
 
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            if len(self._text) - self._at < MAX_ROW_CHARS + 100 and (more := self._file.read(2 * MAX_ROW_CHARS)):
+                self._columns_before = self._column(self._at) - 1
+                self._text, self._at = self._text[self._at :] + more, 0
+            found = _NOT_SPACE.search(self._text, self._at)
+            if (start := found.start() if found else len(self._text)) == self._at:
+                return self._text[start : start + 1]
+            self._move(start)
 
-def _refuse_one_huge_value(path: Path, text: str, at: int) -> None:
-    """Such as `{"data": [...]}`, which would be parsed whole before it was found too long."""
-    if len(text) - at <= MAX_ROW_CHARS:
-        return
-    try:
-        _DECODER.raw_decode(text[at : at + MAX_ROW_CHARS])
-    except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated") or error.pos > MAX_ROW_CHARS - len("-Infinity"):
-            remedy = " If it holds all the examples, save their array on its own."
-            raise row_too_long(path, 1 + text.count("\n", 0, at), remedy) from None
-    except RecursionError:
-        pass  # like any other fault, it is reported when the value is read
+    def take(self, character: str) -> bool:
+        if is_next := self.peek() == character:
+            self._at += 1
+        return is_next
 
+    def value(self) -> object:
+        text, at = self._text, self._at
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            if (len(text) if error.msg.startswith("Unterminated") else error.pos) - at > MAX_ROW_CHARS:
+                raise row_too_long(self._path, self.line, _ALL_IN_ONE) from None
+            self._move(error.pos)
+            cause = f"at column {self._column(error.pos)}: {error.msg.removesuffix(' at').removesuffix(' starting')}"
+            raise DataError(self._path, self.line, f"not valid JSON {cause}.") from None
+        except RecursionError:
+            raise DataError(self._path, self.line, _TOO_DEEP) from None
+        if end - at > MAX_ROW_CHARS:
+            raise row_too_long(self._path, self.line, _ALL_IN_ONE)
+        if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _depth(value) > MAX_NESTING:
+            raise DataError(self._path, self.line, _TOO_DEEP)
+        self._move(end)
+        return value
 
-def _skip(text: str, at: int, pattern: re.Pattern[str] = _SPACE) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at
+    def _move(self, to: int) -> None:
+        self.line, self._at = self.line + self._text.count("\n", self._at, to), to
 
-
-def _decode(path: Path, line: int, text: str, at: int) -> tuple[Any, int]:
-    try:
-        value, end = _DECODER.raw_decode(text, at)
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise DataError(path, error.lineno, f"not valid JSON at column {error.colno}: {cause}.") from None
-    except RecursionError:
-        raise DataError(path, line, _TOO_DEEP) from None
-    if end - at > MAX_ROW_CHARS:
-        raise row_too_long(path, line)
-    could_be_deep = end - at > 2 * MAX_NESTING and text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING
-    if could_be_deep and _depth(value) > MAX_NESTING:
-        raise DataError(path, line, _TOO_DEEP)
-    return value, end
+    def _column(self, at: int) -> int:
+        line_break = self._text.rfind("\n", 0, at)
+        return at - line_break + (self._columns_before if line_break < 0 else 0)
 
 
-def _depth(value: Any) -> int:
+def _values(path: Path, window: _Window) -> Iterator[tuple[int, object]]:
+    """Each element of a top-level array, or else each top-level value, with its line."""
+    in_array = window.take("[")
+    while window.peek() not in ("", "]" if in_array else ""):
+        yield window.line, window.value()
+        window.take(",")
+    if in_array and not window.take("]"):
+        raise DataError(path, window.line, "the array has no closing ']': the file may be cut short.")
+    if window.peek():
+        raise DataError(path, window.line, "more follows the array's closing ']': put all the examples in one array.")
+
+
+def _depth(value: object) -> int:
     depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, list | tuple)]:
+    while nested := [item for item in level if isinstance(item, list | tuple)]:
         depth += 1
-        level = [child if isinstance(item, list) else child[1] for item in level for child in item]
+        level = [child if isinstance(item, list) else child[1] for item in nested for child in item]
     return depth
 
 
-def _as_text(path: Path, line: int, key: str, value: Any) -> str:
+def _as_text(path: Path, line: int, key: str, value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool):

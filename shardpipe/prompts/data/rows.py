@@ -10,6 +10,12 @@ MAX_NESTING = 100
 Row = tuple[int, list[str]]  # the line it starts on, and the values of the wanted columns
 
 
+class Number(str):
+    """A number as a table or JSON spells it. Unlike a JSON string, it may have gained or lost decimal zeros."""
+
+    __slots__ = ()
+
+
 class DataError(ValueError):
     """A data file cannot be read as it stands."""
 
@@ -31,7 +37,7 @@ def shorten(value: str) -> str:
     return repr(value if len(value) <= 40 else value[:37] + "...")
 
 
-def find_columns(path: Path, line: int, names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def find_columns(path: Path, line: int, names: Sequence[str], wanted: Sequence[str], remedy: str = "") -> list[int]:
     """The position among `names` of each wanted column."""
     positions = []
     for column in wanted:
@@ -39,14 +45,10 @@ def find_columns(path: Path, line: int, names: Sequence[str], wanted: Sequence[s
         if len(matches) > 1:
             raise DataError(path, line, f"{len(matches)} columns are named {column!r}: rename all but one.")
         if not matches:
-            raise DataError(path, line, missing_column(column, names))
+            cause = f"no column {column!r} among {', '.join(map(shorten, names[:10])) or 'nothing'}"
+            raise DataError(path, line, f"{cause}. Name the columns with --text-column and --target-column.{remedy}")
         positions.append(matches[0])
     return positions
-
-
-def missing_column(column: str, names: Sequence[str]) -> str:
-    found = ", ".join(map(shorten, names[:10])) or "nothing"
-    return f"no column {column!r} among {found}. Name the columns with --text-column and --target-column."
 
 
 def row_too_long(path: Path, line: int, remedy: str = "") -> DataError:

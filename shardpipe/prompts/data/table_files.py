@@ -1,41 +1,72 @@
-"""Rows from CSV and TSV."""
+"""Rows from CSV and TSV. The `csv` module parses them; this file finds the header and the columns."""
 
 import csv
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Final
 
-from shardpipe.prompts.data.rows import (
-    MAX_ROW_CHARS,
-    DataError,
-    Row,
-    find_columns,
-    fold,
-    missing_column,
-    row_too_long,
-    shorten,
-)
+from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Row, find_columns, fold, row_too_long, shorten
 
-HEAD_LINES = 200  # how much of a file is searched for its header and delimiter
+HEAD_ROWS = 200  # how much of a file is searched for its header and delimiter
 _DELIMITERS = "\t,;|"
 _NUMBERS_OF_DEFAULT_COLUMNS = {"text": "1", "target": "2"}
+_MAX_WRITTEN_CHARS = 2 * MAX_ROW_CHARS  # a quote is written twice
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a table keeps the wanted columns."""
+class Table:
+    """A file, and how it is written."""
 
+    path: Path
+    encoding: str
     delimiter: str
-    positions: list[int]
-    width: int
-    header_line: int = 0
-    header: frozenset[str] = frozenset()  # folded
-    cell_counts: frozenset[int] | None = None  # those that a row may have, where another could hide a shift
+    quotes: bool = True  # False: they are ordinary characters
+    first_line: int = 1
+
+    def rows(self, *, strict: bool = True) -> Iterator[Row]:
+        """Each row that is not blank."""
+        line = self.first_line
+
+        def lines() -> Iterator[str]:
+            size = 0  # of the row so far, which is refused before it can fill the memory
+            with self.path.open(encoding=self.encoding) as file:
+                for number, text in enumerate(iter(partial(file.readline, _MAX_WRITTEN_CHARS + 1), ""), 1):
+                    if (size := len(text) + (size if number > line else 0)) > _MAX_WRITTEN_CHARS:
+                        raise row_too_long(self.path, min(line, number))
+                    if number >= self.first_line:
+                        yield text
+
+        quoting: Final = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        reader = csv.reader(lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+        try:
+            for row in reader:
+                if sum(map(len, row)) > MAX_ROW_CHARS:
+                    raise row_too_long(self.path, line)
+                if any(cells := list(map(_unpadded, row))):
+                    yield line, cells
+                line = self.first_line + reader.line_num
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise row_too_long(self.path, line) from None
+            cause = f'a quoted value is not closed properly ({error}). Write a quote inside quotes as "".'
+            raise DataError(self.path, line, f"{cause} If quotes are plain text here, pass --no-quotes.") from None
+
+    def head(self) -> list[Row]:
+        """The first rows, to find names and labels in. A fault in the quotes is left for the full read to report."""
+        try:
+            return [
+                (line, [cell[:1000] for cell in cells]) for line, cells in islice(self.rows(strict=False), HEAD_ROWS)
+            ]
+        except DataError:  # with another delimiter than the file's, a quote may run on past the limit
+            if not self.quotes:
+                raise
+            return replace(self, quotes=False).head()
 
 
 def table_rows(
@@ -44,62 +75,53 @@ def table_rows(
     encoding: str,
     *,
     delimiter: str | None,
+    quotes: bool | None,
     no_header: bool,
+    header_line: int | None,
     is_label: Callable[[str], bool],
 ) -> Iterator[Row]:
     """The wanted columns, of which the last is the target, from each row below the header."""
-    with path.open(encoding=encoding) as file, _field_limit():
-        lines = list(islice(file, HEAD_LINES))
-        for number, text in enumerate(lines, 1):
-            if len(text) > 2 * MAX_ROW_CHARS:  # before it is parsed once for each delimiter
-                raise row_too_long(path, number)
-        heads = {candidate: _head(path, lines, candidate) for candidate in delimiter or _DELIMITERS}
+    with _field_limit():
+        tables = [
+            Table(path, encoding, each, quotes is not False, header_line or 1) for each in delimiter or _DELIMITERS
+        ]
+        heads = {table: table.head()[: 1 if header_line else None] for table in tables}
         if not all(heads.values()):  # blank, or delimiters alone
             return
-        layout = None if no_header else _layout_by_header(path, heads, columns)
-        layout = layout or _layout_by_position(path, heads, columns, no_header, is_label)
-        file.seek(0)
-        quoted = layout.delimiter != "\t" or _quotes_are_syntax(file)
-        file.seek(0)
-        layout = _with_cell_counts(layout, heads[layout.delimiter])
-        name_of = lru_cache(maxsize=1024)(_name)  # a million rows have few labels
-        for line, cells in _cells(path, file, layout.delimiter, quoted):
-            if line < layout.header_line:
-                _check_is_title(path, line, cells, layout)
-            elif line > layout.header_line:
-                may_be_header = (
-                    len(cells) > layout.positions[-1] and name_of(cells[layout.positions[-1]]) in layout.header
-                )
-                if not (may_be_header and _repeats_header(path, line, cells, columns, layout)):
-                    yield line, _pick(path, line, cells, layout)
+        widest = max(len(cells) for head in heads.values() for _, cells in head)
+        by_number = no_header or (not header_line and all(_is_position(column, widest) for column in columns))
+        named = None if by_number else _from_header(heads, columns)
+        table = named or _steadiest(heads)
+        if quotes is None and table.delimiter == "\t":
+            table = replace(table, quotes=_is_validly_quoted(table))
+        head, header = table.head(), set[str]()
+        if named or header_line:
+            line, names = head.pop(0)
+            positions, width, header = find_columns(path, line, names, columns), _width(names), set(map(_name, names))
+        else:
+            positions, width = _by_position(path, head, columns, no_header, is_label)
+        # If the last column is not a wanted one, a row with a cell too many or too few would still seem whole.
+        usual = {width, *(count for count, _ in Counter(len(cells) for _, cells in head).most_common(1))}
+        may_repeat = not all(column.isdecimal() for column in columns)  # a row of numbers is an example
+        for line, cells in islice(table.rows(), bool(header), None):
+            if not (header and may_repeat and _is_header(path, (line, cells), header, columns, positions)):
+                is_odd = max(positions) < width - 1 and len(cells) not in usual
+                if is_odd or len(cells) <= max(positions) or any(cells[width:]):
+                    raise _ragged(table, line, cells, width)
+                yield line, [cells[position] for position in positions]
 
 
-def _name(cell: str) -> str:
-    return fold(cell).strip('"')  # after a joined file's byte-order mark, quotes are not syntax
+def _unpadded(cell: str) -> str:
+    """Several lines, or an indented one, stay as they are."""
+    return cell if ("\n" in cell or cell.startswith(("\t", "  "))) and not cell.isspace() else cell.strip()
 
 
-def _check_is_title(path: Path, line: int, cells: list[str], layout: Layout) -> None:
-    if all(position < len(cells) and cells[position] for position in layout.positions):
-        cause = f"this row looks like an example, but the header is on line {layout.header_line}"
-        raise DataError(path, line, f"{cause}: move the header to the top, or remove the row if it is a title.")
+def _width(cells: list[str]) -> int:
+    return max((number for number, cell in enumerate(cells, 1) if cell), default=1)
 
 
-def _repeats_header(path: Path, line: int, cells: list[str], columns: Sequence[str], layout: Layout) -> bool:
-    """As joined files do."""
-    names = list(map(_name, cells))
-    if not set(map(fold, columns)) <= set(names):
-        return False
-    if find_columns(path, line, names, columns) != layout.positions:
-        raise DataError(path, line, "a second header has the columns in another order: give all rows the same order.")
-    return True
-
-
-def _with_cell_counts(layout: Layout, rows: list[Row]) -> Layout:
-    """If the last column is not a wanted one, a row with a cell too many or too few would still seem whole."""
-    if max(layout.positions) == layout.width - 1:
-        return layout
-    counts = Counter(len(cells) for line, cells in rows if line > layout.header_line)
-    return replace(layout, cell_counts=frozenset([layout.width, *(count for count, _ in counts.most_common(1))]))
+def _is_position(column: str, width: int) -> bool:
+    return column.isdecimal() and 1 <= int(column) <= width
 
 
 @contextmanager
@@ -111,105 +133,96 @@ def _field_limit() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _cells(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
-    """Each row that is not blank, with its cells stripped, except those that hold a line break."""
-    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for row in reader:
-            if sum(map(len, row)) > MAX_ROW_CHARS:
-                raise row_too_long(path, line)
-            if any(cells := [cell if "\n" in cell and not cell.isspace() else cell.strip() for cell in row]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise row_too_long(path, line) from None
-        cause = f'a quoted value is not closed properly ({error}). Write a quote inside quotes as "".'
-        raise DataError(path, line, cause) from None
-
-
-def _quotes_are_syntax(lines: Iterable[str]) -> bool:
-    """Spreadsheets quote TSV as they do CSV, while data sets leave quotes in the text as they are."""
-    try:
-        rows = csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True)
-        # A cell with both has swallowed the rows between two stray quotes.
-        return not any("\n" in cell and "\t" in cell for row in rows for cell in row)
-    except csv.Error:
-        return False
-
-
-def _head(path: Path, lines: list[str], delimiter: str) -> list[Row]:
-    """The first rows as they would be with this delimiter."""
-    rows: list[Row] = []
-    quoted = delimiter != "\t" or _quotes_are_syntax(lines)
-    try:
-        rows.extend(_cells(path, lines, delimiter, quoted))
-    except DataError:  # the delimiter is only a guess, and the full read reports a fault that is real
-        return rows or list(_cells(path, lines, delimiter, quoted=False))
-    return rows
-
-
-def _layout_by_header(path: Path, heads: dict[str, list[Row]], columns: Sequence[str]) -> Layout | None:
-    if all(column.isdecimal() for column in columns):
-        return None
+def _from_header(heads: dict[Table, list[Row]], columns: Sequence[str]) -> Table | None:
+    """The table that starts at the first row that names every wanted column."""
     wanted = set(map(fold, columns))
-    for delimiter, rows in heads.items():
-        for line, cells in rows:
-            if wanted <= set(map(fold, cells)):
-                width = max(i for i, cell in enumerate(cells) if cell) + 1
-                positions = find_columns(path, line, cells, columns)
-                return Layout(delimiter, positions, width, line, frozenset(map(fold, cells)))
+    for table, rows in heads.items():
+        for index, (line, names) in enumerate(rows):
+            if wanted <= set(map(fold, names)):
+                positions = find_columns(table.path, line, names, columns)
+                for above, cells in rows[:index]:
+                    if all(position < len(cells) and cells[position] for position in positions):
+                        cause = f"this row looks like an example, but the header is on line {line}: move the header"
+                        raise DataError(table.path, above, f"{cause} up, or pass --header-line {line} to skip a title.")
+                return replace(table, first_line=line)
     return None
 
 
-def _layout_by_position(
-    path: Path, heads: dict[str, list[Row]], columns: Sequence[str], no_header: bool, is_label: Callable[[str], bool]
-) -> Layout:
-    delimiter = _steadiest_delimiter(path, heads)
-    rows = heads[delimiter]
+def _is_header(path: Path, row: Row, header: set[str], columns: Sequence[str], positions: list[int]) -> bool:
+    """Joined files repeat it."""
+    line, cells = row
+    if len(cells) <= positions[-1] or _name(cells[positions[-1]]) not in header:
+        return False
+    names = list(map(_name, cells))
+    if not set(map(fold, columns)) <= set(names):
+        return False
+    if find_columns(path, line, names, columns) != positions:
+        raise DataError(path, line, "a second header has the columns in another order: give all rows the same order.")
+    return True
+
+
+@lru_cache(maxsize=64)  # a million rows have few labels
+def _name(cell: str) -> str:
+    return fold(cell).strip('"')  # after a joined file's byte-order mark, quotes are not syntax
+
+
+def _steadiest(heads: dict[Table, list[Row]]) -> Table:
+    """The table whose delimiter cuts the most rows into the same number of columns."""
+    votes = Counter[Table]()
+    for table, head in heads.items():
+        for rows in (head, replace(table, quotes=False).head() if table.delimiter == "\t" else []):
+            votes[table] = max(votes[table], 0, *Counter(len(cells) for _, cells in rows if len(cells) > 1).values())
+    (best, most), *others = votes.most_common()
+    is_tsv = best.delimiter == "\t" and best.path.suffix.lower() != ".csv"
+    if most and others and others[0][1] == most and not is_tsv:
+        cause = f"both {best.delimiter!r} and {others[0][0].delimiter!r} could separate the columns: pass --delimiter."
+        raise DataError(best.path, None, cause)
+    return best
+
+
+def _is_validly_quoted(table: Table) -> bool:
+    """Spreadsheets quote TSV as they do CSV, while data sets leave quotes in the text as they are."""
+    try:
+        spanning = [line for line, cells in table.rows() if any("\n" in cell for cell in cells)]
+    except DataError:
+        return False
+    if spanning and len({len(cells) for _, cells in replace(table, quotes=False).rows()}) == 1:
+        cause = "a quoted value runs over several lines, each of which could be a row. It is read as one value"
+        warnings.warn(f"{table.path}, line {spanning[0]}: {cause}: pass --quotes if so, or --no-quotes.", stacklevel=2)
+    return True
+
+
+def _by_position(
+    path: Path, rows: list[Row], columns: Sequence[str], no_header: bool, is_label: Callable[[str], bool]
+) -> tuple[list[int], int]:
+    """The wanted columns' positions and the width of a table without a header."""
     line, first = next((row for row in rows if len(row[1]) > 1), rows[0])
-    width = max((i for _, cells in rows for i, cell in enumerate(cells[: len(first)], 1) if cell), default=1)
+    width = max(_width(cells[: len(first)]) for _, cells in rows)
     numbers = [_NUMBERS_OF_DEFAULT_COLUMNS.get(column, column) if width == 2 else column for column in columns]
-    if all(number.isdecimal() and 1 <= int(number) <= min(width, len(first)) for number in numbers):
+    remedy = " If the file has no header, pass --no-header."
+    if all(_is_position(number, width) for number in numbers):
         positions = [int(number) - 1 for number in numbers]
-        if no_header or _starts_with_an_example(first, rows, positions[-1], is_label):
-            return Layout(delimiter, positions, width)
+        label = first[positions[-1]]
+        others = (cell for _, cells in rows if cells != first for cell in cells[positions[-1] :][:1])
+        names = [cell for cell in first if cell]
+        if len(names) > 1 and any(names == [str(i + start) for i in range(len(names))] for start in (0, 1)):
+            remedy += f" If this row is a header of numbers, as pandas writes, also pass --header-line {line}."
+        elif label and (is_label(label) or label in others):  # a column's name is not one of its labels
+            return positions, width
+        if no_header:
+            return positions, width
     elif no_header:
         cause = f"the row has {width} column(s): give --text-column and --target-column as numbers from 1 to {width}."
         raise DataError(path, line, cause)
     wanted = set(map(fold, columns))  # the likeliest header may lie below a title
     line, first = max([(line, first), *rows], key=lambda row: len(wanted & set(map(fold, row[1]))))
-    missing = next((column for column in columns if fold(column) not in map(fold, first)), columns[0])
-    raise DataError(path, line, missing_column(missing, first) + " If the file has no header, pass --no-header.")
+    find_columns(path, line, first, columns, remedy)
+    raise DataError(path, line, f"this row may be a header or an example: pass --header-line {line} or --no-header.")
 
 
-def _starts_with_an_example(first: list[str], rows: list[Row], target: int, is_label: Callable[[str], bool]) -> bool:
-    """A column's name is not one of its labels."""
-    others = (cells[target] for _, cells in rows if cells != first and len(cells) > target)
-    return bool(first[target]) and (is_label(first[target]) or first[target] in others)
-
-
-def _steadiest_delimiter(path: Path, heads: dict[str, list[Row]]) -> str:
-    """The delimiter that cuts the most rows into the same number of columns."""
-    votes = {
-        delimiter: max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
-        for delimiter, rows in heads.items()
-    }
-    most = max(votes.values())
-    best = [delimiter for delimiter, count in votes.items() if count == most]
-    if most and len(best) > 1 and "\t" not in best:  # prose has commas and semicolons, but no tabs
-        raise DataError(path, None, f"both {best[0]!r} and {best[1]!r} could separate the columns: pass --delimiter.")
-    return best[0]
-
-
-def _pick(path: Path, line: int, cells: list[str], layout: Layout) -> list[str]:
-    is_odd = layout.cell_counts is not None and len(cells) not in layout.cell_counts
-    if any(cells[layout.width :]) or (is_odd and len(cells) > layout.width):
-        cause = f"the row has {len(cells)} columns, not {layout.width}: quote a value that holds {layout.delimiter!r}."
-        raise DataError(path, line, cause)
-    if len(cells) <= max(layout.positions) or is_odd:
-        cause = f"the row {shorten(cells[0])} has {len(cells)} of {layout.width} columns: complete or remove it."
-        raise DataError(path, line, cause)
-    return [cells[position] for position in layout.positions]
+def _ragged(table: Table, line: int, cells: list[str], width: int) -> DataError:
+    if len(cells) > width:
+        cause = f"the row has {len(cells)} columns, not {width}: quote a value that holds {table.delimiter!r}."
+    else:
+        cause = f"the row {shorten(cells[0])} has {len(cells)} of {width} columns: complete or remove it."
+    return DataError(table.path, line, cause)
