@@ -1,7 +1,6 @@
 """The flags that several commands take."""
 
 import codecs
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +9,12 @@ from typing import Any
 import click
 
 from shardpipe.cli.placement import parse_max_memory, parse_stages
+from shardpipe.prompts.limits import LR_RANGE, MAX_PROMPT_LENGTH, MAX_STEPS
 
 DEFAULT_MODEL = "openai-community/gpt2"
 COUNT = click.IntRange(min=1)
+PROMPT_LENGTH = click.IntRange(1, MAX_PROMPT_LENGTH)
+STEPS = click.IntRange(1, MAX_STEPS)
 PATH = click.Path(path_type=Path)
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
@@ -44,13 +46,15 @@ def _parser(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Param
 @_parser
 def unescape(value: str) -> str:
     """A shell passes "\\n" as two characters."""
+    if re.search(r"[\ud800-\udfff]", value):  # how Python keeps the bytes of an argument that it cannot decode
+        raise click.BadParameter(f"{value!r} has bytes that are not text: set the terminal to UTF-8.")
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], value)
 
 
 @_parser
-def positive(value: float) -> float:
-    if not (math.isfinite(value) and value > 0):
-        raise click.BadParameter(f"{value} is not a positive number.")
+def learning_rate(value: float) -> float:
+    if not LR_RANGE[0] <= value <= LR_RANGE[1]:
+        raise click.BadParameter(f"{value} is not a positive number from {LR_RANGE[0]:g} to {LR_RANGE[1]:g}.")
     return value
 
 

@@ -23,8 +23,13 @@ def plan(model: str, trainable: str | None, dtype: str | None, as_json: bool, sa
     """Plan MODEL's stages from its config alone. With --max-memory, the devices need not be on this machine."""
     import torch
 
-    from shardpipe import make_plan
+    from shardpipe import Plan, make_plan
 
+    if save is not None and save.is_file() and save.absolute().parent.resolve() == Path(model).expanduser().resolve():
+        try:
+            Plan.load(save)
+        except ValueError:
+            raise FileExistsError(f"{save} is a file of the model, and not a plan: choose another --save.") from None
     flags |= budgets_and_stages(flags["max_memory"], flags["stages"])
     flags["optimizer"] = None if flags["optimizer"].lower() == "none" else flags["optimizer"]
     patterns = [pattern.strip() for pattern in trainable.split(",")] if trainable else False

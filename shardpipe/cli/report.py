@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardpipe.prompts.task import Step
 
 _RATE_WINDOW_STEPS = 20
+_LONGEST_SECONDS = timedelta.max.days * 86_400
 _PLAIN_LINES = 10  # in a run, and one more whenever this long has passed:
 _PLAIN_SECONDS = 60
 
@@ -50,7 +51,7 @@ class Report:
         self._recent.append(step)
         seconds = sum(each.seconds for each in self._recent)
         rate = sum(each.tokens for each in self._recent) / seconds
-        left = timedelta(seconds=round((step.steps - step.number) * seconds / len(self._recent)))
+        left = timedelta(seconds=round(min((step.steps - step.number) * seconds / len(self._recent), _LONGEST_SECONDS)))
         status = f"step {step.number}/{step.steps}  loss {step.loss:.4f}  {rate:,.0f} tokens/s  {left} left"
         if sys.stderr.isatty():
             self._draw_bar(step, status)

@@ -2,11 +2,12 @@
 
 import math
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +17,9 @@ from shardpipe.cli.report import Report
 from shardpipe.prompts import out_folder
 from shardpipe.prompts.data.examples import Example, builtin_task, label_counts, read_examples
 from shardpipe.prompts.data.rows import shorten
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _DEFAULT_ROOT = Path("out")
 _SAMPLED_EXAMPLES, _CHARACTERS_A_TOKEN = 1000, 4
@@ -28,11 +32,13 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
     data, held_out_data, out = flags.pop("data"), flags.pop("eval"), flags.pop("out")
     with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
+        sources = [name, *(each for each in (data, held_out_data, loading["stages"]) if isinstance(each, Path))]
         with (
-            _folder(command, out, flags.get("resume", False), flags["overwrite"]) as folder,
+            _folder(command, out, sources, flags.get("resume", False), flags["overwrite"]) as folder,
             Report(len(held_out or ())) as report,
         ):
             model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), **loading)
+            _warn_of_control_tokens(reading["template"], tokenizer)
             job.say(f"\n{model.plan}\n")
             report.scoring()
             inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
@@ -41,12 +47,20 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
     job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags["chat"]))
 
 
+def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase") -> None:
+    from shardpipe.prompts.plain_text import PlainText
+
+    if job.rank() == 0 and (found := PlainText(tokenizer).special.search(template)):
+        message = f"{found[0].strip()} in --template is read as plain text: --chat and --eos add control tokens."
+        warnings.warn(message, stacklevel=2)
+
+
 def _usual_step(examples: list[Example], flags: dict[str, Any]) -> dict[str, int]:
     """For the planner, which runs before the tokenizer is known. Few labels make the head light, and move the cuts."""
     sample = examples[:: len(examples) // _SAMPLED_EXAMPLES + 1]
     text, target = (math.ceil(fmean(len(str(each[i])) for each in sample) / _CHARACTERS_A_TOKEN) for i in (0, 1))
     shape = {"seq_len": text + target, "labels_per_row": target}
-    return shape | {name: flags[name] for name in ("batch_size", "prompt_length")}
+    return shape | {"batch_size": min(flags["batch_size"], len(examples)), "prompt_length": flags["prompt_length"]}
 
 
 def _generate_command(name: str, text: str, folder: Path, chat: bool) -> str:
@@ -86,13 +100,15 @@ def _read_file(path: Path, reading: dict[str, Any]) -> list[Example]:
 
 
 @contextmanager
-def _folder(command: str, out: Path | None, resume: bool, overwrite: bool) -> Iterator[Path]:
+def _folder(
+    command: str, out: Path | None, inputs: Sequence[str | Path], resume: bool, overwrite: bool
+) -> Iterator[Path]:
     def claim() -> tuple[Path, bool]:
         is_ours = out is None or not out.exists()
         folder = out or out_folder.numbered_folder(_DEFAULT_ROOT, command, latest=resume)
-        out_folder.claim(folder, resume=resume, overwrite=overwrite)
+        with out_folder.claimed(folder, inputs, resume=resume, overwrite=overwrite):  # The run claims it again.
+            found = out_folder.latest_checkpoint(folder)
         if resume:
-            found = (folder / out_folder.CHECKPOINT).exists()
             job.say(f"Resuming the run in {folder}." if found else f"{folder} has no checkpoint yet: starting anew.")
         return folder, is_ours
 
@@ -100,6 +116,7 @@ def _folder(command: str, out: Path | None, resume: bool, overwrite: bool) -> It
     try:
         yield folder
     except BaseException:
-        if job.rank() == 0 and is_ours and folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
+        if job.rank() == 0 and is_ours:
+            with suppress(OSError):  # It holds results, or another run's lock.
+                folder.rmdir()
         raise

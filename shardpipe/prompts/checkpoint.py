@@ -1,6 +1,8 @@
 """All that a tuning run needs to continue, in one safetensors file."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +15,9 @@ from torch import Tensor
 from shardpipe.prompts.atomic import write_atomically
 from shardpipe.prompts.evaluation import Evaluation
 
-VERSION = 1
+VERSION = 2  # adds the checksum
 _METADATA_KEY = "shardpipe_checkpoint"
+_ZEROS_IN_A_ROW = 4  # A trained value may be zero by chance, but not so many neighbours.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Checkpoint:
     signature: list[float] | None = None  # the model's losses on a few fixed tokens
 
     def save(self, path: Path) -> None:
+        write_atomically(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         tensors = {
             "prompt": self.prompt,
             "exp_avg": self.exp_avg,
@@ -38,7 +44,8 @@ class Checkpoint:
         }
         before = self.before and asdict(self.before)
         header = {"version": VERSION, "settings": self.settings, "before": before, "signature": self.signature}
-        write_atomically(path, safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)}))
+        header["sha256"] = _checksum(header, tensors)
+        return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -48,7 +55,7 @@ class Checkpoint:
             if header["version"] > VERSION:
                 raise ValueError(f"{path} has format version {header['version']}: upgrade shardpipe to resume it.")
             tensors = safetensors.torch.load(path.read_bytes())
-            return cls(
+            saved = cls(
                 settings=header["settings"],
                 prompt=tensors["prompt"],
                 exp_avg=tensors["exp_avg"],
@@ -57,8 +64,31 @@ class Checkpoint:
                 before=header["before"] and Evaluation(**header["before"]),
                 signature=header.get("signature"),
             )
+            if header["version"] == 1 and "sha256" not in header:
+                damage = saved._visible_damage()
+            else:
+                damage = None if header.pop("sha256") == _checksum(header, tensors) else "its checksum does not match"
         except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged or not a checkpoint ({error}): --overwrite starts again.") from error
+            raise _damaged(path, str(error)) from error
+        if damage:
+            raise _damaged(path, damage)
+        return saved
+
+    def _visible_damage(self) -> str | None:
+        """What no run can have saved, for a file without a checksum."""
+        prompt, mean, square = tensors = self.prompt, self.exp_avg, self.exp_avg_sq
+        shape = (self.settings["prompt_length"], *prompt.shape[-1:])
+        if any(each.shape != shape or each.dtype != torch.float32 for each in tensors):
+            return "its tensors do not have the prompt's shape"
+        if len(self.losses) > self.settings["steps"] or not all(0 <= loss < torch.inf for loss in self.losses):
+            return "it holds impossible losses"
+        if not all(each.isfinite().all() for each in tensors) or (square < 0).any():
+            return "it holds impossible values"
+        # A step moves every value of the prompt, and Adam's moments are zero together, until the square underflows.
+        zeroed = (prompt == 0) | ((mean == 0) & (square > 0)) | ((square == 0) & (mean.abs() > 1e-15))
+        if self.losses and b"\1" * _ZEROS_IN_A_ROW in zeroed.numpy().tobytes():
+            return "a part of it is zeroed"
+        return None
 
     def check_model(self, signature: list[float]) -> None:
         """Other hardware rounds otherwise, and in half precision a logit may lie on a grid of 0.5."""
@@ -78,3 +108,15 @@ class Checkpoint:
         ]
         if differences:
             raise ValueError(f"cannot resume: {'; '.join(differences)}. Restore that, or start a run in another --out.")
+
+
+def _checksum(header: Mapping[str, object], tensors: Mapping[str, Tensor]) -> str:
+    hashed = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hashed.update(tensor.flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b"")
+    return hashed.hexdigest()
+
+
+def _damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} is damaged or not a checkpoint ({cause}): --overwrite starts again.")

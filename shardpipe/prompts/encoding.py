@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from shardpipe import ShardedModel
 from shardpipe.prompts.data.examples import Example
+from shardpipe.prompts.plain_text import PlainText
 
 IGNORED = -100
 
@@ -22,9 +24,9 @@ class Encoded:
 
 
 class Encoder:
-    """Tokenises a target as it would be after its text. `chat` makes the text a user's turn; `eos` ends the target."""
+    """A row starts with the tokens that generation sees. `chat` makes the text a user's turn; `eos` ends the target."""
 
-    def __init__(self, tokenizer: Any, *, chat: bool = False, eos: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, chat: bool = False, eos: bool = False) -> None:
         if chat and not tokenizer.chat_template:
             raise ValueError(
                 f"{tokenizer.name_or_path} has no chat template: drop --chat, or use an instruction model."
@@ -32,25 +34,25 @@ class Encoder:
         if eos and tokenizer.eos_token_id is None:
             raise ValueError(f"{tokenizer.name_or_path} has no end-of-text token: drop --eos.")
         self.tokenizer = tokenizer
+        self._plain = PlainText(tokenizer)
         self._chat = chat
         self._start = [] if chat else _leading_special_ids(tokenizer)  # a chat template writes its own
         self._end = [tokenizer.eos_token_id] if eos else []
 
     def text_ids(self, text: str) -> list[int]:
         """The tokens that the model continues from."""
-        return self._ids(self._context(text))
+        return self._plain.chat_ids(text) if self._chat else self._start + self._plain.ids(self._context(text))
 
     def encode(self, example: Example) -> Encoded:
         context = self._context(example.text)
         spaced = self._chat or context[-1].isspace() or example.target[0].isspace()
-        ids = self._ids(context + ("" if spaced else " ") + example.target)
-        # A token that spans the join belongs to the target.
-        target_start = common_length(self._ids(context), ids)
-        if not 0 < target_start < len(ids):
+        text = self.text_ids(example.text)
+        target = self._plain.ids(("" if spaced else " ") + example.target, after=context)
+        if not (text and target):
             raise ValueError(f"{example.place}: the tokenizer leaves no tokens for the text or none for the target.")
-        return Encoded(ids + self._end, target_start)
+        return Encoded(text + target + self._end, len(text))
 
-    def check_lengths(self, examples: Iterable[Example], model: Any, prompt_length: int) -> None:
+    def check_lengths(self, examples: Iterable[Example], model: ShardedModel, prompt_length: int) -> None:
         """Refuse now, rather than at some later step, an example that is too long for the model."""
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if positions is None or positions <= 0:
@@ -67,13 +69,11 @@ class Encoder:
                 )
 
     def _context(self, text: str) -> str:
-        if not self._chat:
-            return text.rstrip(" ")  # most tokenizers keep a space with the word after it
-        turn = [{"role": "user", "content": text}]
-        return self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-
-    def _ids(self, text: str) -> list[int]:
-        return self._start + self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._chat:
+            return self._plain.chat(text)
+        # Most tokenizers keep a space with the word after it. Spaces that start a line are indentation, and stay.
+        bare = text.rstrip(" ")
+        return text if bare.endswith("\n") else bare
 
 
 def collate(rows: Sequence[Encoded]) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
-def _leading_special_ids(tokenizer: Any) -> list[int]:
+def _leading_special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before a text. What it puts after one must not come between text and target."""
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
     return list(takewhile(lambda token: token not in bare, tokenizer("a")["input_ids"]))

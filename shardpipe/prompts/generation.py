@@ -2,10 +2,11 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
+from shardpipe import ShardedModel
 from shardpipe.prompts.encoding import Encoder
 from shardpipe.prompts.out_folder import PROMPT_TEXT
 from shardpipe.prompts.soft_prompt import SoftPrompt
@@ -20,7 +21,13 @@ def load_prompt(folder: Path) -> SoftPrompt | str:
 
 
 def continue_text(
-    model: Any, tokenizer: Any, text: str, *, prompt: SoftPrompt | str | None, chat: bool, max_new_tokens: int
+    model: ShardedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    *,
+    prompt: SoftPrompt | str | None,
+    chat: bool,
+    max_new_tokens: int,
 ) -> str:
     """The greedy continuation alone, of a text tokenised as in tuning."""
     if isinstance(prompt, str):
@@ -49,5 +56,7 @@ def continue_text(
         no_repeat_ngram_size=0,
     )[0].tolist()
     # Decoded alone, the new tokens would lose their leading space with some tokenizers.
-    start, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids, output))
+    start, whole = (
+        tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False) for part in (ids, output)
+    )
     return whole.removeprefix(start)

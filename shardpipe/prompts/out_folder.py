@@ -1,35 +1,69 @@
-"""The folder that a run writes to."""
+"""The folder that a run writes to: its files, and who may write there. Nothing here imports torch."""
 
 import json
-import tempfile
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from shardpipe.prompts.atomic import PARTIAL_SUFFIX, write_atomically
+from filelock import FileLock, Timeout
+
+from shardpipe.prompts.atomic import PARTIAL_SUFFIX, Files, write_together
 from shardpipe.prompts.loss_picture import loss_svg
 
 PROMPT_CONFIG = "adapter_config.json"
 PROMPT_WEIGHTS = "adapter_model.safetensors"
 PROMPT_TEXT = "prompt.txt"
 CHECKPOINT = "checkpoint.safetensors"
+NEXT_CHECKPOINT = "next-checkpoint.safetensors"  # of a run that has not yet replaced the folder's results
 METRICS = "metrics.json"
 LOSS_PICTURE = "loss.svg"
 METRICS_VERSION = 1
 
+_LOCK = ".shardpipe.lock"
+_OURS = (PROMPT_CONFIG, PROMPT_WEIGHTS, PROMPT_TEXT, METRICS, LOSS_PICTURE, CHECKPOINT, NEXT_CHECKPOINT)
 
-def claim(folder: Path, *, resume: bool = False, overwrite: bool = False) -> None:
-    """Create the folder, and check that a run may write to it and can."""
+
+@contextmanager
+def claimed(folder: Path, inputs: Iterable[str | Path], *, resume: bool, overwrite: bool) -> Iterator[None]:
+    """Create the folder, check that a run that reads `inputs` may write to it, and keep other runs out."""
     if resume and overwrite:
         raise ValueError("--resume continues a run and --overwrite replaces it: pass only one.")
+    _refuse_inputs(folder, inputs)
+    lock = FileLock(folder / _LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        in_use = any(path.suffix != PARTIAL_SUFFIX for path in folder.iterdir())
-        tempfile.TemporaryFile(dir=folder, suffix=PARTIAL_SUFFIX).close()
+        lock.acquire()
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {folder}: wait for it, or choose another --out.") from None
     except OSError as error:
         raise OSError(f"cannot write to the folder {folder} ({error.strerror}): choose another --out.") from error
-    resumable = (folder / CHECKPOINT).is_file()
+    try:
+        _refuse_unasked(folder, resume, overwrite)
+        for name in _OURS:  # what a killed run was writing
+            for partial in folder.glob(f"{name}*{PARTIAL_SUFFIX}"):
+                partial.unlink()
+        yield
+    finally:
+        (folder / _LOCK).unlink(missing_ok=True)  # While it is held, so never another run's.
+        lock.release()
+
+
+def _refuse_inputs(folder: Path, inputs: Iterable[str | Path]) -> None:
+    targets = [path for path in (folder, *(folder / name for name in _OURS)) if path.exists()]
+    for source in (Path(os.path.expanduser(each)) for each in inputs):
+        if os.path.exists(source) and any(map(source.samefile, targets)):
+            raise FileExistsError(f"{source} is an input of this run, and would be written over: choose another --out.")
+    if kind := other_adapter(folder):
+        raise FileExistsError(f"{folder} holds a {kind} adapter, which a prompt would replace: choose another --out.")
+    if _setting(folder / "config.json", "model_type"):  # transformers would load the prompt as that model's adapter
+        raise FileExistsError(f"{folder} holds a model, which a prompt beside it would change: choose another --out.")
+
+
+def _refuse_unasked(folder: Path, resume: bool, overwrite: bool) -> None:
+    in_use = any(path.suffix != PARTIAL_SUFFIX and path.name != _LOCK for path in folder.iterdir())
+    resumable = latest_checkpoint(folder)
     if resume and in_use and not resumable:
         raise FileNotFoundError(f"{folder} has no {CHECKPOINT} to resume from, and is not empty: check --out.")
     if in_use and not (resume or overwrite):
@@ -39,13 +73,43 @@ def claim(folder: Path, *, resume: bool = False, overwrite: bool = False) -> Non
         raise FileExistsError(f"{folder} is not empty: pass {ways} or choose another --out.")
 
 
+def other_adapter(folder: Path) -> str | None:
+    """The kind of PEFT adapter in the folder, unless it is a soft prompt. All kinds use the same file names."""
+    kind = _setting(folder / PROMPT_CONFIG, "peft_type")
+    return None if kind == "PROMPT_TUNING" else kind
+
+
+def _setting(path: Path, key: str) -> str | None:
+    try:
+        settings = json.loads(path.read_bytes()) if path.is_file() else None
+    except ValueError:  # not JSON, so neither a model's nor an adapter's
+        return None
+    return settings.get(key) if isinstance(settings, dict) else None
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    return next((folder / name for name in (NEXT_CHECKPOINT, CHECKPOINT) if (folder / name).is_file()), None)
+
+
+def holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _OURS)
+
+
+def replace_results(folder: Path, files: Files) -> None:
+    """Once `files` are on the disk, remove what else a run wrote, and nothing else, so that two runs never mix."""
+    write_together(folder, files)
+    for name in _OURS:
+        if name not in files:
+            (folder / name).unlink(missing_ok=True)
+
+
 def numbered_folder(root: Path, name: str, *, latest: bool = False) -> Path:
     """Create `root/name-N` with the next number, or give the latest such folder, if possible one with a checkpoint."""
     suffixes = (path.name.removeprefix(f"{name}-") for path in root.glob(f"{name}-*"))
     numbers = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
     if latest and numbers:
         newest_first = [root / f"{name}-{number}" for number in reversed(numbers)]
-        return next((folder for folder in newest_first if (folder / CHECKPOINT).is_file()), newest_first[0])
+        return next((folder for folder in newest_first if latest_checkpoint(folder)), newest_first[0])
     folders = (root / f"{name}-{number}" for number in count(max(numbers, default=0) + 1))
     return next(folder for folder in folders if _create(folder))
 
@@ -61,15 +125,6 @@ def _create(folder: Path) -> bool:
     return True
 
 
-def begin(folder: Path, overwrite: bool) -> None:
-    """Before a run's first write: remove what an earlier run wrote, and nothing else, so that their files never mix."""
-    claim(folder, overwrite=overwrite)  # Again: another run may have begun there since.
-    for name in (PROMPT_CONFIG, PROMPT_WEIGHTS, PROMPT_TEXT, METRICS, LOSS_PICTURE, CHECKPOINT):
-        (folder / name).unlink(missing_ok=True)
-
-
-def write_metrics(folder: Path, losses: Sequence[float], **others: Any) -> None:
+def metrics_files(losses: Sequence[float], **others: object) -> Files:
     metrics = {"version": METRICS_VERSION, **others, "losses": list(losses)}
-    write_atomically(folder / METRICS, json.dumps(metrics, indent=2) + "\n")
-    if losses:
-        write_atomically(folder / LOSS_PICTURE, loss_svg(losses))
+    return {METRICS: json.dumps(metrics, indent=2) + "\n"} | ({LOSS_PICTURE: loss_svg(losses)} if losses else {})

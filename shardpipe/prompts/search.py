@@ -11,19 +11,18 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardpipe.prompts import out_folder
-from shardpipe.prompts.atomic import write_atomically
+from shardpipe.prompts import limits, out_folder
 from shardpipe.prompts.data.examples import Example, as_examples
 from shardpipe.prompts.encoding import Encoded, Encoder, collate
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
 from shardpipe.prompts.ranks import on_first_rank
-from shardpipe.prompts.task import OnEval, OnStep, Step, Task, check_positive, frozen
+from shardpipe.prompts.run_folder import RunFolder
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen
 from shardpipe.prompts.text_prompt import TextPrompts, with_prompt
 
 _VOCABULARY_CHUNK = 8192  # embeddings made at a time
@@ -62,44 +61,36 @@ def search_prompt(
 
     With `init_text`, the prompt has that text's length. `out` always holds the prompt of the latest step.
     """
-    check_positive(prompt_length=prompt_length, steps=steps, batch_size=batch_size, candidates=candidates, top_k=top_k)
+    prompt_length, steps = limits.count("prompt_length", prompt_length), limits.count("steps", steps)
+    batch_size, seed = limits.count("batch_size", batch_size), limits.seed(seed)
+    candidates, top_k = limits.count("candidates", candidates), limits.count("top_k", top_k)
     held_out = [] if eval is None else as_examples(eval)
     task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
-    if out is not None:
-        on_first_rank(lambda: out_folder.claim(Path(out), overwrite=overwrite))
     search = _Search(task, prompt_length, init_text, seed)
     task.check_lengths(steps, len(search.ids) + 1)  # and the line break
-    with frozen(model):
+    with RunFolder(out, task.inputs, overwrite=overwrite) as folder, frozen(model):
         before = task.evaluate(task.held_out)
         if on_eval and before:
             on_eval("before", before)
         for number, batch in enumerate(islice(task.order.batches(), steps), 1):
             began = time.perf_counter()
             tokens = search.step(batch, candidates, top_k)
-            _save(out, search.result(before), first=number == 1, overwrite=overwrite)
+            _save(folder, search.result(before))
             if on_step:
                 on_step(Step(number, steps, search.losses[-1], tokens, time.perf_counter() - began))
         text = search.result(before).text
         after = task.evaluate([example._replace(text=with_prompt(text, example.text)) for example in task.held_out])
-    result = search.result(before, after)
-    _save(out, result)
+        result = search.result(before, after)
+        _save(folder, result)
     if on_eval and after:
         on_eval("after", after)
     return result
 
 
-def _save(
-    out: str | os.PathLike[str] | None, result: SearchResult, *, first: bool = False, overwrite: bool = False
-) -> None:
-    def write(folder: Path) -> None:
-        if first:
-            out_folder.begin(folder, overwrite)
-        write_atomically(folder / out_folder.PROMPT_TEXT, result.text + "\n")
-        metrics = evaluation_metrics(result.before, result.after)
-        out_folder.write_metrics(folder, result.losses, prompt=result.text, prompt_ids=result.ids, **metrics)
-
-    if out is not None:
-        on_first_rank(lambda: write(Path(out)))
+def _save(folder: RunFolder, result: SearchResult) -> None:
+    metrics = evaluation_metrics(result.before, result.after)
+    files = out_folder.metrics_files(result.losses, prompt=result.text, prompt_ids=result.ids, **metrics)
+    folder.save_results({out_folder.PROMPT_TEXT: result.text + "\n", **files})
 
 
 class _Search:
@@ -118,17 +109,21 @@ class _Search:
 
     def step(self, batch: Sequence[Example], candidates: int, top_k: int) -> int:
         """Returns the number of tokens scored."""
-        rows = [self._prompts.after_prompt(self.ids, example) for example in batch]
-        loss, gradient = self._loss_and_gradient(rows)
+        rows = [self._prompts.encode(self.ids, example) for example in batch]
+        rests = [self._prompts.after_prompt(self.ids, row) for row in rows]
+        loss, gradient = self._loss_and_gradient(rests)
+        start = self._prompts.opening + self.ids
+        if any(row.ids[: len(start)] != start for row in rows):  # A token spans the prompt's end and a text's start.
+            loss = self._loss(self.ids, batch)
         if not (math.isfinite(loss) and gradient.isfinite().all()):
             step = len(self.losses) + 1
             raise FloatingPointError(f"the loss or gradient at step {step} is not finite: try --dtype float32.")
         proposals = self._proposals(gradient, candidates, top_k)
         for proposal in proposals:
-            if (proposal_loss := self._loss(proposal, rows)) < loss:
+            if (proposal_loss := self._loss(proposal, batch)) < loss:
                 loss, self.ids = proposal_loss, proposal
         self.losses.append(loss)
-        return (1 + len(proposals)) * sum(len(row.ids) for row in rows)
+        return (1 + len(proposals)) * sum(len(rest.ids) for rest in rests)
 
     def _loss_and_gradient(self, rows: list[Encoded]) -> tuple[float, Tensor]:
         """The gradient is to the prompt's embeddings, `[length, hidden]`."""
@@ -148,13 +143,11 @@ class _Search:
         swaps = [(at, token) for at, row in enumerate(tokens) for token in row if token != self.ids[at]]
         shuffled = (swaps[i] for i in torch.randperm(len(swaps), generator=self._generator).tolist())
         proposals = ([*self.ids[:at], token, *self.ids[at + 1 :]] for at, token in shuffled)
-        return list(islice(filter(self._prompts.survives, proposals), candidates))
+        return list(islice(filter(self._prompts.survives, proposals), min(candidates, len(swaps))))
 
-    def _loss(self, ids: list[int], rows: list[Encoded]) -> float:
+    def _loss(self, ids: list[int], batch: Sequence[Example]) -> float:
         # One call a candidate: its rows then start alike, and `score` computes that start once.
-        start = self._prompts.opening + ids
-        batch = collate([Encoded(start + row.ids, len(start) + row.target_start) for row in rows])
-        return self._model.score(**batch).loss.item()
+        return self._model.score(**collate([self._prompts.encode(ids, example) for example in batch])).loss.item()
 
     def _embed(self, ids: Tensor) -> Tensor:
         with torch.no_grad():

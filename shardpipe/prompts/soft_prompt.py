@@ -10,8 +10,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from shardpipe.prompts.atomic import write_atomically
-from shardpipe.prompts.out_folder import PROMPT_CONFIG, PROMPT_WEIGHTS
+from shardpipe.prompts import limits
+from shardpipe.prompts.atomic import Files, write_together
+from shardpipe.prompts.out_folder import PROMPT_CONFIG, PROMPT_WEIGHTS, other_adapter
 from shardpipe.prompts.ranks import on_first_rank
 
 _KEY = "prompt_embeddings"
@@ -33,8 +34,8 @@ class SoftPrompt(nn.Module):
     @classmethod
     def from_vocab(cls, model: Any, length: int, *, seed: int | None = None) -> Self:
         """The embeddings of random tokens, drawn with `seed` or else from torch's generator (on rank 0)."""
-        _check_length(length)
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        length = limits.count("prompt_length", length)
+        generator = None if seed is None else torch.Generator().manual_seed(limits.seed(seed))
         vocab_size = model.config.get_text_config().vocab_size
         return cls._from_ids(model, on_first_rank(lambda: torch.randint(vocab_size, (length,), generator=generator)))
 
@@ -45,8 +46,7 @@ class SoftPrompt(nn.Module):
         if not ids:
             raise ValueError(f"the text {text!r} has no tokens to start a prompt from.")
         if length is not None:
-            _check_length(length)
-            ids = [ids[i % len(ids)] for i in range(length)]
+            ids = [ids[i % len(ids)] for i in range(limits.count("prompt_length", length))]
         return cls._from_ids(model, torch.tensor(ids))
 
     @classmethod
@@ -75,20 +75,12 @@ class SoftPrompt(nn.Module):
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         """Write a folder that `peft.PeftModel.from_pretrained` loads."""
         folder = Path(directory)
+        if kind := other_adapter(folder):
+            raise FileExistsError(
+                f"{folder} holds a {kind} adapter, which a prompt would replace: choose another folder."
+            )
         folder.mkdir(parents=True, exist_ok=True)
-        length, hidden = self.weight.shape
-        config = {
-            "peft_type": "PROMPT_TUNING",
-            "task_type": "CAUSAL_LM",  # without it PEFT loads the prompt and then ignores it
-            "base_model_name_or_path": self.base_model,
-            "num_virtual_tokens": length,
-            "token_dim": hidden,
-            "num_transformer_submodules": 1,
-            "inference_mode": True,
-        }
-        weights = {_KEY: self.weight.detach().float().cpu().contiguous()}
-        write_atomically(folder / PROMPT_WEIGHTS, safetensors.torch.save(weights, metadata={"format": "pt"}))
-        write_atomically(folder / PROMPT_CONFIG, json.dumps(config, indent=2) + "\n")
+        write_together(folder, prompt_files(self))
 
     def forward(self) -> Tensor:
         return self.weight
@@ -97,9 +89,22 @@ class SoftPrompt(nn.Module):
         return f"length={self.weight.shape[0]}, hidden={self.weight.shape[1]}"
 
 
-def _check_length(length: int) -> None:
-    if length < 1:
-        raise ValueError(f"a prompt's length must be at least 1, not {length}.")
+def prompt_files(prompt: SoftPrompt) -> Files:
+    length, hidden = prompt.weight.shape
+    config = {
+        "peft_type": "PROMPT_TUNING",
+        "task_type": "CAUSAL_LM",  # without it PEFT loads the prompt and then ignores it
+        "base_model_name_or_path": prompt.base_model,
+        "num_virtual_tokens": length,
+        "token_dim": hidden,
+        "num_transformer_submodules": 1,
+        "inference_mode": True,
+    }
+    weights = {_KEY: prompt.weight.detach().float().cpu().contiguous()}
+    return {
+        PROMPT_WEIGHTS: safetensors.torch.save(weights, metadata={"format": "pt"}),
+        PROMPT_CONFIG: json.dumps(config, indent=2) + "\n",
+    }
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -42,6 +42,12 @@ class Task:
         self._batch_size = batch_size
         self._choices = list(label_counts(examples + self.held_out) or [])
 
+    @property
+    def inputs(self) -> set[str]:
+        """The names and paths that the model, the tokenizer and the examples came from."""
+        files = {example.file for part in (self.examples, self.held_out) for example in part}
+        return {self.model.name_or_path, self.encoder.tokenizer.name_or_path, *files} - {""}
+
     def check_lengths(self, steps: int, prompt_length: int) -> None:
         self.encoder.check_lengths(self.order.visited(steps), self.model, prompt_length)
         scored = (each._replace(target=target) for each in self.held_out for target in self._choices or [each.target])
@@ -70,9 +76,3 @@ def frozen(model: Any) -> Iterator[None]:
         model.train(was_training)
         for module, training in modes:
             module.training = training
-
-
-def check_positive(**settings: float) -> None:
-    for name, value in settings.items():
-        if not 0 < value < float("inf"):
-            raise ValueError(f"{name} must be a positive number, not {value}.")

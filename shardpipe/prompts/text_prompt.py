@@ -56,9 +56,12 @@ class TextPrompts:
         doubled = (text.removeprefix(" ") for text in tokenizer.batch_decode([[i, i] for i in ids]))
         return [i for i, text in zip(ids, doubled, strict=True) if _READABLE_TWICE.fullmatch(text)]
 
-    def after_prompt(self, ids: list[int], example: Example) -> Encoded:
-        """The part of the example's row that follows the prompt."""
-        row = self._encoder.encode(example._replace(text=with_prompt(self.text_of(ids), example.text)))
+    def encode(self, ids: list[int], example: Example) -> Encoded:
+        """The example's row under the prompt, tokenised from their text as in generation."""
+        return self._encoder.encode(example._replace(text=with_prompt(self.text_of(ids), example.text)))
+
+    def after_prompt(self, ids: list[int], row: Encoded) -> Encoded:
+        """The part of a row that follows the prompt, or all that it shares with the row."""
         start = common_length(row.ids, self.opening + ids)
         return Encoded(row.ids[start:], row.target_start - start)
 

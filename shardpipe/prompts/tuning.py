@@ -3,26 +3,23 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from shardpipe.prompts import out_folder
+from shardpipe.prompts import limits, out_folder
 from shardpipe.prompts.checkpoint import Checkpoint
 from shardpipe.prompts.data.examples import as_examples, digest
 from shardpipe.prompts.encoding import Encoder, collate
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
-from shardpipe.prompts.ranks import on_first_rank
-from shardpipe.prompts.soft_prompt import SoftPrompt
+from shardpipe.prompts.run_folder import RunFolder
+from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
-from shardpipe.prompts.task import OnEval, OnStep, Step, Task, check_positive, frozen
-
-T = TypeVar("T")
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen
 
 # The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
 _MAX_GRAD_NORM = 1.0
@@ -64,8 +61,9 @@ def tune_prompt(
     With `out`, Ctrl-C and SIGTERM save the run and then raise `KeyboardInterrupt`. A loss that is not finite saves
     the last good prompt and raises `FloatingPointError`. Under torchrun, every rank calls this with the same arguments.
     """
-    check_positive(prompt_length=prompt_length, steps=steps, batch_size=batch_size, lr=lr)
-    check_positive(checkpoint_every=checkpoint_every)
+    prompt_length, steps = limits.count("prompt_length", prompt_length), limits.count("steps", steps)
+    batch_size, lr, seed = limits.count("batch_size", batch_size), limits.learning_rate(lr), limits.seed(seed)
+    checkpoint_every = limits.count("checkpoint_every", checkpoint_every)
     if resume and out is None:
         raise ValueError("resume=True needs out=, the folder of the run to continue.")
     held_out = [] if eval is None else as_examples(eval)
@@ -73,16 +71,17 @@ def tune_prompt(
     task.check_lengths(steps, prompt_length)
     settings = _identity(task) | {"prompt_length": prompt_length, "steps": steps, "batch_size": batch_size, "lr": lr}
     settings |= {"seed": seed, "init_text": init_text, "chat": chat, "eos": eos}
-    files = _RunFiles(None if out is None else Path(out))
-    with frozen(model):
-        if (checkpoint := files.open(settings, resume, overwrite)) is None:
-            checkpoint = _first_checkpoint(task, settings)
-            files.begin(checkpoint, overwrite)
-        else:
+    with RunFolder(out, task.inputs, resume=resume, overwrite=overwrite) as folder, frozen(model):
+        if checkpoint := folder.checkpoint():
+            checkpoint.check_settings(settings)
             checkpoint.check_model(_signature(model))
+        # Before the first step there is nothing to lose, and damage to a file of version 1 would not show.
+        if not (checkpoint and checkpoint.losses):
+            checkpoint = _first_checkpoint(task, settings)
+            folder.save_checkpoint(checkpoint)
         if on_eval and checkpoint.before:
             on_eval("before", checkpoint.before)
-        result = _Run(task, checkpoint, files).finish(checkpoint_every, on_step)
+        result = _Run(task, checkpoint, folder).finish(checkpoint_every, on_step)
     if on_eval and result.after:
         on_eval("after", result.after)
     return result
@@ -121,51 +120,11 @@ def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
     )
 
 
-@dataclass(frozen=True)
-class _RunFiles:
-    """The run's folder, which only the first rank touches. Without a folder nothing is written."""
-
-    folder: Path | None
-
-    def open(self, settings: dict[str, Any], resume: bool, overwrite: bool) -> Checkpoint | None:
-        """The checkpoint to continue from. A run killed before it wrote one simply starts again."""
-
-        def read(folder: Path) -> Checkpoint | None:
-            out_folder.claim(folder, resume=resume, overwrite=overwrite)
-            if not (resume and (folder / out_folder.CHECKPOINT).exists()):
-                return None
-            checkpoint = Checkpoint.load(folder / out_folder.CHECKPOINT)
-            checkpoint.check_settings(settings)
-            return checkpoint
-
-        return self._in_folder(read)
-
-    def begin(self, checkpoint: Checkpoint, overwrite: bool) -> None:
-        self._in_folder(lambda folder: out_folder.begin(folder, overwrite))
-        self.save_checkpoint(checkpoint)
-
-    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self._in_folder(lambda folder: checkpoint.save(folder / out_folder.CHECKPOINT))
-
-    def save_results(self, checkpoint: Checkpoint, after: Evaluation | None = None) -> None:
-        def write(folder: Path) -> None:
-            checkpoint.save(folder / out_folder.CHECKPOINT)
-            SoftPrompt(checkpoint.prompt, base_model=checkpoint.settings["model"] or None).save_pretrained(folder)
-            metrics = evaluation_metrics(checkpoint.before, after)
-            out_folder.write_metrics(folder, checkpoint.losses, settings=checkpoint.settings, **metrics)
-
-        self._in_folder(write)
-
-    def _in_folder(self, work: Callable[[Path], T]) -> T | None:
-        folder = self.folder
-        return None if folder is None else on_first_rank(lambda: work(folder))
-
-
 class _Run:
     """Adam on the prompt, from a checkpoint to the last step."""
 
-    def __init__(self, task: Task, start: Checkpoint, files: _RunFiles) -> None:
-        self._task, self._start, self._files = task, start, files
+    def __init__(self, task: Task, start: Checkpoint, folder: RunFolder) -> None:
+        self._task, self._start, self._folder = task, start, folder
         self._steps: int = start.settings["steps"]
         self._losses = list(start.losses)
         self._prompt = SoftPrompt(start.prompt, base_model=start.settings["model"] or None)
@@ -178,27 +137,27 @@ class _Run:
         self._last_good = self._state()  # the latest state whose prompt gave a finite loss
 
     def finish(self, checkpoint_every: int, on_step: OnStep | None) -> TuneResult:
-        with deferred_signals() if self._files.folder else nullcontext(lambda: 0) as received_signal:
+        with deferred_signals() if self._folder.path else nullcontext(lambda: 0) as received_signal:
             batches = self._task.order.batches(start_step=len(self._losses))
             for number in range(len(self._losses) + 1, self._steps + 1):
                 began = time.perf_counter()
                 batch = collate([self._task.encoder.encode(example) for example in next(batches)])
                 loss = self._step(batch)
                 if number % checkpoint_every == 0 or number == self._steps:
-                    self._files.save_checkpoint(self._checkpoint(self._state()))
+                    self._folder.save_checkpoint(self._checkpoint(self._state()))
                 if on_step:
                     tokens = int(batch["attention_mask"].sum())
                     on_step(Step(number, self._steps, loss, tokens, time.perf_counter() - began))
                 if signal_number := received_signal():
-                    self._files.save_results(self._checkpoint(self._state()))
-                    message = f"stopped after step {number} and saved in {self._files.folder}: --resume continues."
+                    self._save_results(self._checkpoint(self._state()))
+                    message = f"stopped after step {number} and saved in {self._folder.path}: --resume continues."
                     raise Stopped(message, signal_number)
             if self._task.held_out:  # Scoring may take long, and be interrupted.
-                self._files.save_results(self._checkpoint(self._state()))
+                self._save_results(self._checkpoint(self._state()))
         after = self._task.evaluate(self._task.held_out, self._prompt.weight.detach())
         if after and not math.isfinite(after.loss):
             self._diverged("the held-out loss")
-        self._files.save_results(self._checkpoint(self._state()), after)
+        self._save_results(self._checkpoint(self._state()), after)
         return TuneResult(self._prompt, self._losses, self._start.before, after)
 
     def _step(self, batch: dict[str, Tensor]) -> float:
@@ -227,9 +186,15 @@ class _Run:
         step, tensors = state
         return replace(self._start, losses=self._losses[:step], **tensors)
 
+    def _save_results(self, checkpoint: Checkpoint, after: Evaluation | None = None) -> None:
+        prompt = SoftPrompt(checkpoint.prompt, base_model=self._prompt.base_model)
+        metrics = evaluation_metrics(checkpoint.before, after)
+        files = out_folder.metrics_files(checkpoint.losses, settings=checkpoint.settings, **metrics)
+        self._folder.save_results({out_folder.CHECKPOINT: checkpoint.to_bytes(), **prompt_files(prompt), **files})
+
     def _diverged(self, what: str) -> NoReturn:
         good = self._checkpoint(self._last_good)
-        self._files.save_results(good)
-        folder = self._files.folder
+        self._save_results(good)
+        folder = self._folder.path
         kept = f" The last good prompt, after {len(good.losses)} steps, is in {folder}." if folder else ""
         raise FloatingPointError(f"{what} is not finite: lower --lr, or use --dtype float32 or bfloat16.{kept}")

@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from shardpipe.cli import job
 
@@ -20,6 +22,12 @@ def assert_one_line(result, cause):
         ("tune --stepz 3", 2, "--steps"),
         ("tune --steps 0", 2, "--steps"),
         ("tune --lr nan", 2, "not a positive number"),
+        ("tune --lr 1e39", 2, "from 1e-37 to 1e+37"),
+        ("tune --prompt-length 10000000", 2, "--prompt-length"),
+        ("search --prompt-length 10000000", 2, "--prompt-length"),
+        ("search --steps 100000000000000000000", 2, "--steps"),
+        ("generate gpt2 caf\udce9", 2, "bytes that are not text"),
+        ("tune . --out ./ --overwrite", 1, "is an input of this run"),
         ("tune --dtype int8", 2, "bfloat16"),
         ("tune --stages 0,1", 2, "is not like cuda:0,cuda:1"),
         ("tune --stages cpu=0-1,cpu", 2, "for only some stages"),
@@ -87,3 +95,37 @@ def test_generate_is_greedy_whatever_the_checkpoint_asks_and_warns_of_another_mo
     own, other = (run("generate", name, "text", "--prompt", "p", "--stages", "cpu") for name in (model_folder, "copy"))
     assert own.stdout == other.stdout
     assert "Warning" not in own.stderr and "was tuned for" in other.stderr
+
+
+def test_the_model_s_own_lora_survives_as_out(run, model_folder):
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), LoraConfig(fan_in_fan_out=True)).save_pretrained(
+        "lora"
+    )
+    before = {path: path.read_bytes() for path in Path("lora").iterdir()}
+    assert_one_line(run("tune", "lora", "--out", "lora", "--overwrite", "--steps", 1, exit_code=1), "another --out")
+    assert {path: path.read_bytes() for path in Path("lora").iterdir()} == before
+
+
+def test_a_plan_is_not_saved_over_a_file_of_the_model(run, model_folder):
+    config = Path(shutil.copytree(model_folder, "copy"), "config.json")
+    assert_one_line(run("plan", "copy", "--seq-len", 8, "--save", config, exit_code=1), "another --save")
+    assert config.read_bytes() == Path(model_folder, "config.json").read_bytes()
+    for _ in range(2):
+        run("plan", "copy", "--seq-len", 8, "--save", "copy/plan.json")
+
+
+def test_the_plan_is_for_no_more_rows_than_the_data_has(run, model_folder, monkeypatch):
+    load = job.load
+
+    def checked(*args, step, **kwargs):
+        assert step["batch_size"] == 7
+        return load(*args, step=step, **kwargs)
+
+    monkeypatch.setattr(job, "load", checked)
+    assert "Saved in" in run("tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--batch-size", 10**9).stdout
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_control_token_in_a_template_is_warned_of(run, model_folder):
+    result = run("tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--template", "{text}<end>")
+    assert "<end> in --template is read as plain text" in result.stderr

@@ -26,10 +26,19 @@ def test_a_prompt_saved_by_the_first_release_opens():
     assert prompt.base_model == "openai-community/gpt2"
 
 
-def test_a_checkpoint_saved_by_the_first_release_opens():
-    saved = Checkpoint.load(CHECKPOINT)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_opens(version):
+    saved = Checkpoint.load(FIXTURES / f"checkpoint-v{version}.safetensors")
     assert torch.equal(torch.stack([saved.prompt, saved.exp_avg * 2, saved.exp_avg_sq * 4]), WEIGHT.expand(3, 2, 4))
     assert (saved.losses, saved.before, saved.settings["steps"]) == ([2.5, 0.1], Evaluation(3.0, 0.25), 100)
+
+
+def test_no_flipped_bit_changes_a_checkpoint_unnoticed(tmp_path):
+    whole, path = (FIXTURES / "checkpoint-v2.safetensors").read_bytes(), tmp_path / "checkpoint.safetensors"
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(ValueError, match=r"is damaged|has format version 3"):
+            Checkpoint.load(path)
 
 
 def test_a_cut_foreign_or_newer_checkpoint_is_named(tmp_path, monkeypatch):
@@ -68,7 +77,7 @@ def test_default_folders_count_up(tmp_path):
 
 
 def test_metrics_carry_a_version(tmp_path):
-    out_folder.write_metrics(tmp_path, [2.0], eval_loss=1.0)
+    out_folder.replace_results(tmp_path, out_folder.metrics_files([2.0], eval_loss=1.0))
     assert json.loads((tmp_path / "metrics.json").read_text()) == {"version": 1, "eval_loss": 1.0, "losses": [2.0]}
 
 

@@ -187,13 +187,6 @@ def test_the_prompt_is_saved_before_the_last_evaluation(model, tokenizer, unbrok
     assert torch.equal(SoftPrompt.from_pretrained(tmp_path).weight, unbroken.prompt.weight)
 
 
-def test_a_run_that_began_in_the_folder_meanwhile_is_not_overwritten(model, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(Task, "evaluate", lambda *_: (tmp_path / "metrics.json").write_text("theirs") and None)
-    with pytest.raises(FileExistsError, match="is not empty"):
-        tune_prompt(model, tokenizer, PAIRS, eval=PAIRS, out=tmp_path, **SMALL)
-    assert (tmp_path / "metrics.json").read_text() == "theirs"
-
-
 def test_a_run_s_settings_are_recorded_as_the_first_release_did(model, model_folder, tokenizer, tmp_path):
     """Otherwise its checkpoints would open, but be refused as those of another run."""
     tune_prompt(model, tokenizer, PAIRS, out=tmp_path, **SMALL)

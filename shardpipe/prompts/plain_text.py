@@ -1,0 +1,79 @@
+"""Tokenising a user's text so that it stays text, even where it spells a control token."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+from transformers import AddedToken, PreTrainedTokenizerBase
+
+_ANCHORS = ("\n", "a", "0", ".")  # No piece of text merges with all of these.
+_FIRST_MASK = 0xD800  # Lone surrogates, which no valid text holds.
+
+
+class PlainText:
+    """A tokenizer for data. Only a chat template gets to write control tokens."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        # Mistral's own tokenizers have a stub in its place, and never make a control token from text.
+        decoder = tokenizer.added_tokens_decoder
+        added = [] if callable(decoder) else list(decoder.values())
+        template = str(getattr(tokenizer, "chat_template", None) or "")
+        self.special = _any_of(token for token in added if token.special)
+        # Some models mark their turns with added tokens that are not flagged as special.
+        self._control = _any_of(
+            token for token in added if token.special or (token.content in template and not token.content.isspace())
+        )
+
+    def ids(self, text: str, *, after: str | None = None) -> list[int]:
+        """With `after`, the tokens that continue that text's own tokens."""
+        return self._plain(text, after, self.special)
+
+    def chat(self, text: str) -> str:
+        turn = [{"role": "user", "content": text}]
+        return self._tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+
+    def chat_ids(self, text: str) -> list[int]:
+        """The text as a user's turn, up to where the model's reply starts."""
+        found = dict.fromkeys(self._control.findall(text))
+        if not found:
+            return self._encode(self.chat(text))
+        # With the text's control tokens masked, those that are left are the template's.
+        masks = {token: chr(_FIRST_MASK + i) for i, token in enumerate(found)}
+        unmask = {ord(mask): token for token, mask in masks.items()}
+        first, *parts = self._control.split(self.chat(self._control.sub(lambda match: masks[match[0]], text)))
+        ids = self._plain(first.translate(unmask), None, self._control)
+        for control, between in zip(parts[::2], parts[1::2], strict=True):
+            ids += self._encode(control) + self._plain(between.translate(unmask), control, self._control)
+        return ids
+
+    def _plain(self, text: str, after: str | None, control: re.Pattern[str]) -> list[int]:
+        # `split_special_tokens` misses a token that is not special, or is in the vocabulary too: cut inside those.
+        found = list(control.finditer(text))
+        whole = {token for token in {match[0].strip() for match in found} if self._stays_whole(token)}
+        cuts = [match.start() + match[0].index(match[0].strip()) + 1 for match in found if match[0].strip() in whole]
+        ids: list[int] = []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            ids += self._continuation(text[start:end], _ANCHORS[0] if start else after, split=bool(found))
+        return ids
+
+    def _stays_whole(self, token: str) -> bool:
+        return self._tokenizer.convert_tokens_to_ids(token) in self._encode(token, split=True)
+
+    def _continuation(self, text: str, after: str | None, split: bool) -> list[int]:
+        """Alone, a text may gain a leading space. So where a token would span the join, another start stands in."""
+        for start in () if after is None else (after, *_ANCHORS):
+            head, joined = self._encode(start, split), self._encode(start + text, split)
+            if joined[: len(head)] == head:
+                return joined[len(head) :]
+        return self._encode(text, split)
+
+    def _encode(self, text: str, split: bool = False) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=split, verbose=False)["input_ids"]
+
+
+def _any_of(tokens: Iterable[AddedToken]) -> re.Pattern[str]:
+    """Matches each token with the white space that it absorbs, in one group."""
+    longest_first = sorted(tokens, key=lambda token: -len(token.content))
+    patterns = (r"\s*" * token.lstrip + re.escape(token.content) + r"\s*" * token.rstrip for token in longest_first)
+    return re.compile(f"({'|'.join(patterns) or '(?!)'})")
