@@ -32,7 +32,7 @@ def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dic
     data, held_out_data, out = flags.pop("data"), flags.pop("eval"), flags.pop("out")
     with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
-        sources = [name, *(each for each in (data, held_out_data, loading["stages"]) if isinstance(each, Path))]
+        sources = [Path(name), *(each for each in (data, held_out_data, loading["stages"]) if isinstance(each, Path))]
         with (
             _folder(command, out, sources, flags.get("resume", False), flags["overwrite"]) as folder,
             Report(len(held_out or ())) as report,
@@ -100,9 +100,7 @@ def _read_file(path: Path, reading: dict[str, Any]) -> list[Example]:
 
 
 @contextmanager
-def _folder(
-    command: str, out: Path | None, inputs: Sequence[str | Path], resume: bool, overwrite: bool
-) -> Iterator[Path]:
+def _folder(command: str, out: Path | None, inputs: Sequence[Path], resume: bool, overwrite: bool) -> Iterator[Path]:
     def claim() -> tuple[Path, bool]:
         is_ours = out is None or not out.exists()
         folder = out or out_folder.numbered_folder(_DEFAULT_ROOT, command, latest=resume)

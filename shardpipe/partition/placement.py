@@ -72,6 +72,8 @@ def read_stages(stages: Any, anatomy: Anatomy) -> tuple[tuple[torch.device, ...]
 
 
 def _as_range(stage: int, blocks: Any, anatomy: Anatomy) -> range:
+    if isinstance(blocks, range) and blocks and blocks.step == 1:  # Not listed, since it may be of any length.
+        return blocks
     numbers = {anatomy.module(name): i for i, name in enumerate(anatomy.blocks)}
     listed = list(blocks) if isinstance(blocks, range | list | tuple | nn.ModuleList) else [None]
     indices = [numbers.get(block) if isinstance(block, nn.Module) else block for block in listed]

@@ -56,6 +56,7 @@ def test_a_mistake_gives_one_line_before_any_model_loads(run, monkeypatch, comma
     ("flags", "cause"),
     [
         ("--stages cpu=0,cpu=0-1", "block"),
+        ("--stages cpu=0-99999999999", "the model has 2 blocks"),
         ("--stages cuda:99", "cuda:99"),
         ("--stages absent.json", "absent.json"),
         ("--stages cpu --prompt-length 95", "exceed the model's 96 positions"),
@@ -112,6 +113,12 @@ def test_a_plan_is_not_saved_over_a_file_of_the_model(run, model_folder):
     assert config.read_bytes() == Path(model_folder, "config.json").read_bytes()
     for _ in range(2):
         run("plan", "copy", "--seq-len", 8, "--save", "copy/plan.json")
+
+
+def test_a_huge_count_of_rows_is_not_laid_out(run, model_folder):
+    assert_one_line(run("plan", model_folder, "--batch-size", 10**9, exit_code=1), "at most 1,048,576 rows")
+    generate = ["generate", model_folder, "Toast", "--max-new-tokens", 2]
+    assert run(*generate, "--micro-batch-size", 10**9).stdout == run(*generate).stdout
 
 
 def test_the_plan_is_for_no_more_rows_than_the_data_has(run, model_folder, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from shardpipe import read_examples
 from shardpipe.prompts.data import examples as examples_module
 from shardpipe.prompts.data.examples import as_examples, builtin_task, digest, label_counts, spelt_alike
-from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS
+from shardpipe.prompts.data.rows import MAX_ROW_CHARS
 
 CLEAN = [("Fine, café", "1"), ("NA", "0"), ("null", "1")]
 CSV = 'text,target\n"Fine, café",1\nNA,0\nnull,1\n'
@@ -76,6 +76,7 @@ REFUSED = {
     "shifted.csv": ("text,target,note\na,1,\nb,0,\ngood, but long,0,\n", "line 4: the row has 4 columns, not 3"),
     "no-id.csv": ("id,text,target,score\n1,a,x,3\n2,b,y,1\ngood,x,4\n", "line 4: the row 'good' has 3 of 4 columns"),
     "titled.csv": ("Reviews,\ntext,lable\na,1\n", "line 2: no column 'target' among 'text', 'lable'"),
+    "cut.tsv": ('text\ttarget\na\t1\n"b\nc', "line 3: .*--quotes"),
     "wrapped.json": (
         json.dumps({"data": RECORDS * 20_000}),
         "line 1: the row is longer .* save their array on its own",
@@ -111,7 +112,6 @@ REFUSED = {
     "key-twice.jsonl": ('{"text": "a", "target": 1, "target": 0}', "line 1: 2 columns are named 'target'"),
     "scalar.jsonl": (JSONL + '"a"', "line 4: expected an object"),
     "surrogate.jsonl": ('{"text": "a\\ud83d", "target": 1}', "line 1: the text holds half of a character"),
-    "deep.jsonl": ('{"x": ' + "[" * MAX_NESTING + "]" * MAX_NESTING + "}", "line 1: the row is nested deeper"),
     "deeper.json": ("[" * 200_000, "line 1: the row is nested deeper"),
     "book.xlsx": (b"PK\x03\x04", "unknown format"),
 }

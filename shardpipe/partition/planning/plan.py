@@ -14,6 +14,7 @@ from shardpipe.partition.placement import Placement, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
 
 FORMAT, VERSION = "shardpipe plan", 1
+MAX_PLANNED_ROWS = 2**20  # The planner lays out every row.
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
@@ -43,6 +44,10 @@ class Step:
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
+        if self.batch_size > MAX_PLANNED_ROWS:
+            raise ValueError(
+                f"`batch_size` is {self.batch_size:,}, but a plan is for at most {MAX_PLANNED_ROWS:,} rows."
+            )
         check_count("seq_len", self.seq_len)
         check_count("prompt_length", self.prompt_length, least=0)
         check_count("labels_per_row", self.labels_per_row, may_be_none=True)

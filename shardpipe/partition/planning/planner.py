@@ -21,6 +21,7 @@ from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
 
+_MOST_USUAL_ROWS = 4096  # A larger `micro_batch_size` means "the whole batch", and says nothing of its size.
 _NOMINAL_LENGTHS = (512, 128, 32)
 _LEAST_STEP = Step(batch_size=1, seq_len=4)
 
@@ -103,7 +104,7 @@ def plan_for(
 
 def _usual_steps(problem: Problem) -> Iterator[Problem]:
     """A new model has every flag set even if it is never trained, so training is assumed only while it fits."""
-    anatomy, rows = problem.anatomy, max(Step.batch_size, problem.micro_batch_size or 0)
+    anatomy, rows = problem.anatomy, min(max(Step.batch_size, problem.micro_batch_size or 0), _MOST_USUAL_ROWS)
     lengths = dict.fromkeys(min(length, anatomy.max_positions or length) for length in _NOMINAL_LENGTHS)
     steps = [*(Step(rows, length) for length in lengths), _LEAST_STEP]
     yield from (problem.with_step(step) for step in steps)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from shardpipe.prompts.data.json_files import json_rows
 from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, shorten
-from shardpipe.prompts.data.table_files import table_rows
+from shardpipe.prompts.data.table_files import Table, table_rows
 from shardpipe.prompts.data.template import Template
 
 MAX_LABELS = 20
@@ -58,16 +58,8 @@ def read_examples(
     _check_options(no_header, header_line, delimiter, encoding)
     _check_file(path)
     if is_table := path.suffix.lower() in _TABLE_SUFFIXES:
-        rows = table_rows(
-            path,
-            columns,
-            encoding,
-            delimiter=delimiter,
-            quotes=quotes,
-            no_header=no_header,
-            header_line=header_line,
-            is_label=lambda cell: _label_key(cell) in words,
-        )
+        table = Table(path, encoding, delimiter or "", quotes, header_line, no_header)
+        rows = table_rows(table, columns, is_label=lambda cell: _label_key(cell) in words)
     else:
         rows = json_rows(path, columns, encoding)
     try:
@@ -87,7 +79,7 @@ def builtin_task() -> tuple[list[Example], list[Example]]:
     return read_examples(folder / "train.jsonl"), read_examples(folder / "held_out.jsonl")
 
 
-def as_examples(items: Iterable[Any]) -> list[Example]:
+def as_examples(items: Iterable[object]) -> list[Example]:
     """Accept `Example`s, `(text, target)` pairs, or mappings with those two keys."""
     if isinstance(items, str | os.PathLike):
         return read_examples(items)
@@ -159,7 +151,7 @@ def _examples(
         yield Example(template.fill(values), Number(target) if is_number else _trim(target), file, line)
 
 
-def _as_example(item: Any, number: int) -> Example:
+def _as_example(item: object, number: int) -> Example:
     match item:
         case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
             if cause := _fault(text, str(target)):
@@ -216,7 +208,5 @@ def _encoding_error(path: Path, encoding: str) -> DataError:
             line += good.count("\n")
             if bad:
                 break
-    cause = (
-        f"not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16)."
-    )
-    return DataError(path, line, cause)
+    remedy = "Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16)."
+    return DataError(path, line, f"not {encoding.removesuffix('-sig')} text. {remedy}")

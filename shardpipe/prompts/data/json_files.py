@@ -6,19 +6,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from shardpipe.prompts.data.rows import MAX_NESTING, MAX_ROW_CHARS, DataError, Number, Row, find_columns, row_too_long
+from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, Row, find_columns, row_too_long
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _ALL_IN_ONE = " If it holds all the examples, save their array on its own."
-_TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 
 # Numbers stay as they were typed, and an object is a tuple of pairs so that a repeated key is seen.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
 
 
 def json_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
-    keys: list[str] | None = None
-    positions: list[int] = []
+    keys, positions = None, list[int]()
     with path.open(encoding=encoding) as file:
         for line, pairs in _values(path, _Window(path, file)):
             if not isinstance(pairs, tuple):
@@ -64,11 +62,9 @@ class _Window:
             cause = f"at column {self._column(error.pos)}: {error.msg.removesuffix(' at').removesuffix(' starting')}"
             raise DataError(self._path, self.line, f"not valid JSON {cause}.") from None
         except RecursionError:
-            raise DataError(self._path, self.line, _TOO_DEEP) from None
+            raise DataError(self._path, self.line, "the row is nested deeper than the parser's limit.") from None
         if end - at > MAX_ROW_CHARS:
             raise row_too_long(self._path, self.line, _ALL_IN_ONE)
-        if text.count("{", at, end) + text.count("[", at, end) > MAX_NESTING and _depth(value) > MAX_NESTING:
-            raise DataError(self._path, self.line, _TOO_DEEP)
         self._move(end)
         return value
 
@@ -90,14 +86,6 @@ def _values(path: Path, window: _Window) -> Iterator[tuple[int, object]]:
         raise DataError(path, window.line, "the array has no closing ']': the file may be cut short.")
     if window.peek():
         raise DataError(path, window.line, "more follows the array's closing ']': put all the examples in one array.")
-
-
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while nested := [item for item in level if isinstance(item, list | tuple)]:
-        depth += 1
-        level = [child if isinstance(item, list) else child[1] for item in nested for child in item]
-    return depth
 
 
 def _as_text(path: Path, line: int, key: str, value: object) -> str:

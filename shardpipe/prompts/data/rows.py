@@ -5,7 +5,6 @@ from pathlib import Path
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARS = 1_000_000
-MAX_NESTING = 100
 
 Row = tuple[int, list[str]]  # the line it starts on, and the values of the wanted columns
 

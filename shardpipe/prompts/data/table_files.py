@@ -21,17 +21,18 @@ _MAX_WRITTEN_CHARS = 2 * MAX_ROW_CHARS  # a quote is written twice
 
 @dataclass(frozen=True)
 class Table:
-    """A file, and how it is written."""
+    """A file, and how it is written. What the user left open is settled from the file."""
 
     path: Path
     encoding: str
-    delimiter: str
-    quotes: bool = True  # False: they are ordinary characters
-    first_line: int = 1
+    delimiter: str  # "": any of the usual ones
+    quotes: bool | None  # False: they are ordinary characters
+    header_line: int | None
+    no_header: bool
 
     def rows(self, *, strict: bool = True) -> Iterator[Row]:
         """Each row that is not blank."""
-        line = self.first_line
+        line = first = self.header_line or 1
 
         def lines() -> Iterator[str]:
             size = 0  # of the row so far, which is refused before it can fill the memory
@@ -39,10 +40,10 @@ class Table:
                 for number, text in enumerate(iter(partial(file.readline, _MAX_WRITTEN_CHARS + 1), ""), 1):
                     if (size := len(text) + (size if number > line else 0)) > _MAX_WRITTEN_CHARS:
                         raise row_too_long(self.path, min(line, number))
-                    if number >= self.first_line:
+                    if number >= first:
                         yield text
 
-        quoting: Final = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quoting: Final = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
         reader = csv.reader(lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
         try:
             for row in reader:
@@ -50,7 +51,7 @@ class Table:
                     raise row_too_long(self.path, line)
                 if any(cells := list(map(_unpadded, row))):
                     yield line, cells
-                line = self.first_line + reader.line_num
+                line = first + reader.line_num
         except csv.Error as error:
             if "field limit" in str(error):
                 raise row_too_long(self.path, line) from None
@@ -64,47 +65,35 @@ class Table:
                 (line, [cell[:1000] for cell in cells]) for line, cells in islice(self.rows(strict=False), HEAD_ROWS)
             ]
         except DataError:  # with another delimiter than the file's, a quote may run on past the limit
-            if not self.quotes:
+            if self.quotes is False:
                 raise
             return replace(self, quotes=False).head()
 
 
-def table_rows(
-    path: Path,
-    columns: Sequence[str],
-    encoding: str,
-    *,
-    delimiter: str | None,
-    quotes: bool | None,
-    no_header: bool,
-    header_line: int | None,
-    is_label: Callable[[str], bool],
-) -> Iterator[Row]:
+def table_rows(given: Table, columns: Sequence[str], is_label: Callable[[str], bool]) -> Iterator[Row]:
     """The wanted columns, of which the last is the target, from each row below the header."""
     with _field_limit():
-        tables = [
-            Table(path, encoding, each, quotes is not False, header_line or 1) for each in delimiter or _DELIMITERS
-        ]
-        heads = {table: table.head()[: 1 if header_line else None] for table in tables}
+        tables = [replace(given, delimiter=delimiter) for delimiter in given.delimiter or _DELIMITERS]
+        heads = {table: table.head()[: 1 if given.header_line else None] for table in tables}
         if not all(heads.values()):  # blank, or delimiters alone
             return
         widest = max(len(cells) for head in heads.values() for _, cells in head)
-        by_number = no_header or (not header_line and all(_is_position(column, widest) for column in columns))
-        named = None if by_number else _from_header(heads, columns)
-        table = named or _steadiest(heads)
-        if quotes is None and table.delimiter == "\t":
+        by_number = given.no_header or (not given.header_line and all(_is_position(each, widest) for each in columns))
+        table = (None if by_number else _from_header(heads, columns)) or _steadiest(heads)
+        if table.quotes is None and table.delimiter == "\t":
             table = replace(table, quotes=_is_validly_quoted(table))
         head, header = table.head(), set[str]()
-        if named or header_line:
+        if table.header_line:
             line, names = head.pop(0)
-            positions, width, header = find_columns(path, line, names, columns), _width(names), set(map(_name, names))
+            positions, width = find_columns(table.path, line, names, columns), _width(names)
+            if not all(column.isdecimal() for column in columns):  # Further down, a row of numbers is an example.
+                header = set(map(_name, names))
         else:
-            positions, width = _by_position(path, head, columns, no_header, is_label)
+            positions, width = _by_position(table, head, columns, is_label)
         # If the last column is not a wanted one, a row with a cell too many or too few would still seem whole.
         usual = {width, *(count for count, _ in Counter(len(cells) for _, cells in head).most_common(1))}
-        may_repeat = not all(column.isdecimal() for column in columns)  # a row of numbers is an example
-        for line, cells in islice(table.rows(), bool(header), None):
-            if not (header and may_repeat and _is_header(path, (line, cells), header, columns, positions)):
+        for line, cells in islice(table.rows(), bool(table.header_line), None):
+            if not (header and _is_header(table.path, (line, cells), header, columns, positions)):
                 is_odd = max(positions) < width - 1 and len(cells) not in usual
                 if is_odd or len(cells) <= max(positions) or any(cells[width:]):
                     raise _ragged(table, line, cells, width)
@@ -144,7 +133,7 @@ def _from_header(heads: dict[Table, list[Row]], columns: Sequence[str]) -> Table
                     if all(position < len(cells) and cells[position] for position in positions):
                         cause = f"this row looks like an example, but the header is on line {line}: move the header"
                         raise DataError(table.path, above, f"{cause} up, or pass --header-line {line} to skip a title.")
-                return replace(table, first_line=line)
+                return replace(table, header_line=line)
     return None
 
 
@@ -193,7 +182,7 @@ def _is_validly_quoted(table: Table) -> bool:
 
 
 def _by_position(
-    path: Path, rows: list[Row], columns: Sequence[str], no_header: bool, is_label: Callable[[str], bool]
+    table: Table, rows: list[Row], columns: Sequence[str], is_label: Callable[[str], bool]
 ) -> tuple[list[int], int]:
     """The wanted columns' positions and the width of a table without a header."""
     line, first = next((row for row in rows if len(row[1]) > 1), rows[0])
@@ -205,19 +194,18 @@ def _by_position(
         label = first[positions[-1]]
         others = (cell for _, cells in rows if cells != first for cell in cells[positions[-1] :][:1])
         names = [cell for cell in first if cell]
-        if len(names) > 1 and any(names == [str(i + start) for i in range(len(names))] for start in (0, 1)):
-            remedy += f" If this row is a header of numbers, as pandas writes, also pass --header-line {line}."
-        elif label and (is_label(label) or label in others):  # a column's name is not one of its labels
+        is_numbering = len(names) > 1 and any(names == [str(i + start) for i in range(len(names))] for start in (0, 1))
+        # A column's name is not one of its labels.
+        if table.no_header or (not is_numbering and label and (is_label(label) or label in others)):
             return positions, width
-        if no_header:
-            return positions, width
-    elif no_header:
+        remedy += f" If this row is a header of numbers, also pass --header-line {line}." * is_numbering
+    elif table.no_header:
         cause = f"the row has {width} column(s): give --text-column and --target-column as numbers from 1 to {width}."
-        raise DataError(path, line, cause)
+        raise DataError(table.path, line, cause)
     wanted = set(map(fold, columns))  # the likeliest header may lie below a title
     line, first = max([(line, first), *rows], key=lambda row: len(wanted & set(map(fold, row[1]))))
-    find_columns(path, line, first, columns, remedy)
-    raise DataError(path, line, f"this row may be a header or an example: pass --header-line {line} or --no-header.")
+    find_columns(table.path, line, first, columns, remedy)
+    raise DataError(table.path, line, f"a header or an example? Pass --header-line {line} or --no-header.")
 
 
 def _ragged(table: Table, line: int, cells: list[str], width: int) -> DataError:
@@ -225,4 +213,5 @@ def _ragged(table: Table, line: int, cells: list[str], width: int) -> DataError:
         cause = f"the row has {len(cells)} columns, not {width}: quote a value that holds {table.delimiter!r}."
     else:
         cause = f"the row {shorten(cells[0])} has {len(cells)} of {width} columns: complete or remove it."
-    return DataError(table.path, line, cause)
+    hint = " Quotes were read as text: if they enclose values, --quotes finds the faulty one."
+    return DataError(table.path, line, cause + hint * (table.quotes is False))
