@@ -21,6 +21,7 @@ import torch
 
 import shardpipe
 from benchmarks.hardware import accelerators, virtual_option
+from shardpipe.partition.planning.machine import read_gpu
 
 ROOT = Path(__file__).parent.parent
 LIMIT_SECONDS = 570
@@ -36,10 +37,10 @@ class Benchmark:
     is_timed: bool = True  # Then it runs alone. The others run beside the tests, after all timings.
 
 
-BENCHMARKS = [
+BENCHMARKS = [  # The main job comes first, in case time runs out.
+    Benchmark("gpu_prompt_step", "--device vgpu:0 --shape tiny-gptj --rows 2 --repeats 1"),
     Benchmark("transfers", "--virtual --megabytes 1 --width 32 --repeats 1"),
     Benchmark("fused_loss", "--device vgpu:0 --head tiny --tokens 64 --repeats 1"),
-    Benchmark("gpu_prompt_step", "--device vgpu:0 --shape tiny --rows 2 --repeats 1"),
     Benchmark("dropout", "--virtual --blocks 1 --width 64 --tokens 4 --vocab 99 --repeats 1"),
     Benchmark("growth", "--virtual --steps 10", "--steps 4000", is_timed=False),
 ]
@@ -100,8 +101,9 @@ def hardware(devices: list[str], virtual: bool) -> str:
     rows = []
     for device in devices:
         gpu = torch.cuda.get_device_properties(device)
-        rows.append((device, gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"{gpu.major}.{gpu.minor}"))
-    return table(("Device", "Name", "Memory", "Capability"), rows)
+        planned = read_gpu(torch.device(device)) or "unknown"
+        rows.append((device, gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"{gpu.major}.{gpu.minor}", planned))
+    return table(("Device", "Name", "Memory", "Capability", "As the planner sees it"), rows)
 
 
 def links(devices: list[str]) -> str:

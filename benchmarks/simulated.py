@@ -8,6 +8,7 @@ python -m benchmarks.simulated predict      # the simulator alone, for many GPUs
 import statistics
 import time
 from functools import partial
+from itertools import product
 
 import click
 import torch
@@ -18,6 +19,10 @@ from benchmarks import harness
 from benchmarks.dense import our_step
 from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
+from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.planning.machine import Machine
+from shardpipe.partition.planning.plan import Step
+from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.schedule import Schedule
 
 FORWARD_SECONDS, BACKWARD_SECONDS, MICRO_BATCHES = 0.02, 0.04, 32
@@ -84,19 +89,29 @@ def check():
     )
 
 
+def mean_busy(config, stages, step, recompute, is_one_process):
+    """On the nominal GPU, whatever this machine has."""
+    with torch.device("meta"):
+        anatomy = find_anatomy(AutoModelForCausalLM.from_config(config).eval().requires_grad_(False))
+    devices = tuple(torch.device("cuda", i) for i in range(stages))
+    budgets, machine = dict.fromkeys(devices, 72 * 2**30), Machine({}, is_one_process)
+    plan = Problem(anatomy, devices, None, budgets, step, recompute, None, machine).solve()
+    return f"{statistics.mean(stage.busy for stage in plan.stages):.0%}"
+
+
 @main.command()
 def predict():
     rows = []
+    steps = [Step(*size, prompt_length=20) for size in ((1, 8192), (32, 2048), (128, 2048))]
+    steps.append(Step(256, 32, prompt_length=20, labels_per_row=1))
     for name, shape, counts in (("Llama 8B", LLAMA_8B, (4, 8)), ("Llama 70B", LLAMA_70B, (4, 8, 16, 32))):
-        config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128_256, max_position_embeddings=8192)
-        for stages in counts:
-            devices, shares = [f"cuda:{i}" for i in range(stages)], []
-            for batch_size, seq_len in ((1, 8192), (32, 2048), (128, 2048)):
-                options = {"batch_size": batch_size, "seq_len": seq_len, "prompt_length": 20, "dtype": "bfloat16"}
-                plan = make_plan(config, stages=devices, max_memory="72GiB", recompute=shape is LLAMA_70B, **options)
-                shares.append(f"{statistics.mean(stage.busy for stage in plan.stages):.0%}")
-            rows.append([name, stages, *shares])
-    harness.print_table(["Mean busy share", "Stages", "1 x 8,192", "32 x 2,048", "128 x 2,048"], rows)
+        config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128_256, dtype="bfloat16")
+        for stages, is_one_process in product(counts, (True, False)):
+            if stages <= 8 or not is_one_process:
+                shares = [mean_busy(config, stages, step, shape is LLAMA_70B, is_one_process) for step in steps]
+                rows.append([name, stages, 1 if is_one_process else stages, *shares])
+    sizes = [f"{step.batch_size} x {step.seq_len:,}" for step in steps]
+    harness.print_table(["Mean busy share", "Stages", "Processes", *sizes], rows)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,10 @@ import time
 from importlib import import_module
 
 import pytest
+import torch
 from click.testing import CliRunner
 
-from benchmarks import gpu_report
+from benchmarks import gpu_prompt_step, gpu_report
 
 pytestmark = pytest.mark.virtual
 ONE_TEST = "tests/devices/test_virtual.py::test_pinning"
@@ -31,6 +32,27 @@ def test_each_benchmark_runs_at_its_small_size(entry):
     command = import_module(f"benchmarks.{entry.module}").main
     result = CliRunner().invoke(command, entry.on_virtual.split(), catch_exceptions=False)
     assert result.exit_code == 0 and result.stdout.count("\n|") >= 3, result.output
+
+
+@pytest.mark.parametrize(("peft_seconds", "status", "verdict"), [(2.9, 1, "missed"), (3.1, 0, "met")])
+def test_the_prompt_step_is_held_to_its_target_and_peft_gets_pieces_that_fit(
+    monkeypatch, peft_seconds, status, verdict
+):
+    def peft_step(model, length, batch, pieces):
+        def run_out():
+            raise torch.OutOfMemoryError
+
+        return real(model, length, batch, pieces) if pieces > 1 else (run_out, None)
+
+    real, shapes = gpu_prompt_step.peft_step, gpu_prompt_step.SHAPES
+    monkeypatch.setattr(gpu_prompt_step, "peft_step", peft_step)
+    monkeypatch.setitem(shapes, "GPT-J 6B", shapes["tiny-gptj"])
+    monkeypatch.setattr(gpu_prompt_step.harness, "race", lambda *_, **__: {"PEFT": peft_seconds, "ours": 1})
+    result = CliRunner().invoke(gpu_prompt_step.main, ["--device", "vgpu:0", "--shape", "GPT-J 6B", "--rows", "3"])
+    assert result.exit_code == status, result.output
+    assert f"3x with 100 prompt tokens is {verdict}" in result.stdout
+    (row,) = (line for line in result.stdout.splitlines() if line.startswith("| GPT-J 6B | 100 | 2 |"))
+    assert float(row.split("|")[-2]) > 0.99
 
 
 @pytest.mark.parametrize(("seconds", "result"), [(60, "FAILED"), (0, "STOPPED")])
