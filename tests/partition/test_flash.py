@@ -32,14 +32,19 @@ def test_no_layer_reads_the_positions_of_a_single_row(monkeypatch, model_type, o
     embeds = torch.cat([prompt.expand(2, -1, -1), unsplit.get_input_embeddings()(ids)], 1)
     expected = torch.cat([unsplit(inputs_embeds=row[None]).logits[:, 4:] for row in embeds])
     model(ids, prompt_embeds=prompt)  # Late probes run now.
-    reads, read = [], utils._is_packed_sequence
+    reads, is_packed = [], utils._is_packed_sequence
 
-    def spy(*args, **kwargs):
-        result = read(*args, **kwargs)
-        reads.extend([result] * isinstance(result, torch.Tensor))
-        return result
+    class Answer:
+        """The host waits only once it asks whether the answer is true."""
 
-    monkeypatch.setattr(utils, "_is_packed_sequence", spy)
+        def __init__(self, *args, **kwargs):
+            self.value = is_packed(*args, **kwargs)
+
+        def __bool__(self):
+            reads.extend([self.value] * isinstance(self.value, torch.Tensor))
+            return bool(self.value)
+
+    monkeypatch.setattr(utils, "_is_packed_sequence", Answer)
     torch.testing.assert_close(model(ids, prompt_embeds=prompt).logits[:, -9:], expected)
     assert not reads
     unsplit(ids[:1])
