@@ -91,7 +91,7 @@ class ChainRunner(Runner):
         before, seeds, after = torch.get_rng_state(), options.seeds(rows, any(seen.training)), torch.get_rng_state()
         with ExitStack() as stack:
             taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
-            stand_ins = {i: self.ties.stand_ins(i, gradients) for i in self.stages}
+            stand_ins = stack.enter_context(self.ties.for_call(self.stages, gradients))
             call = Call(self.ties, stand_ins, self.recompute, seeds, taps=taps, has_user_code=True)
             job = _ChainJob(self.stages, self.devices, call, layout, x, options, gradients)
             yield job, device

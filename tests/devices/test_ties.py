@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests import virtual
+from tests.meddling import at, fail
 from tests.oracle import assert_close, assert_same_gradients, make_batch, rows_alone, sharded_pair, take_gradients
 
 
@@ -57,6 +59,33 @@ def test_a_replica_is_never_stale(pair):
             for each in (model, unsplit):
                 write(each, new.clone())
             assert_close(*read(), name=name)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("method", ["forward_backward", "score", "__call__"])
+def test_both_devices_compute_while_the_replica_is_copied(trained, method):
+    model, unsplit = sharded_pair("gpt2", ["vgpu:1", "vgpu:2"])
+    weight, batch = model.lm_head.weight.requires_grad_(trained), make_batch()
+    model.score(**batch)  # The probes.
+    with virtual.record() as log:
+        result = getattr(model, method)(**batch, micro_batch_size=5)
+    assert_close(result.loss, rows_alone(unsplit, **batch).loss)
+    (copy,) = log.of("copy", source="vgpu:1", device="vgpu:2", nbytes=weight.nbytes)
+    for device, side in (("vgpu:1", copy.source_stream), ("vgpu:2", copy.stream)):
+        wait = log.of("wait", device=device, stream=0, source=device, source_stream=side)[0]
+        meanwhile = virtual.Log(log[log.index(copy) : log.index(wait)])
+        assert len(meanwhile.of("op", device=device, name="aten::addmm")) == 8  # Four in each of its two blocks.
+    assert log.of("copy", stream=copy.stream) == [copy]  # No activation queues behind it.
+
+
+@pytest.mark.virtual
+def test_a_write_after_a_call_that_never_reached_the_head_does_not_race_with_the_copy():
+    model, _ = sharded_pair("gpt2", ["vgpu:1", "vgpu:2"])
+    with at(model.stages[0], "F", 0, fail), pytest.raises(ZeroDivisionError):
+        model.forward_backward(**make_batch())
+    model.lm_head.weight.data.zero_()
+    assert not virtual.take_races()
 
 
 def test_a_tensor_hook_sees_the_gradient_of_both_ends(pair):

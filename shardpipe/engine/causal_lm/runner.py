@@ -191,10 +191,11 @@ class LanguageRunner(Runner):
         if reason is not None:
             self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
         is_direct = reason is not None
-        with self.taps(assembly.ties, rows, device, is_nested) as taps:
+        tied = assembly.ties.for_call(self.stages, None if is_direct else gradients)
+        with self.taps(assembly.ties, rows, device, is_nested) as taps, tied as stand_ins:
             call = Call(
                 assembly.ties,
-                {i: assembly.ties.stand_ins(i, None if is_direct else gradients) for i in self.stages},
+                stand_ins,
                 recompute=self.recompute and not batch.uses_cache,
                 seeds=options.seeds(rows, randomness.dropout),
                 replays_generators=is_direct,

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from shardpipe.engine.runtime.frames import Frame, current_frame
-from shardpipe.engine.runtime.ties import Ties
+from shardpipe.engine.runtime.ties import StandIns, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.copies import twin
@@ -61,12 +61,12 @@ class Gate:
     def _runner(self, frame: Frame | None) -> Callable[..., Any]:
         module = self._module()
         assert module is not None
-        stand_ins = {}
+        stand_ins: StandIns = {}
         if self._is_tied:
             stand_ins = self._ties.stand_ins(self._stage) if frame is None else frame.call.stand_ins[self._stage]
         if frame is not None and frame.is_replay and self._site is None:  # Batch norm must not count a batch twice.
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
-            stand_ins = stand_ins | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
+            stand_ins = {**stand_ins} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
         if stand_ins:
             return twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
         return self._compiled or module._call_impl

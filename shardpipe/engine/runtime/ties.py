@@ -1,14 +1,17 @@
 """Weights that more than one stage uses, such as an embedding tied to the head."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.runtime.gradients import Gradients, connected
-from shardpipe.engine.runtime.transfer import route
+from shardpipe.engine.runtime.transfer import Route, route
 
-StandIns = dict[Tensor, Tensor]
+StandIns = Mapping[Tensor, Tensor]
+_Copies = dict[tuple[Tensor, torch.device], Route]  # By weight and target: those that may still be running.
 
 
 class Ties:
@@ -29,17 +32,35 @@ class Ties:
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._users
 
-    def stand_ins(self, stage: int, gradients: Gradients | None = None) -> StandIns:
-        """What `stage` computes with during one call, in place of each tied weight.
+    def stand_ins(self, stage: int) -> StandIns:
+        """What `stage` computes with in place of each tied weight, up to date at once."""
+        with self.for_call([stage]) as stand_ins:
+            return stand_ins[stage]
 
-        Each stage sums its own gradient, even on a shared device: the order in which threads would add to one
-        tensor changes from run to run, and with it the last bits.
+    @contextmanager
+    def for_call(self, stages: Iterable[int], gradients: Gradients | None = None) -> Iterator[dict[int, StandIns]]:
+        """Each stage's stand-ins. Replicas are copied meanwhile, and no device waits for one until it is looked up.
+
+        They are copied every time: a write through `.data` leaves no trace by which to tell that one is stale.
+        """
+        copies: _Copies = {}
+        try:
+            values = {stage: self._values(stage, gradients, copies) for stage in stages}
+            yield {stage: _Arriving(each, partial(self._await, copies, stage)) for stage, each in values.items()}
+        finally:
+            while copies:
+                copies.popitem()[1].finish()
+
+    def _values(self, stage: int, gradients: Gradients | None, copies: _Copies) -> StandIns:
+        """Each stage sums its own gradient, even on a shared device.
+
+        The order in which threads would add to one tensor changes from run to run, and with it the last bits.
         """
         result = {}
         for weight, stages in self._users.items():
             if stage not in stages:
                 continue
-            value = weight if stages[stage] == weight.device else self._refreshed(weight, stages[stage])
+            value = weight if stages[stage] == weight.device else self._replica(weight, stages[stage], copies)
             if not (weight.requires_grad and torch.is_grad_enabled()):
                 result[weight] = value
             elif gradients is None:
@@ -48,8 +69,31 @@ class Ties:
                 result[weight] = gradients.stand_in(weight, value)
         return {weight: value for weight, value in result.items() if value is not weight}
 
-    def _refreshed(self, weight: Tensor, device: torch.device) -> Tensor:
-        """Copied every time: a write through `.data` leaves no trace by which to tell that it has changed."""
+    def _replica(self, weight: Tensor, device: torch.device, copies: _Copies) -> Tensor:
         replica = self._replicas[weight, device]
-        route(weight.device, device).copy(weight, out=replica.data)  # `.data`: an earlier call's graph stays valid.
+        if (weight, device) not in copies:
+            way = copies[weight, device] = route(weight.device, device).background
+            way.start(weight, replica.data)  # `.data`: an earlier call's graph stays valid.
         return replica
+
+    def _await(self, copies: _Copies, stage: int, weight: Tensor) -> None:
+        key = weight, self._users[weight][stage]
+        if (way := copies.get(key)) is not None:
+            way.finish()
+            copies.pop(key, None)  # Only now: another stage on that device must not get ahead of the wait.
+
+
+class _Arriving(StandIns):
+    def __init__(self, values: StandIns, wait_for: Callable[[Tensor], None]) -> None:
+        self._values, self._wait_for = values, wait_for
+
+    def __getitem__(self, weight: Tensor) -> Tensor:
+        value = self._values[weight]
+        self._wait_for(weight)
+        return value
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)

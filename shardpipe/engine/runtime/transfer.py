@@ -4,12 +4,12 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from shardpipe.engine.fast_paths import SlowPathWarning
 from shardpipe.partition.placement import as_device, check_present
@@ -57,14 +57,18 @@ def mark_ready(device: torch.device) -> torch.Event | None:
     return None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
 
 
+class _Context(FunctionCtx):
+    source: torch.device
+
+
 class _Transfer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, device: torch.device, ready: torch.Event | None) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, device: torch.device, ready: torch.Event | None) -> Tensor:
         ctx.source = x.device
         return route(x.device, device).copy(x, ready)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
         return arrive(grad, ctx.source), None, None
 
 
@@ -78,36 +82,59 @@ class Route:
         self._receiving = None if target.type == "cpu" else torch.Stream(target)
         self.through_host = source.type == "cpu"
 
-    def copy(self, x: Tensor, ready: torch.Event | None = None, out: Tensor | None = None) -> Tensor:
+    @cached_property
+    def background(self) -> "Route":
+        """The same route on other streams, so that small copies need not queue behind a large one."""
+        route = Route(self._source, self._target)
+        route.through_host = self.through_host
+        return route
+
+    def copy(self, x: Tensor, ready: torch.Event | None = None) -> Tensor:
         """Whoever gives `ready` promises not to change `x` afterwards."""
         if x.layout != torch.strided:
             return x.detach().cpu().to(self._target)
-        # An event puts the current device back by setting it, which would give an unnamed cuda:0 a context.
-        with torch.accelerator.device_index((self._source if self._receiving is None else self._target).index):
-            return self._copy(x.detach(), ready, out)
+        with self._on_device():
+            result = self._start(x.detach(), ready, None)
+            self._finish(source_may_change=ready is None)
+            if self._receiving is not None:
+                result.record_stream(torch.accelerator.current_stream(self._target))
+            return result
 
-    def _copy(self, x: Tensor, ready: torch.Event | None, out: Tensor | None) -> Tensor:
+    def start(self, x: Tensor, out: Tensor) -> None:
+        """Copy into `out` while both devices compute. Until `finish`, nobody may change `x` or use `out`."""
+        with self._on_device():
+            if self._receiving is not None:
+                self._receiving.wait_stream(torch.accelerator.current_stream(self._target))
+            self._start(x.detach(), None, out)
+
+    def finish(self) -> None:
+        with self._on_device():
+            self._finish(source_may_change=True)
+
+    def _on_device(self) -> torch.accelerator.device_index:
+        """An event puts the current device back by setting it, which would give an unnamed cuda:0 a context."""
+        return torch.accelerator.device_index((self._source if self._receiving is None else self._target).index)
+
+    def _start(self, x: Tensor, ready: torch.Event | None, out: Tensor | None) -> Tensor:
         if self._sending is not None:
             self._sending.wait_event(ready or torch.accelerator.current_stream(self._source).record_event())
             x.record_stream(self._sending)  # The allocator could reuse this buffer while the copy still reads it.
-        if self._receiving is None:
-            with _current(self._sending):
-                return x.cpu() if out is None else out.copy_(x)
-        computing = torch.accelerator.current_stream(self._target)
-        if out is not None:
-            self._receiving.wait_stream(computing)
         with _current(self._sending, self._receiving):
+            if self._receiving is None:
+                return x.cpu() if out is None else out.copy_(x)
             if self.through_host:
                 x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x, non_blocking=True)
                 if self._sending is not None:
                     self._receiving.wait_stream(self._sending)
             result = torch.empty(x.shape, dtype=x.dtype, device=self._target) if out is None else out
-            result.copy_(x, non_blocking=True)
-        computing.wait_stream(self._receiving)
-        result.record_stream(computing)
-        if self._sending is not None and ready is None:  # An optimizer step, say, could overwrite `x` mid-copy.
+            return result.copy_(x, non_blocking=True)
+
+    def _finish(self, *, source_may_change: bool) -> None:
+        if self._receiving is None:
+            return  # The host has waited.
+        torch.accelerator.current_stream(self._target).wait_stream(self._receiving)
+        if self._sending is not None and source_may_change:  # An optimizer step, say, could overwrite it mid-copy.
             torch.accelerator.current_stream(self._source).wait_stream(self._sending)
-        return result
 
     def fault(self) -> str | None:
         """Some hosts corrupt peer copies without an error, at times only the first."""
