@@ -2,13 +2,17 @@
 
 import ast
 import inspect
+from itertools import product
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 
+from shardpipe.engine.ranks import link
 from shardpipe.engine.runtime import transfer
 from tests import virtual
+from tests.ranks.worst_nccl import World
 
 pytestmark = pytest.mark.virtual
 
@@ -83,7 +87,7 @@ def test_a_free_races_with_another_stream_s_use(remedy):
 
 
 def _is_wait(node):
-    names = ("wait_event", "wait_stream", "record_stream", "synchronize", "wait")
+    names = ("wait_event", "wait_stream", "record_stream", "synchronize")
     return isinstance(node, ast.Call) and getattr(node.func, "attr", None) in names
 
 
@@ -118,7 +122,8 @@ def use_as_the_engine_does(route, source, target, mark_ready):
     del moved
 
     x, replica = torch.ones(8, device=source), torch.zeros(8, device=target)
-    route.copy(x, out=replica)
+    route.start(x, replica)
+    route.finish()
     replica.sum()
     x.zero_()
 
@@ -137,3 +142,33 @@ def test_each_wait_of_a_transfer_is_needed(line):
         route.through_host = through_host
         use_as_the_engine_does(route, source, target, module.mark_ready)
     assert bool(virtual.take_races()) == (line is not None)
+
+
+@pytest.mark.parametrize("line", waits_in(link))
+def test_each_wait_of_a_link_between_ranks_is_needed(line):
+    module, world = without(link, line), World(["vgpu:1", "vgpu:2"])
+    module.dist = world.dist
+
+    def exchange(team):
+        own = module.RankLink(team, 1 - team.rank, 0)
+        own.send((torch.full((8,), float(team.rank), device=team.device),))
+        total = own.receive()[0].sum()
+        own.end()
+        own.close()
+        return total
+
+    totals = world.run(exchange)
+    assert bool(virtual.take_races()) == (line is not None)
+    assert [total.item() for total in totals] == [8, 0]
+
+
+def test_ranks_exchange_tensors_while_their_devices_compute():
+    world = World(["vgpu:1", "vgpu:2"])
+    with mock.patch.object(link, "dist", world.dist), virtual.record() as log:
+        ends = [link.RankLink(world.team(rank), 1 - rank, 0) for rank in range(2)]
+        ends[0].send((torch.ones(8, device="vgpu:1"),))
+        for step, each in product((link.RankLink.end, link.RankLink.close), ends):
+            step(each)
+    (copy,) = log.of("copy")
+    assert copy.stream and copy.source_stream
+    assert not log.of("wait", stream=0) and not log.of("wait", source="vgpu:2", source_stream=0)

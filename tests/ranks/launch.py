@@ -5,6 +5,7 @@ import os
 import time
 import traceback
 import warnings
+from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch
@@ -13,11 +14,12 @@ import torch.distributed as dist
 LIMIT_SECONDS = 60  # A rank that has not answered by then hangs.
 
 
-def _serve(rank, world, store, pipe):
+def _serve(rank, world, store, pipe, seconds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world)
+    timeout = seconds and timedelta(seconds=seconds)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world, timeout=timeout)
     pipe.send(None)
     while True:
         function, args = pipe.recv()
@@ -28,14 +30,15 @@ def _serve(rank, world, store, pipe):
 
 
 class Ranks:
-    def __init__(self, world, folder):
+    def __init__(self, world, folder, timeout_seconds=None):
         # Forked from a server that has imported the engine, and that has no threads, unlike this process.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["shardpipe.engine.model", "tests.ranks.scenarios"])
         self._pipes, self._processes = [], []
         for rank in range(world):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, world, folder / "store", theirs), daemon=True)
+            arguments = (rank, world, folder / "store", theirs, timeout_seconds)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)

@@ -3,8 +3,10 @@
 import copy
 import os
 import signal
+import sys
 from contextlib import nullcontext
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardpipe import ShardedModel, tune_prompt
-from shardpipe.engine.ranks.team import RankError
+from shardpipe.engine.ranks import link
+from shardpipe.engine.ranks.team import RankError, Team
 from tests import layouts
 from tests.oracle import (
     assert_close,
@@ -251,6 +254,41 @@ def one_rank_goes_wrong(folder, shape, culprit):
     attempt("other batch", labels=batch["labels"].flip(0))
     assert_matches(sharded, unsplit, batch)
     return errors
+
+
+def no_room_to_receive(folder, shape, culprit):
+    """Every rank's error when one cannot allocate its first, second, ... incoming tensor, until there are no more."""
+    sharded, unsplit = load(folder, shape)
+    batch, errors, empty = make_batch((5, 3, 4, 6)), [], torch.empty
+
+    def scarce(*args, **kwargs):
+        if sys._getframe(1).f_globals["__name__"] == link.__name__ and kwargs["dtype"] == torch.float32:
+            receives.append(None)
+            if dist.get_rank() == culprit and len(receives) == len(errors) + 1:
+                raise torch.OutOfMemoryError("no room")
+        return empty(*args, **kwargs)
+
+    with layouts.forced(layouts.single_rows, lend=True):
+        while True:
+            receives = []
+            try:
+                with mock.patch("torch.empty", scarce):
+                    sharded.forward_backward(**batch)
+                break
+            except (torch.OutOfMemoryError, RankError) as error:
+                errors.append((type(error).__name__, str(error)))
+                assert not take_gradients(sharded)
+        sharded.zero_grad()
+        assert_matches(sharded, unsplit, batch)
+    return errors
+
+
+def group_timeouts(shape):
+    """In seconds, of each group that the library makes and this rank is in."""
+    mesh, before = mesh_of(shape), set(dist.distributed_c10d._world.pg_map)
+    Team.of(mesh)
+    groups = set(dist.distributed_c10d._world.pg_map) - before
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
 
 
 def one_rank_is_killed(folder, shape, victim):

@@ -1,33 +1,42 @@
-"""The executor's sends and receives cannot deadlock under NCCL's rules. No tensor or process is involved.
-
-NCCL has no tags. On each rank, a group's operations run one at a time, in the order posted; a send and a receive
-finish only together; and a stage goes on from a send at once, but from a receive only when it has finished.
-"""
+"""The real link, given the executor's own order of sends and receives, cannot deadlock under the worst of NCCL."""
 
 import random
-from collections import defaultdict, deque
-from contextlib import nullcontext
+from collections import deque
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import cache
+from itertools import product
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
+from transformers import LlamaConfig
 
+from shardpipe import make_plan
+from shardpipe.engine.ranks import link
+from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError
 from shardpipe.engine.runtime.executor import Links, StageRun
+from shardpipe.partition.planning.candidates import best_layout
 from shardpipe.partition.planning.layout import Demand, Layout, group_rows, lay_out
+from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.schedule import one_f_one_b
+from tests.ranks.worst_nccl import DeadlockError, World
+
+LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}
+by_ranks = pytest.mark.parametrize("ranks", [2, 4, 8])
 
 
-def posted_by(stage, stages, layout):
-    """(operation, peer, kind of link, micro-batch) in the order that the real executor posts them."""
-    posted, started = [], []
+def program_of(stage, stages, layout):
+    """For each action: its micro-batch, and the (peer, tag) that the real executor receives from and then sends to."""
+    program = []
     actions = one_f_one_b(stages, layout.micro_batches, layout.lookahead).stages[stage]
 
-    def link(peer, kind="neighbours"):
+    def link(peer, tag=NEIGHBOURS_TAG):
         if not 0 <= peer < stages:
             return None
         return SimpleNamespace(
-            send=lambda _: posted.append(("send", peer, kind, started[-1].micro_batch)),
-            receive=lambda: posted.append(("receive", peer, kind, started[-1].micro_batch)) or (),
+            receive=lambda: program[-1][1].append((peer, tag)) or (), send=lambda _: program[-1][2].append((peer, tag))
         )
 
     def nothing(*_):
@@ -36,35 +45,90 @@ def posted_by(stage, stages, layout):
     job = SimpleNamespace(call=SimpleNamespace(is_cancelled=False), layout=layout, gradients=None)
     job.forward = job.finish = job.release = nothing
     before, after = link(stage - 1), link(stage + 1)
-    other_end = link(stages - 1 - stage, "ends") if stage in (0, stages - 1) else None
+    other_end = link(stages - 1 - stage, ENDS_TAG) if stage in (0, stages - 1) else None
     links = Links(before, after, after, before, other_end, other_end)
-    StageRun(job, stage, links, lambda *_: nullcontext()).run(started.append(each) or each for each in actions)
-    return deque(posted)
+    started = (program.append((each.micro_batch, [], [])) or each for each in actions)
+    StageRun(job, stage, links, lambda *_: nullcontext()).run(started)
+    return tuple((micro_batch, tuple(sources), tuple(targets)) for micro_batch, sources, targets in program)
 
 
-def finishes(stages, layout, group_of):
-    programs = [posted_by(stage, stages, layout) for stage in range(stages)]
-    queues, is_waiting = defaultdict(deque), [False] * stages
-    while True:
-        for rank, program in enumerate(programs):
-            while program and not is_waiting[rank]:
-                operation, peer, kind, micro_batch = program.popleft()
-                group = group_of(rank, peer, kind) if operation == "send" else group_of(peer, rank, kind)
-                queues[rank, group].append((operation, peer, micro_batch, kind))
-                is_waiting[rank] = operation == "receive"
-        heads = {key: queue[0] for key, queue in queues.items() if queue}
-        matches = [
-            (rank, peer, group, micro_batch, kind)
-            for (rank, group), (operation, peer, micro_batch, kind) in heads.items()
-            if operation == "send" and heads.get((peer, group), ())[:2] == ("receive", rank)
-        ]
-        if not matches:
-            return not heads
-        for sender, receiver, group, micro_batch, kind in matches:
-            queues[sender, group].popleft()
-            awaited = queues[receiver, group].popleft()[2]
-            assert awaited == micro_batch or (kind, sender) == ("ends", 0)  # The last stage sets early answers aside.
-            is_waiting[receiver] = False
+def programs_of(stages, layout):
+    return tuple(program_of(stage, stages, layout) for stage in range(stages))
+
+
+def play(programs, link_type=link.RankLink, threads=None):
+    """Every message is a tensor that names its micro-batch."""
+    world = World(["cpu"] * len(programs), threads)
+
+    def stage(team):
+        program = programs[team.rank]
+        links = {end: link_type(team, *end) for end in {end for _, *ends in program for end in sum(ends, ())}}
+        with ExitStack() as stack:
+            for step, each in product((link_type.close, link_type.end), links.values()):
+                stack.callback(step, each)
+            for micro_batch, sources, targets in program:
+                for source in sources:
+                    (x,) = links[source].receive()
+                    assert x == micro_batch or source == (0, ENDS_TAG)  # The last stage sets early answers aside.
+                world.compute(team.rank)
+                for target in targets:
+                    links[target].send((torch.tensor(float(micro_batch)),))
+
+    with mock.patch.object(link, "dist", world.dist):
+        world.run(stage)
+    return world
+
+
+class EagerLink:
+    """The obvious protocol: launch a send at once, and post its receive when the stage needs the tensor."""
+
+    def __init__(self, team, peer, tag):
+        self._peer, self._sends = peer, deque()
+        self._out, self._in = team.ways[team.rank, peer, tag].group, team.ways[peer, team.rank, tag].group
+
+    def send(self, message):
+        self._sends.append(link.dist.isend(message[0], self._peer, self._out))
+
+    def receive(self):
+        x = torch.empty(())
+        link.dist.recv(x, self._peer, self._in)
+        return (x,)
+
+    def end(self):
+        pass
+
+    def close(self):
+        while self._sends:
+            self._sends.popleft().wait()
+
+
+@cache
+def planned_programs(ranks):
+    """By rows and tokens, for a step of Llama 8B."""
+    config = LlamaConfig(**LLAMA_8B, num_key_value_heads=8, vocab_size=128_256, max_position_embeddings=8192)
+    with mock.patch.object(Problem, "solve", autospec=True, side_effect=Problem.solve) as solve:
+        make_plan(config, stages=[f"cuda:{i}" for i in range(ranks)], max_memory="72GiB", dtype="bfloat16")
+    first, programs = solve.call_args.args[0], {}  # Its traces serve every step.
+    for rows, tokens in product(range(2, 9), (512, 1024, 2048, 4096, 8192)):
+        problem = first.with_step(replace(first.step, batch_size=rows, seq_len=tokens))
+        layout, _ = best_layout(problem.forecast(problem.solve().placement), problem.demand)
+        programs[rows, tokens] = programs_of(ranks, layout)
+    return programs
+
+
+@by_ranks
+def test_no_planned_layout_of_llama_8b_deadlocks(ranks):
+    for programs in set(planned_programs(ranks).values()):
+        assert play(programs).early_sends == 0
+
+
+@by_ranks
+def test_sending_before_the_receive_is_posted_would(ranks):
+    with pytest.raises(DeadlockError):
+        for programs in planned_programs(ranks).values():
+            play(programs, EagerLink, threads=ranks)
+    one_micro_batch = [tuple(action for action in program if action[0] == 0) for program in programs]
+    play(one_micro_batch, EagerLink, threads=ranks)
 
 
 def random_layout(generator):
@@ -81,13 +145,20 @@ def random_layout(generator):
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4, 8])
-def test_a_group_for_each_direction_of_each_link_never_deadlocks(stages):
+def test_nor_do_chunks_lent_heads_and_lookahead_in_any_mix(stages):
     generator = random.Random(stages)
-    for _ in range(50):
-        assert finishes(stages, random_layout(generator), lambda *way: way)
+    for _ in range(32 // stages):
+        assert play(programs_of(stages, random_layout(generator))).early_sends == 0
 
 
-def test_one_group_for_both_directions_would():
-    demand = Demand((4,) * 4)
-    layout = Layout(lay_out(demand, group_rows(demand, max_rows=1)))
-    assert not finishes(2, layout, lambda *way: frozenset(way))
+def test_a_stage_waits_for_a_silent_neighbour_only_as_long_as_the_job_s_timeout():
+    world = World(["cpu"] * 2)
+    teams = [world.team(rank) for rank in range(2)]
+    teams[0].timeout *= 0
+    with mock.patch.object(link, "dist", world.dist):
+        links = [link.RankLink(team, 1 - team.rank, NEIGHBOURS_TAG) for team in teams]
+        with pytest.raises(RankError, match=r"rank 1 sent nothing.*longer `timeout`"):
+            links[0].receive()
+        teams[0].timeout = teams[1].timeout
+        for step, each in product((link.RankLink.end, link.RankLink.close), links):
+            step(each)

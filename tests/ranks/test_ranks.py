@@ -96,6 +96,21 @@ def test_a_fault_on_one_rank_stops_all(run, shape, culprit):
         assert "differ in `labels`" in errors["other batch"][1]
 
 
+@pytest.mark.parametrize(("shape", "culprit"), [((2,), 0), ((2,), 1), ((4,), 2), ((4,), 3)], ids=str)
+def test_out_of_memory_while_receiving_raises_on_all(run, shape, culprit):
+    everyone = run(scenarios.no_room_to_receive, "gpt2", shape, culprit)
+    own = ("OutOfMemoryError", "no room")
+    others = ("RankError", f"rank {culprit} failed with OutOfMemoryError: no room")
+    count = len(everyone[culprit])
+    assert count >= 7  # Four micro-batches one way, and three or four the other.
+    assert everyone == [[own if rank == culprit else others] * count for rank in range(shape[0])]
+
+
+def test_every_new_group_has_the_job_s_timeout(tmp_path):
+    with Ranks(2, tmp_path, timeout_seconds=3 * 3600) as ranks:
+        assert ranks.run(scenarios.group_timeouts, (2,)) == [[3 * 3600] * 7] * 2
+
+
 @pytest.mark.parametrize(("shape", "victim"), [((4,), 2), ((2, 2), 1)], ids=str)
 def test_a_killed_rank_stops_all(folders, tmp_path, shape, victim):
     with Ranks(4, tmp_path) as ranks:

@@ -1,83 +1,161 @@
-"""A link between the stages of two ranks."""
+"""A link between the stages of two ranks.
 
-from collections import deque
-from typing import Any
+    sending stage    header ------>  waits                     ----> sends the tensor, and goes on
+    listener                  allocates, posts the receive, answers             ----> inbox
+
+An NCCL kernel runs until its peer's does, and CUDA may hold up a whole process until its running kernels end, as it
+does to load a kernel on first use. So neither half of a transfer may depend on how far a stage has got: a send starts
+only when its receive is posted, and a receive is posted only while its sender stands ready.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from queue import Empty, SimpleQueue
+from threading import Thread
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.team import RankError, Team
 from shardpipe.engine.runtime.executor import Message
+from shardpipe.engine.runtime.transfer import mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _END, _EMPTY, _NO_GRADIENT, _TENSOR = range(4)
-_HEADER_LENGTH = 10  # Kind, messages received, dtype, whether it needs a gradient, rank of the shape, shape.
+_HEADER_LENGTH = 10  # Kind, dtype, whether it needs a gradient, rank of the shape, shape.
+_ANSWERS = 16  # Added to a link's tag: the sender reads these, while its own listener reads the headers.
+_FOREVER = timedelta(days=365)  # A link may be idle for a whole call. Only a stage that waits for it times out.
 
 
 class RankLink:
     """Both directions between this rank and a neighbour, for one call. A message is one tensor at most.
 
-    Shapes change from message to message, so a header goes first, on the host. A send never waits: its tensor is
-    kept until a header from the neighbour shows that it has arrived.
+    Each direction has a thread and a side stream. Call `end` on all of a rank's links, and then `close`.
     """
 
     def __init__(self, team: Team, neighbour: int, tag: int) -> None:
         self._team, self._neighbour, self._tag = team, neighbour, tag
-        self._unconfirmed: deque[list[tuple[Any, Tensor]]] = deque()
-        self._confirmed = self._received = 0
-        self._has_ended = False
+        self._out, self._in = team.ways[team.rank, neighbour, tag], team.ways[neighbour, team.rank, tag]
+        self._inbox: SimpleQueue[tuple[Message, torch.Event | None] | None] = SimpleQueue()
+        self._failure: Exception | None = None  # The listener's, until it has been raised.
+        self._is_ended = False
+        # A thread of its own, so that Ctrl-C cannot come between a header and its tensor.
+        self._sender = ThreadPoolExecutor(1, "shardpipe-sender", _use_stream, (self._out.stream,))
+        self._listener = Thread(target=self._listen, name="shardpipe-listener", daemon=True)
+        self._listener.start()
 
     def send(self, message: Message) -> None:
+        """Waits for the neighbour's listener, but not for its stage."""
         if not message or message[0] is None:
-            self._post([_NO_GRADIENT if message else _EMPTY, self._received])
-        else:
-            x = message[0]
-            self._post([_TENSOR, self._received, _DTYPES.index(x.dtype), x.requires_grad, x.ndim, *x.shape], x)
-
-    def _post(self, fields: list[int], x: Tensor | None = None) -> None:
-        team = self._team
-        header = torch.tensor(fields + [0] * (_HEADER_LENGTH - len(fields)), device="cpu")
-        x = None if x is None else x.detach().contiguous()  # First: nothing may fail between a header and its tensor.
-        sends = [(dist.isend(header, self._neighbour, team.control, self._tag), header)]
-        if x is not None:
-            sends.append((dist.isend(x, self._neighbour, team.one_way[team.rank, self._neighbour, self._tag]), x))
-        self._unconfirmed.append(sends)
+            self._sender.submit(self._send_header, _NO_GRADIENT if message else _EMPTY).result()
+            return
+        x = message[0].detach().contiguous()
+        fields = [_DTYPES.index(x.dtype), message[0].requires_grad, x.ndim, *x.shape]
+        if not self._sender.submit(self._offer, fields, x, mark_ready(x.device)).result():
+            raise Cancelled
 
     def receive(self) -> Message:
-        team = self._team
-        header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
-        dist.recv(header, self._neighbour, team.control, self._tag)
-        kind, confirmed, dtype, requires_grad, ndim, *shape = header.tolist()
-        self._received += 1
-        self._let_go(confirmed)
-        if kind == _END:
-            self._has_ended = True
+        try:
+            item = self._inbox.get(timeout=self._team.timeout.total_seconds())
+        except Empty:
+            raise self._silence() from None
+        if item is None:
+            self._raise_failure()
             raise Cancelled
-        if kind != _TENSOR:
-            return () if kind == _EMPTY else (None,)
-        x = torch.empty(shape[:ndim], dtype=_DTYPES[dtype], device=team.device)
-        dist.recv(x, self._neighbour, team.one_way[self._neighbour, team.rank, self._tag])
-        return (x.requires_grad_(bool(requires_grad)),)
-
-    def _let_go(self, confirmed: int) -> None:
-        while self._confirmed < confirmed:
-            for work, _ in self._unconfirmed.popleft():
-                work.wait()
-            self._confirmed += 1
+        message, arrived = item
+        if arrived is not None and message[0] is not None:
+            computing = torch.accelerator.current_stream(self._team.device)
+            computing.wait_event(arrived)
+            message[0].record_stream(computing)
+        return message
 
     def end(self) -> None:
-        """A neighbour that still expects a message stops when it gets this one instead."""
-        self._post([_END, self._received])
-
-    def drain(self) -> None:
-        """Take in what the neighbour sent before its end, so that the next call starts with an empty link."""
+        """A neighbour that still expects a message, or offers a tensor, then stops."""
+        self._is_ended = True
         try:
-            while not self._has_ended:
-                self.receive()
-        except Cancelled:
-            pass
+            self._sender.submit(self._send_header, _END).result()
+        finally:
+            self._sender.shutdown()
 
-    def flush(self) -> None:
-        self._let_go(self._confirmed + len(self._unconfirmed))
+    def close(self) -> None:
+        """Wait for the neighbour's end, so that the next call starts with an empty link."""
+        self._listener.join(self._team.timeout.total_seconds())
+        while not self._inbox.empty():
+            self._inbox.get()
+        self._raise_failure()  # The stage may have been cancelled on another link before it got this far.
+        if self._listener.is_alive():
+            raise self._silence()
+
+    def _send_header(self, *fields: int) -> None:
+        header = torch.tensor([*fields, *[0] * (_HEADER_LENGTH - len(fields))], device="cpu")
+        dist.send(header, self._neighbour, self._team.control, self._tag)
+
+    def _offer(self, fields: list[int], x: Tensor, ready: torch.Event | None) -> bool:
+        """Whether the neighbour took the tensor."""
+        if self._out.stream is not None and ready is not None:
+            self._out.stream.wait_event(ready)
+            x.record_stream(self._out.stream)
+        is_taken = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self._send_header(_TENSOR, *fields)
+        dist.recv(is_taken, self._neighbour, self._team.control, self._tag + _ANSWERS)
+        if is_taken:
+            dist.send(x, self._neighbour, self._out.group)  # On a GPU only the side stream waits for it.
+        return bool(is_taken)
+
+    def _listen(self) -> None:
+        try:
+            _use_stream(self._in.stream)
+            while True:
+                header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
+                _posted(dist.irecv(header, self._neighbour, self._team.control, self._tag)).wait(_FOREVER)
+                kind, dtype, requires_grad, ndim, *shape = header.tolist()
+                if kind == _END:
+                    break
+                if kind == _TENSOR:
+                    self._take(shape[:ndim], _DTYPES[dtype], bool(requires_grad))
+                else:
+                    self._inbox.put((() if kind == _EMPTY else (None,), None))
+        except Exception as error:
+            self._failure = self._failure or error
+        self._inbox.put(None)
+
+    def _take(self, shape: list[int], dtype: torch.dtype, requires_grad: bool) -> None:
+        """A tensor that there is no room for is refused, so nothing is left half sent."""
+        team, work = self._team, None
+        if not self._is_ended:
+            try:
+                x = torch.empty(shape, dtype=dtype, device=team.device)
+                work = dist.irecv(x, self._neighbour, self._in.group)
+            except Exception as error:
+                self._failure = error
+                self._inbox.put(None)
+        dist.send(torch.tensor([work is not None], device="cpu"), self._neighbour, team.control, self._tag + _ANSWERS)
+        if work is not None:
+            work.wait()
+            self._inbox.put(((x.requires_grad_(requires_grad),), mark_ready(team.device)))
+
+    def _raise_failure(self) -> None:
+        try:
+            if self._failure is not None:
+                raise self._failure
+        finally:
+            self._failure = None  # Kept, it would hold the stage's tensors in a cycle.
+
+    def _silence(self) -> RankError:
+        return RankError(
+            f"rank {self._neighbour} sent nothing for {self._team.timeout}: see its output, or give "
+            "`init_process_group` a longer `timeout`."
+        )
+
+
+def _posted(work: dist.Work | None) -> dist.Work:
+    assert work is not None  # Only a rank outside the group gets none.
+    return work
+
+
+def _use_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
+        torch.accelerator.set_stream(stream)

@@ -157,7 +157,7 @@ class RankRunner(LanguageRunner):
         after = RankLink(team, team.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
         other_end = RankLink(team, team.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
         with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
-            for step in (RankLink.flush, RankLink.drain, RankLink.end):
+            for step in (RankLink.close, RankLink.end):
                 for link in filter(None, (before, after, other_end)):
                     stack.callback(step, link)
             yield Links(before, after, after, before, other_end, other_end)

@@ -1,6 +1,8 @@
 """This rank's place in a mesh, and the rounds in which ranks compare notes, so that none waits for one that failed."""
 
 import json
+import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpipe.partition.placement import as_device
@@ -31,6 +34,14 @@ class Round:
     everyone: list[Any] = field(default_factory=list)  # By rank, after the block.
 
 
+@dataclass(frozen=True)
+class Way:
+    """One direction of one link."""
+
+    group: dist.ProcessGroup | None
+    stream: torch.Stream | None  # Kept from call to call, since the allocator caches memory by stream.
+
+
 class Team:
     """Creating one is a collective call of all ranks."""
 
@@ -41,24 +52,48 @@ class Team:
         self.replica, self.stage = next((i, row.index(self.rank)) for i, row in enumerate(grid) if self.rank in row)
         self.grid, self.pipeline = grid, grid[self.replica]
         self.peers = [row[self.stage] for row in grid]  # The ranks with this stage.
-        is_cpu = mesh.device_type == "cpu"
-        self.device = as_device("cpu" if is_cpu else f"{mesh.device_type}:{torch.accelerator.current_device_index()}")
-        self._backend = dist.get_default_backend_for_device(self.device)
+        job_timeout, is_chosen = _job_timeout()
+        self.timeout = job_timeout if is_chosen else default_pg_timeout
         # On the host, so that reading a note or a shape never waits for a GPU.
-        self.control = dist.new_group(backend="gloo")
-        timeout = _SUM_TIMEOUT if is_cpu else None  # On a GPU a sum queues behind the step's own work.
+        self.control = dist.new_group(timeout=self.timeout, backend="gloo")
+        is_cpu = mesh.device_type == "cpu"
+        self.device = as_device("cpu" if is_cpu else f"{mesh.device_type}:{self._own_index()}")
+        self._backend = dist.get_default_backend_for_device(self.device)
+        # On a GPU a sum queues behind the step's own work.
+        timeout = _SUM_TIMEOUT if is_cpu and not is_chosen else job_timeout
         self.along_pp = [self._group(row, timeout) for row in grid][self.replica]
         self.along_dp = [self._group(list(column), timeout) for column in zip(*grid, strict=True)][self.stage]
         self.both_ends = self._group(sorted({rank for row in grid for rank in (row[0], row[-1])}), timeout)
-        # NCCL matches a group's messages in order and has no tags, so each direction of each link has its own.
-        links = [(a, b, NEIGHBOURS_TAG) for row in grid for a, b in pairwise(row)]
-        links += [(row[0], row[-1], ENDS_TAG) for row in grid if len(row) > 1]
-        ways = [way for a, b, tag in links for way in ((a, b, tag), (b, a, tag))]
-        self.one_way = {way: self._group(list(way[:2]), None) for way in ways}
-        for sender, receiver, tag in (way for way in ways if self.rank in way[:2]):
-            # NCCL connects on first use, and holds up the sender until the receiver is there too.
-            operation, peer = (dist.send, receiver) if self.rank == sender else (dist.recv, sender)
-            operation(torch.zeros(1, device=self.device), peer, self.one_way[sender, receiver, tag])
+        self.ways = self._connect(job_timeout)
+
+    def _own_index(self) -> int:
+        """The current device, unless all of a host's ranks are on one: then each moves to its own.
+
+        `init_device_mesh` sets the device only if nothing has used CUDA before it.
+        """
+        index = torch.accelerator.current_device_index()
+        host = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+        local = {rank: note[1] for rank, note in enumerate(self._exchange([host, index])) if note[0] == host}
+        if 1 < len(local) <= torch.accelerator.device_count() and set(local.values()) == {index}:
+            index = list(local).index(self.rank)
+            torch.accelerator.set_device_index(index)
+        return index
+
+    def _connect(self, timeout: timedelta) -> dict[tuple[int, int, int], Way]:
+        """This rank's ways, by sender, receiver and tag. NCCL matches in order and has no tags, so each is a group."""
+        links = [(a, b, NEIGHBOURS_TAG) for row in self.grid for a, b in pairwise(row)]
+        links += [(row[0], row[-1], ENDS_TAG) for row in self.grid if len(row) > 1]
+        groups = {(*ends, tag): self._group([*ends], timeout) for a, b, tag in links for ends in ((a, b), (b, a))}
+        ways = {}
+        for (sender, receiver, tag), group in groups.items():
+            if self.rank in (sender, receiver):
+                # NCCL connects on first use, and holds up the sender until the receiver is there too.
+                operation, peer = (dist.send, receiver) if self.rank == sender else (dist.recv, sender)
+                operation(torch.zeros(1, device=self.device), peer, group)
+                ways[sender, receiver, tag] = Way(
+                    group, None if self.device.type == "cpu" else torch.Stream(self.device)
+                )
+        return ways
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Team":
@@ -68,7 +103,7 @@ class Team:
             vars(mesh)["_shardpipe_team"] = cls(mesh)
         return vars(mesh)["_shardpipe_team"]
 
-    def _group(self, ranks: list[int], timeout: timedelta | None) -> Any:
+    def _group(self, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup | None:
         return dist.new_group(ranks, timeout, self._backend) if len(ranks) > 1 else None
 
     @contextmanager
@@ -122,12 +157,12 @@ class Team:
             raise RankError(f"rank {gone} is gone: see its own output for the cause, then start all ranks again.")
         return notes
 
-    def sum_(self, x: Tensor, group: Any) -> None:
+    def sum_(self, x: Tensor, group: dist.ProcessGroup | None) -> None:
         if group is not None:
             with _in_contact():
                 dist.all_reduce(x, group=group)
 
-    def broadcast_(self, x: Tensor, source: int, group: Any) -> None:
+    def broadcast_(self, x: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
         if group is not None:
             with _in_contact():
                 dist.broadcast(x, source, group)
@@ -147,6 +182,16 @@ def _in_contact() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise RankError(f"a rank stopped answering: see the others' output for the cause ({error}).") from error
+
+
+def _job_timeout() -> tuple[timedelta, bool]:
+    """That of `init_process_group`, which new groups do not inherit, and whether it differs from the default.
+
+    Torch has no public way to read it.
+    """
+    world = dist.distributed_c10d._get_default_group()
+    timeout = world._get_backend(world._device_types[0]).options._timeout
+    return timeout, timeout != (default_pg_nccl_timeout if dist.get_backend() == "nccl" else default_pg_timeout)
 
 
 def _read_mesh(mesh: DeviceMesh) -> list[list[int]]:
