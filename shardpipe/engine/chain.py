@@ -16,9 +16,10 @@ from shardpipe.engine.runtime.frames import Call, Frame
 from shardpipe.engine.runtime.gates import Gate, moved
 from shardpipe.engine.runtime.gradients import Gradients, together
 from shardpipe.engine.runtime.runner import Runner
-from shardpipe.engine.runtime.survey import survey
+from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
+from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.placement import as_device, check_present, place
 from shardpipe.partition.planning.layout import Layout, MicroBatch
 
@@ -46,7 +47,7 @@ class ChainRunner(Runner):
             self.ties = Ties(parts)
         for module, stage, device in parts:
             Gate(module, stage, device, self.ties)
-        self._weights, self._survey = list(self.model.parameters()), survey(self.model)
+        self._survey = Survey(self.model)
 
     def stage_of(self, name: str) -> int | None:
         return int(name.partition(".")[0])
@@ -80,15 +81,22 @@ class ChainRunner(Runner):
         for name in (name for name, value in inputs.items() if isinstance(value, Tensor) or value):
             raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
         tensors = _as_tuple(x, "the input", None)
-        seen = survey(self.model)
-        if seen.structure != self._survey.structure and not is_nested:
-            self._assemble()
-        rows = len(tensors[0])
-        size = rows if is_nested else self._micro_batch_size(rows, options, bool(seen.user_hooked))
+        if not is_nested and not self._survey.is_current():
+            earlier, self._survey = self._survey, Survey(self.model)
+            if self._survey.structure != earlier.structure:
+                self._assemble()
+        seen, rows = self._survey, len(tensors[0])
+        if transform := active_transform():
+            self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
+        size = rows if is_nested or transform else self._micro_batch_size(rows, options, bool(seen.user_hooked))
         layout = Layout(tuple(MicroBatch(tuple(range(i, min(i + size, rows))), 0, 1) for i in range(0, rows, size)))
         device = self.output_device(options.output_device, tensors[0])
         # Any module in train mode may call dropout, so seeds are drawn, and put back if none did.
-        before, seeds, after = torch.get_rng_state(), options.seeds(rows, any(seen.training)), torch.get_rng_state()
+        before, seeds, after = (
+            torch.get_rng_state(),
+            options.seeds(rows, any(module.training for module in seen.modules)),
+            torch.get_rng_state(),
+        )
         with ExitStack() as stack:
             taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
             stand_ins = stack.enter_context(self.ties.for_call(self.stages, gradients))
@@ -107,7 +115,7 @@ class ChainRunner(Runner):
         return options.micro_batch_size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
 
     def _run(self, job: "_ChainJob", is_nested: bool) -> None:
-        if not is_nested:
+        if not is_nested and active_transform() is None:
             self.execute(job)
             return
         outputs: tuple[Tensor, ...] = ()

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardpipe.engine.runtime.adapters import adapter_objection, is_peft, outer_prompt
+from shardpipe.partition.placement import as_device
 
 # What the base class defines would hide the wrapped model's own, and `__getattr__` would never be asked.
 _INHERITED = frozenset(name for name in dir(PreTrainedModel) if name[:2] != "__" and not hasattr(nn.Module, name))
@@ -91,7 +92,8 @@ class WrappedModel(PreTrainedModel):
         return self.module.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        if torch._C._nn._parse_to(*args, **kwargs)[0] is not None:
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        if device is not None and set(self._runner.devices) != {as_device(_with_index(device))}:
             raise RuntimeError(
                 "a ShardedModel cannot be moved to one device: its stages are placed already, and it takes inputs "
                 "from any device. To place it otherwise, call ShardedModel(model.module, stages=...)."
@@ -99,11 +101,19 @@ class WrappedModel(PreTrainedModel):
         self.module.to(*args, **kwargs)
         return self
 
-    def cuda(self, *_args: Any, **_kwargs: Any) -> Self:
-        return self.to("cuda")
+    def cuda(self, device: torch.device | int | None = None) -> Self:
+        return self.to(torch.device("cuda", device) if isinstance(device, int) else device or "cuda")
 
     def cpu(self) -> Self:
         return self.to("cpu")
+
+
+def _with_index(device: torch.device) -> torch.device:
+    """To torch, a bare "cuda" is the current device."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device.index is None and accelerator is not None and device.type == accelerator.type:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
 
 
 class _Forwarded:
@@ -120,10 +130,13 @@ class _ThroughPeft:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
+    @torch.compiler.disable  # It would hide the stack.
     def __get__(self, model: WrappedModel | None, owner: type) -> Any:
+        if model is not None and torch.compiler.is_compiling():  # Compiled code would skip the PEFT model's lookup.
+            raise torch._dynamo.exc.Unsupported("a sharded model's methods are looked up in plain Python")
         method = self._method.__get__(model, owner)
         # The only trace of the wrapper is its `__getattr__` on the stack, with its tuner's in between.
-        frame: Any = sys._getframe(1)
+        frame: Any = sys._getframe(2)  # Past the decorator.
         while frame.f_code.co_name == "__getattr__" and not is_peft(frame.f_locals.get("self")):
             frame = frame.f_back
         if frame.f_code.co_name != "__getattr__":

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardpipe.engine import building, inspection
 from shardpipe.engine.causal_lm import generation
+from shardpipe.engine.causal_lm.batch import as_tensors
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
@@ -133,7 +134,7 @@ class ShardedModel(WrappedModel):
         }
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         with letting_go():
-            output = self._runner.forward(inputs | hf_kwargs, options)
+            output = self._runner.run(lambda: self._runner.forward(inputs | hf_kwargs, options))
         return output.to_tuple() if as_tuple else output
 
     def forward_backward(
@@ -152,7 +153,9 @@ class ShardedModel(WrappedModel):
 
     def generate(self, input_ids: Tensor | None = None, *, prompt_embeds: Any = None, **hf_generate_kwargs: Any) -> Any:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt."""
-        ids = hf_generate_kwargs.pop("inputs", input_ids)
+        hf_generate_kwargs = as_tensors(hf_generate_kwargs | {"input_ids": hf_generate_kwargs.get("inputs", input_ids)})
+        hf_generate_kwargs.pop("inputs", None)
+        ids = hf_generate_kwargs.pop("input_ids")
         if isinstance(self._runner, RankRunner):
             return generate_across(self._runner, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
         return generation.generate(self._language, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
@@ -175,7 +178,8 @@ class ShardedModel(WrappedModel):
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler)
         with letting_go():
-            return self._runner.losses({"input_ids": input_ids, **inputs}, options, backward=backward)
+            losses = partial(self._runner.losses, options=options, backward=backward)
+            return self._runner.run(lambda: losses({"input_ids": input_ids, **inputs}))
 
     def _options(self, micro_batch_size: int | None, return_logits: bool | None, items: Any, seeds: Any) -> Options:
         size = self.micro_batch_size if micro_batch_size is None else micro_batch_size

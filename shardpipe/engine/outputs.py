@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.kernels.transforms import active_transform
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 
@@ -54,7 +55,7 @@ class Losses:
     def whole(self) -> Tensor:
         losses = torch.cat(self._pieces) if self._pieces else torch.zeros(0, device=self._device)
         places = upload(np.concatenate(self._places), self._device)
-        return losses.new_zeros(int(np.prod(self._shape))).index_copy_(0, places, losses).view(self._shape)
+        return losses.new_zeros(int(np.prod(self._shape))).index_copy(0, places, losses).view(self._shape)
 
 
 class Logits:
@@ -67,11 +68,16 @@ class Logits:
     def add(self, flat_places: np.ndarray, logits: Tensor) -> None:
         if self._flat is None:
             self._flat = logits.new_zeros(self._shape[0] * self._shape[1], logits.shape[-1])
-        self._flat = _Write.apply(self._flat, upload(flat_places, logits.device), logits)
+        write = _index_copy if active_transform() else _Write.apply
+        self._flat = write(self._flat, upload(flat_places, logits.device), logits)
 
     def whole(self) -> Tensor:
         assert self._flat is not None
         return self._flat.view(*self._shape, -1)
+
+
+def _index_copy(flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    return flat.index_copy(0, places, rows)
 
 
 class _Write(torch.autograd.Function):

@@ -22,6 +22,7 @@ from torch import Tensor
 from shardpipe.kernels.self_check import Kernel, fastest_kernel
 from shardpipe.kernels.sizes import rounded_size
 from shardpipe.kernels.softmax_loss import piece_tokens, precise_dtype, softmax_loss_
+from shardpipe.kernels.transforms import needs_plain_ops
 
 # Forward cannot know a GradScaler's scale, and fp16 flushes small probabilities to zero. So they are lifted by what
 # a scale of 65,536 gives a mean over 256 tokens. The product with the head stays finite for weights up to 128.
@@ -32,6 +33,10 @@ ALIGNMENT = 16
 # Each chunk reads the whole head again, and a trained one also reads and writes its gradient.
 _CPU_CHUNK_TOKENS = 256
 _GPU_CHUNK_TOKENS = 1024  # on an H100, twice as many are no faster, and half as many slow a trained head
+
+# For fewer than 4 tokens, MKL on AMD adds the whole vocabulary into one running sum. With GPT-2's, that loses 60 times
+# as much as its usual product does, and a sum of slices 3 times as much.
+_FEW_TOKENS, _SLICE_WORDS = 4, 1024
 
 
 def linear_cross_entropy(
@@ -183,6 +188,16 @@ def _chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterat
         yield chunk, logits
 
 
+def _sum_over_vocabulary(logits_gradient: Tensor, weight: Tensor, *, out: Tensor) -> None:
+    if len(out) >= _FEW_TOKENS or not out.is_cpu or out.dtype != torch.float32:
+        torch.mm(logits_gradient, weight, out=out)
+        return
+    out.zero_()
+    share = torch.empty_like(out)  # Not `addmm_`, which would carry the one running sum on.
+    for columns, rows in zip(logits_gradient.split(_SLICE_WORDS, 1), weight.split(_SLICE_WORDS), strict=True):
+        out.add_(torch.mm(columns, rows, out=share))
+
+
 def _sweep(
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
     recipe: _Recipe,
@@ -200,7 +215,7 @@ def _sweep(
         chunk_factors = None if factors is None else factors[chunk]
         recipe.kernel(logits, targets[chunk], losses[chunk], chunk_factors, recipe.scale, recipe.softcap)
         if hidden_gradient is not None:
-            torch.mm(logits, weight, out=hidden_gradient[chunk])
+            _sum_over_vocabulary(logits, weight, out=hidden_gradient[chunk])
         if head is not None:
             head.add(logits, hidden[chunk])
     return losses
@@ -235,7 +250,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         _for_hidden, for_weight, for_bias = needs = ctx.needs_input_grad[:3]
         # The head's gradients are scaled in place and given away, so a second backward makes them again.
         head, ctx.head = ctx.head, None
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or needs_plain_ops(upstream):
             return (*_differentiable_gradients(inputs, recipe, upstream, needs), None, None)
 
         factors = upstream if recipe.scale == 1 else upstream * recipe.scale
@@ -254,14 +269,15 @@ def _differentiable_gradients(
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor], recipe: _Recipe, upstream: Tensor, needs: tuple[bool, ...]
 ) -> list[Tensor | None]:
     """The gradients from ordinary ops on full logits, which `create_graph` has to keep in any case."""
-    # Views, so that a tied weight's other use, upstream of `hidden`, is not counted here as well.
-    hidden, weight, bias = (None if tensor is None else tensor.to(recipe.dtype)[...] for tensor in inputs[:3])
-    assert hidden is not None and weight is not None
-    with torch.autocast(hidden.device.type, enabled=False):
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        # Views, so that a tied weight's other use, upstream of `hidden`, is not counted here as well.
+        hidden, weight, bias = (None if tensor is None else tensor.to(recipe.dtype)[...] for tensor in inputs[:3])
+        assert hidden is not None and weight is not None
         logits = F.linear(hidden, weight, bias).to(upstream.dtype) * recipe.scale
         if recipe.softcap:
             logits = recipe.softcap * torch.tanh(logits / recipe.softcap)
         losses = F.cross_entropy(logits, inputs[3], reduction="none")
         wanted = [tensor for tensor, need in zip((hidden, weight, bias), needs, strict=True) if need]
-        found = iter(torch.autograd.grad(losses, wanted, upstream.expand_as(losses), create_graph=True))  # type: ignore[arg-type]
+        found = iter(torch.autograd.grad(losses, wanted, upstream.expand_as(losses), create_graph=keeps_graph))  # type: ignore[arg-type]
     return [next(found) if need else None for need in needs]

@@ -47,11 +47,11 @@ def twin(module: nn.Module, swap: Callable[[Tensor], Tensor] | None = None, *, k
     if keep_hooks:
         for name in HOOK_TABLES:
             for key, hook in vars(module)[name].items():
-                vars(result)[name][key] = partial(_call_for, module, hook)
+                vars(result)[name][key] = partial(call_for, module, hook)
     return result
 
 
-def _call_for(real: nn.Module, hook: Callable[..., Any], _copy: nn.Module, *args: Any) -> Any:
+def call_for(real: nn.Module, hook: Callable[..., Any], _copy: nn.Module, *args: Any) -> Any:
     """A hook is told of the module it was put on, which users look up by identity."""
     return hook(real, *args)
 

@@ -80,7 +80,7 @@ def test_the_auxiliary_loss_of_experts_is_added():
 def test_a_model_whose_blocks_share_state_takes_the_direct_path():
     sharded, unsplit = sharded_pair("gemma4_text")
     with pytest.warns(DirectPathWarning, match="cannot run as stages"):
-        assert_exact(sharded, unsplit, make_batch(side="left"))
+        assert_exact(sharded, unsplit.double(), make_batch(side="left"))
 
 
 def test_a_model_that_left_padding_misleads_runs_its_rows_apart():

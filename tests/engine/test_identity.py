@@ -98,9 +98,16 @@ def test_to_changes_the_dtype_and_refuses_a_device(models):
     assert sharded(**make_batch()).logits.dtype == sharded.dtype == torch.float64
     assert_exact(sharded, unsplit.double(), make_batch())
     assert_exact(sharded.float(), unsplit.float(), make_batch())
-    for move in (lambda: sharded.to("cpu"), lambda: sharded.to(device="meta"), sharded.cuda, sharded.cpu):
+    for move in (lambda: sharded.to(device="meta"), sharded.cuda):
         with pytest.raises(RuntimeError, match="placed already"):
             move()
+
+
+def test_to_the_device_that_all_stages_are_on_changes_nothing(models):
+    sharded, unsplit = models
+    assert sharded.to(sharded.device) is sharded.cpu() is sharded.to("cpu:0") is sharded
+    assert sharded.to("cpu", torch.float64).dtype == torch.float64
+    assert_exact(sharded, unsplit.double(), make_batch())
 
 
 def test_transformers_checkpointing_sets_recompute(models):

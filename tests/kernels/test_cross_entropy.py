@@ -130,6 +130,16 @@ def test_fp16_head_gradient_of_a_mean_does_not_overflow():
     assert_close(gradients(summed(hidden, weight, targets) / 512, [weight]), expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 4])
+def test_a_few_tokens_lose_no_digits_in_the_sum_over_a_large_vocabulary(tokens):
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(tokens, 64), 0.3 * torch.randn(50257, 64) + 0.1, torch.arange(tokens)
+    actual, expected = hidden.clone().requires_grad_(), hidden.double().requires_grad_()
+    linear_cross_entropy(actual, weight, targets).sum().backward()
+    F.cross_entropy(expected @ weight.double().T, targets, reduction="sum").backward()
+    assert_close(actual.grad.double(), expected.grad, rtol=0, atol=6e-6)
+
+
 def test_wrong_shapes_are_named():
     hidden, weight, _, targets = random_head(7, 11, 4)
     with pytest.raises(ValueError, match=r"got \[7, 4\], \[11, 4\] and \[6\]"):

@@ -1,36 +1,84 @@
 """A language model placed on its devices, made callable across them, and probed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.runtime.gates import Gate
+from shardpipe.engine.runtime.quantized import refuse_backward
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement, place
+from shardpipe.partition.probing.own_loss import has_own_loss_function
 from shardpipe.partition.probing.probes import Probes, Randomness
+from shardpipe.partition.probing.settings import Settings, changed_settings, read_settings
+from shardpipe.partition.probing.special_ids import special_ids
 from shardpipe.partition.stage import Shell
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
+_MOST_FINDINGS = 8  # Enough for a loop that goes through a few adapters, each on and off.
+
+
+@dataclass
+class _Findings:
+    """What holds for the model while it has these settings."""
+
+    settings: Settings
+    anatomy: Anatomy
+    probes: Probes
+    home: torch.device | None
+    randomness: dict[tuple[object, ...], Randomness] = field(default_factory=dict)
 
 
 class Assembly:
-    """Valid until the model's modules or weights are replaced."""
+    """Valid until the model's modules or weights are replaced. `recomputes` reads the model's `recompute`."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy, placement: Placement) -> None:
+    def __init__(
+        self, model: nn.Module, anatomy: Anatomy, placement: Placement, recomputes: Callable[[], bool]
+    ) -> None:
         self.anatomy, self.placement = anatomy, placement
         self.devices = placement.devices
         self.last_stage = len(self.devices) - 1
         self.stage_of_parts = placement.stage_of_parts(anatomy)
+        self._recomputes = recomputes
         self.ties = self._place(model)
-        self.probes = self._probe_and_wire()
-        self._rates = [(vars(module), name) for module in anatomy.model.modules() for name in random_settings(module)]
-        self._randomness: dict[tuple[Any, ...], Randomness] = {}
+        self._findings: list[_Findings] = []  # The last is in use.
+        self._use(self._find())
+
+    def follow_settings(self) -> set[str]:
+        """Use probes that were made with the model's present settings. Returns the changes that needed new ones."""
+        settings = read_settings(self.anatomy.model, self.anatomy.blocks)
+        changes = []
+        for found in reversed(self._findings):
+            changes.append(changed_settings(found.settings, settings) - found.probes.written_settings)
+            if not changes[-1]:
+                if found is not self._findings[-1]:
+                    self._use(found)
+                return set()
+        self.anatomy = find_anatomy(self.anatomy.model)
+        self._use(self._find())
+        return changes[0]
+
+    def _find(self) -> _Findings:
+        probes, home = self._probe()
+        return _Findings(read_settings(self.anatomy.model, self.anatomy.blocks), self.anatomy, probes, home)
+
+    def _use(self, found: _Findings) -> None:
+        self._findings = [*(each for each in self._findings if each is not found), found][-_MOST_FINDINGS:]
+        self.anatomy, self.probes, model = found.anatomy, found.probes, found.anatomy.model
+        _wire(self.stage_of_parts, self.devices, self.ties, found.home, self._recomputes, self.anatomy)
+        refuse_backward(model, self.probes.no_backward)
+        self._rates = [(vars(module), name) for module in model.modules() for name in random_settings(module)]
+        own_function = "it has its own `loss_function`" if has_own_loss_function(model) else None
+        self.loss_objection = own_function or self.probes.loss_objection
+        named = special_ids(self.anatomy)
+        self.odd_ids = np.array([i for name in self.probes.odd_id_fields for i in named.get(name, ())], dtype=np.int64)
 
     def _place(self, model: nn.Module) -> Ties:
         parts = [(self.anatomy.module(name), i, self.devices[i]) for name, i in self.stage_of_parts.items()]
@@ -38,10 +86,10 @@ class Assembly:
         check_routes(self.devices)
         return Ties(parts)
 
-    def _probe_and_wire(self) -> Probes:
+    def _probe(self) -> tuple[Probes, torch.device | None]:
         """If the model's own code mixes its blocks' outputs with other tensors, they all return to one device."""
         for home in (None, self.devices[0]):
-            connect = partial(wire, self.stage_of_parts, self.devices, self.ties, home)
+            connect = partial(_wire, self.stage_of_parts, self.devices, self.ties, home, lambda: False)
             try:
                 probes = Probes(self.anatomy, self.placement, connect, arrive)
             except torch.OutOfMemoryError:
@@ -52,8 +100,7 @@ class Assembly:
                     raise ValueError(f"{name} cannot be split: its own forward raised {error!r}.") from error
             else:
                 break
-        connect(self.anatomy)
-        return probes
+        return probes, home
 
     @property
     def device_map(self) -> dict[str, int | str | torch.device]:
@@ -67,9 +114,10 @@ class Assembly:
         if not any(training):
             return Randomness()
         key = (*training, *(state[name] for state, name in self._rates))
-        if key not in self._randomness:
-            self._randomness = {key: self._probe_randomness()}
-        return self._randomness[key]
+        found = self._findings[-1]
+        if key not in found.randomness:
+            found.randomness = {key: self._probe_randomness()}
+        return found.randomness[key]
 
     def _probe_randomness(self) -> Randomness:
         return self.probes.randomness()
@@ -96,8 +144,13 @@ def random_settings(module: nn.Module) -> list[str]:
     return [name for name in numbers if name == "p" or any(word in name for word in _RANDOM_SETTINGS)]
 
 
-def wire(
-    stages: dict[str, int], devices: tuple[torch.device, ...], ties: Ties, home: torch.device | None, anatomy: Anatomy
+def _wire(
+    stages: dict[str, int],
+    devices: tuple[torch.device, ...],
+    ties: Ties,
+    home: torch.device | None,
+    recomputes: Callable[[], bool],
+    anatomy: Anatomy,
 ) -> None:
     for name, stage in stages.items():
         is_block, has_rope = name in anatomy.blocks, anatomy.rope_limit is not None
@@ -110,4 +163,5 @@ def wire(
             is_block=is_block,
             home=home,
             has_rope=has_rope,
+            recomputes=recomputes,
         )

@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
 from shardpipe.engine.causal_lm.splice import Splice
+from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
 _CACHES = ("cache", "past_key_values", "cache_params")
+_Given = TypeVar("_Given")
+_ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels")
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
 
 
@@ -239,11 +242,28 @@ def read_integers(name: str, given: Any, shape: tuple[int, ...], *, broadcast: b
         raise TypeError(f"`{name}` must be a tensor of integers, not {getattr(given, 'dtype', type(given).__name__)}.")
     if given.shape != shape and not (broadcast and given.shape == (1, *shape[1:])):
         raise ValueError(f"`{name}` has shape {tuple(given.shape)} but must have the inputs' shape, {shape}.")
-    return np.broadcast_to(given.cpu().numpy(), shape).astype(np.int64)
+    return np.broadcast_to(_on_host(name, given), shape).astype(np.int64)
+
+
+def as_tensors(inputs: dict[str, _Given]) -> dict[str, _Given]:
+    """The same arguments, with tensors for NumPy arrays and nested lists, as a tokenizer gives them."""
+    result = dict(inputs)
+    for name in inputs.keys() & _ARRAYS:
+        if isinstance(inputs[name], np.ndarray | list | tuple):
+            try:
+                result[name] = cast(_Given, torch.from_numpy(np.array(inputs[name])))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"`{name}` must hold numbers, in rows of one length: pad them ({error})") from error
+    return result
+
+
+def _on_host(name: str, x: Tensor) -> np.ndarray:
+    with outside_transforms():
+        return untransformed(x, name).detach().cpu().numpy()
 
 
 def _read_mask(mask: Any, shape: tuple[int, int], cache: Any) -> np.ndarray:
-    if isinstance(mask, list) or (isinstance(mask, Tensor) and mask.ndim < 2):
+    if isinstance(mask, list | np.ndarray) or (isinstance(mask, Tensor) and mask.ndim < 2):
         raise ValueError(f"`attention_mask` must be a tensor with the inputs' shape, {shape}.")
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return np.ones(shape, dtype=bool)
@@ -253,7 +273,7 @@ def _read_mask(mask: Any, shape: tuple[int, int], cache: Any) -> np.ndarray:
             f"`attention_mask` has shape {tuple(mask.shape)} but must have the inputs' shape, {shape}, "
             "without columns for the prompt."
         )
-    values = own.cpu().float().numpy()
+    values = _on_host("attention_mask", own.float())
     if not ((values == 0) | (values == 1)).all():
         raise ValueError("`attention_mask` must hold 1 at tokens and 0 at padding, and nothing else.")
     if not values.any():

@@ -1,11 +1,14 @@
 """What `model(...)` returns: a transformers output whose loss hangs on the very logits that the caller gets."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch
 from shardpipe.engine.outputs import cross_entropies
@@ -38,6 +41,27 @@ def model_output(own: Any, device: torch.device, loss: Any, logits: Any, row_los
     output = (CausalLMOutputWithPast if own is None else type(own))(**extras | {"loss": loss, "logits": logits})
     output.row_losses = row_losses
     return output
+
+
+def with_own_loss(batch: Batch, num_items_in_batch: float | Tensor | None) -> Batch:
+    """The batch, with the keywords that make the model's forward compute its loss on the direct path."""
+    assert batch.labels is not None
+    if batch.has_holes:
+        raise ValueError(
+            "this model's own loss would predict a label from a hole in the attention mask: "
+            "put each row's padding at its ends, or pass a `loss_fn`."
+        )
+    labels = batch.splice.spread(batch.labels, IGNORED)
+    divisor = {} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch}
+    return replace(batch, keywords={"labels": torch.from_numpy(labels), **divisor, **batch.keywords})
+
+
+def whole_loss(model: PreTrainedModel, output: ModelOutput | None, cross_entropy: Tensor) -> Tensor:
+    """The loss in the model's `output`, if it was asked for one. Otherwise `cross_entropy` and any auxiliary loss."""
+    own = getattr(output, "loss", None)
+    if own is not None:
+        return arrive(own, cross_entropy.device)
+    return cross_entropy + auxiliary_loss(model, output, cross_entropy.device)
 
 
 def auxiliary_loss(model: Any, output: Any, device: torch.device) -> Tensor | float:

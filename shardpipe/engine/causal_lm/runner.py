@@ -1,7 +1,7 @@
 """Calls on a transformers causal LM: check the batch, choose the path, and put the results together."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import Batch, read_batch
+from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
 from shardpipe.engine.causal_lm.demand import find_demand
 from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
 from shardpipe.engine.causal_lm.head import Head
-from shardpipe.engine.causal_lm.model_output import auxiliary_loss, model_output, row_losses_of, split_labels
+from shardpipe.engine.causal_lm.model_output import model_output, row_losses_of, split_labels, whole_loss, with_own_loss
 from shardpipe.engine.causal_lm.pipelined import Goal, PipelinedJob
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
@@ -26,14 +26,17 @@ from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gradients import Gradients, together
 from shardpipe.engine.runtime.runner import Runner
-from shardpipe.engine.runtime.survey import Survey, settings, survey
+from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.kernels.transforms import active_transform, outside_transforms
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
 from shardpipe.partition.probing.probes import Randomness
 from shardpipe.partition.stage import Shell, Stage
+
+_PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
 
 
 @dataclass(frozen=True)
@@ -56,43 +59,60 @@ class LanguageRunner(Runner):
         super().__init__(model, plan.placement.devices, fast_paths)
         self.plan = plan
         self.stages = {i: Stage([], partial(_new_shell, weakref.ref(self), i)) for i in range(len(self.devices))}
+        self._probings_in_a_row = 0
         has_own_prompt(model)
         self._assemble(anatomy)
 
     def _assemble(self, anatomy: Anatomy) -> None:
         self._look()
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), outside_transforms():
             self.assembly = self._new_assembly(anatomy)
         for i, stage in self.stages.items():
             owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
             stage.parts = nn.ModuleList(map(anatomy.module, owned))
-        self._weights = list(self.model.parameters())  # The survey knows them by id, which must not be reused.
-        self._survey, self._settings = self._look(), self._read_settings()
+        self._survey = self._look()
         self._sizer: Sizer | None = None
 
     def _new_assembly(self, anatomy: Anatomy) -> Assembly:
-        return Assembly(self.model, anatomy, self.plan.placement)
+        return Assembly(self.model, anatomy, self.plan.placement, self._recomputes())
 
-    def _read_settings(self) -> list[Any]:
-        base = self.assembly.anatomy.model
-        return settings(base, base.config, base.config.get_text_config())
+    def _recomputes(self) -> Callable[[], bool]:
+        """For the gates, which must not keep the runner alive."""
+        runner = weakref.ref(self)
+        return lambda: getattr(runner(), "recompute", False)
 
     def _look(self) -> Survey:
-        seen = survey(self.model)
-        for module in seen.checkpointed:  # It would drop the cache, and do nothing in eval mode.
-            vars(module)["gradient_checkpointing"] = False
-            self.recompute = True
-        return seen
+        for state in map(vars, self.model.modules()):
+            if state.get("gradient_checkpointing"):  # It would drop the cache, and do nothing in eval mode.
+                state["gradient_checkpointing"] = False
+                self.recompute = True
+        return Survey(self.model)
 
     def refresh(self) -> Assembly:
         """Catch up with what the user has changed since the last call. Only with the turn."""
+        if self._survey.is_current():
+            self._probings_in_a_row = 0
+            return self.assembly
         seen = self._look()
-        if seen.structure != self._survey.structure or self._read_settings() != self._settings:
-            self._assemble(find_anatomy(self.model))
-        else:
-            self._sizer = self._sizer if seen.trained == self._survey.trained else None
-            self._survey = seen
+        with torch.inference_mode(False), outside_transforms():
+            if seen.structure != self._survey.structure:
+                self._assemble(find_anatomy(self.model))
+            else:
+                self._follow_settings(seen)
         return self.assembly
+
+    def _follow_settings(self, seen: Survey) -> None:
+        probes = self.assembly.probes
+        changed = self.assembly.follow_settings()
+        is_same = self.assembly.probes is probes
+        self._sizer = self._sizer if is_same and seen.trained == self._survey.trained else None
+        self._survey = seen if is_same else self._look()  # Other probes come with new gates.
+        self._probings_in_a_row = self._probings_in_a_row + 1 if changed else 0
+        if self._probings_in_a_row == _PROBINGS_BEFORE_WARNING:
+            self.warn_once(
+                f"the model is probed again before each call, because `{min(changed)}` keeps changing: "
+                "keep that value in a tensor, or outside the model."
+            )
 
     def current(self) -> Assembly:
         with self.turn() as is_nested:
@@ -128,7 +148,7 @@ class LanguageRunner(Runner):
                 row_losses = row_losses_of(logits, from_logits, batch) + (0 if row_losses is None else row_losses)
             if row_losses is None:
                 return model_output(output, device, None, logits, None)
-            loss = row_losses.sum() / prepared.divisor + auxiliary_loss(self.assembly.anatomy.model, output, device)
+            loss = whole_loss(self.assembly.anatomy.model, output, row_losses.sum() / prepared.divisor)
             return model_output(output, device, loss, logits, row_losses)
 
     def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
@@ -153,19 +173,18 @@ class LanguageRunner(Runner):
     def _direct_losses(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> LossOutput:
         output, logits, losses = self._direct(prepared, goal.labels)
         last, divisor = self.devices[-1], prepared.divisor
-        extra: Tensor | float = 0.0
-        if goal.loss_fn is None:
-            extra = auxiliary_loss(self.assembly.anatomy.model, output, last) * divisor
-        else:
+        if goal.loss_fn is not None:
             out = model_output(output, last, None, logits, None)
             losses = call_loss_fn(goal.loss_fn, out, np.arange(len(logits)), last)
         assert losses is not None
-        total = losses.sum() + extra
-        if gradients is not None and goal.loss_gradient is not None and total.requires_grad:
+        loss = losses.sum() / divisor
+        if goal.loss_fn is None:
+            loss = whole_loss(self.assembly.anatomy.model, output, loss)
+        if gradients is not None and goal.loss_gradient is not None and loss.requires_grad:
             with self.explained():
-                gradients.backward_whole([(total, goal.loss_gradient.to(total.dtype))])
+                gradients.backward_whole([(loss, (goal.loss_gradient * divisor).to(loss.dtype))])
         result = loss_output(losses, prepared.counts, divisor, prepared.output_device)
-        return replace(result, loss=arrive(total.detach() / divisor, prepared.output_device).float())
+        return replace(result, loss=arrive(loss.detach(), prepared.output_device).float())
 
     @contextmanager
     def _prepared(
@@ -178,7 +197,7 @@ class LanguageRunner(Runner):
         needs_loss: bool,
     ) -> Iterator[Prepared]:
         assembly = self.assembly if is_nested else self.refresh()
-        inputs = inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
+        inputs = as_tensors(inputs) | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
         known = assembly.anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
         batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
         rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
@@ -214,10 +233,23 @@ class LanguageRunner(Runner):
     def _has_stage_hooks(self) -> bool:
         return any(stage._forward_hooks or stage._forward_pre_hooks for stage in self.stages.values())
 
+    def _needs_own_loss(self, batch: Batch, options: Options) -> bool:
+        return self.assembly.loss_objection is not None and batch.labels is not None and options.loss_fn is None
+
     def _direct_reason(self, batch: Batch, options: Options, randomness: Randomness) -> str | None:
         objection = self.assembly.probes.stage_objection or adapter_objection(self.model)
         if objection is not None:
             return f"{type(self.assembly.anatomy.model).__name__} cannot run as stages: {objection}"
+        if transform := active_transform():
+            return f"{transform} is active, which holds only in the caller's thread"
+        if self._needs_own_loss(batch, options):
+            return (
+                f"only the model's forward gives its `loss`: {self.assembly.loss_objection}. The losses by row and "
+                "token are still plain cross-entropies; a `loss_fn` replaces both and keeps the overlap"
+            )
+        if len(self.assembly.odd_ids) and batch.ids is not None and batch.prompt is None:
+            for odd in np.intersect1d(batch.ids[batch.real], self.assembly.odd_ids):
+                return f"a row holds the id {odd} outside its padding, and this model treats that id specially"
         if self._survey.has_row_hooks:
             return "PEFT chooses an adapter for each row"
         if randomness.other:
@@ -268,7 +300,10 @@ class LanguageRunner(Runner):
             demand = replace(demand, pack_limit=slots // 2)
 
     def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
-        run = DirectRun(self.assembly, self.direct_model, prepared.call, prepared.batch)
+        batch, options = prepared.batch, prepared.options
+        if self._needs_own_loss(batch, options):
+            batch = with_own_loss(batch, options.num_items_in_batch)
+        run = DirectRun(self.assembly, self.direct_model, prepared.call, batch)
         groups = run.groups()
         if groups is not None:
             self.warn_once("rows of different lengths run apart, because this model's results change with padding.")

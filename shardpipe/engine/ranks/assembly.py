@@ -1,11 +1,12 @@
 """One rank's stage. No rank has the whole model, so the probes run on a narrow random model of its type."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.causal_lm.assembly import Assembly, random_settings, wire
+from shardpipe.engine.causal_lm.assembly import Assembly, random_settings
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.runtime.adapters import is_peft
 from shardpipe.engine.runtime.ties import Ties
@@ -14,13 +15,16 @@ from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.placement import Placement, place
 from shardpipe.partition.probing.head_form import find_head_form
 from shardpipe.partition.probing.narrow import narrow_model
+from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.probes import Probes, Randomness
 
 
 class RankAssembly(Assembly):
-    def __init__(self, model: nn.Module, anatomy: Anatomy, blocks: tuple[range, ...], team: Team) -> None:
+    def __init__(
+        self, model: nn.Module, anatomy: Anatomy, blocks: tuple[range, ...], team: Team, recomputes: Callable[[], bool]
+    ) -> None:
         self._team = team
-        super().__init__(model, anatomy, Placement((team.device,) * team.stages, blocks))
+        super().__init__(model, anatomy, Placement((team.device,) * team.stages, blocks), recomputes)
 
     def _place(self, model: nn.Module) -> Ties:
         if hasattr(model, "peft_config") and not is_peft(model):
@@ -43,7 +47,7 @@ class RankAssembly(Assembly):
         place([(self.anatomy.module(name), self._team.device) for name in parts], move_weight)
         return Ties([])
 
-    def _probe_and_wire(self) -> Probes:
+    def _probe(self) -> tuple[Probes, None]:
         self._narrow = narrow_model(self.anatomy.model.config, self.anatomy.dtype)
         place([(self._narrow, self._team.device)], move_weight)
         probes = Probes(find_anatomy(self._narrow), self.placement, lambda _: None, arrive)
@@ -53,8 +57,8 @@ class RankAssembly(Assembly):
                 "Split it in one process, without `mesh`, where the direct path can run it."
             )
         probes.head_form = find_head_form(self.anatomy, probes.structure.arities, self._team.device, arrive)
-        wire(self.stage_of_parts, self.devices, self.ties, None, self.anatomy)
-        return probes
+        probes.no_backward = find_no_backward(self.anatomy.model, None)
+        return probes, None
 
     def _probe_randomness(self) -> Randomness:
         real = dict(self.anatomy.model.named_modules())

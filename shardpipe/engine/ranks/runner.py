@@ -47,7 +47,7 @@ class RankRunner(LanguageRunner):
 
     def _new_assembly(self, anatomy: Anatomy) -> RankAssembly:
         self._has_shared_weights = False
-        return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team)
+        return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team, self._recomputes())
 
     def forward(self, inputs: dict[str, Any], options: Options) -> Any:
         raise RuntimeError(

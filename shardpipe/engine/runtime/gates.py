@@ -1,10 +1,10 @@
 """What the engine does around each call of a block or other part: moves, tied weights, dropout keys, recomputation."""
 
-import itertools
 import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +12,18 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from transformers import Cache
 
-from shardpipe.engine.runtime.frames import Frame, current_frame
+from shardpipe.engine.runtime.frames import Call, Frame, current_frame
+from shardpipe.engine.runtime.parametrized import adds_parametrizations, has_parametrizations, run_uncached
+from shardpipe.engine.runtime.recompute import FirstPass
+from shardpipe.engine.runtime.switches import check_unswitched
 from shardpipe.engine.runtime.ties import StandIns, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
+from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.copies import twin
-from shardpipe.partition.rope import reset_rope
+from shardpipe.partition.rope import reset_rope, rope_limit
 
 
 class Gate:
@@ -35,20 +40,28 @@ class Gate:
         is_block: bool = True,
         home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
         has_rope: bool = False,
+        recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.model(ids)`.
     ) -> None:
         self._module = weakref.ref(module)
         self._stage, self._device, self._ties, self._site = stage, device, ties, site
         self._is_block, self._home, self._has_rope = is_block, home, has_rope
         self._is_tied = any(weight in ties for weight in module.parameters())
+        self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
+        self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
         earlier = module._compiled_call_impl
-        self._compiled: Callable[..., Any] | None = earlier._compiled if isinstance(earlier, Gate) else earlier
+        self.inner: Callable[..., Any] | None = earlier.inner if isinstance(earlier, Gate) else earlier  # If compiled.
         module._compiled_call_impl = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         frame = current_frame(self._ties)
         is_visit = frame is None or frame.stage != self._stage
         if is_visit:
+            if self._writes_state or (frame is not None and frame.stage is not None):
+                check_unswitched(writes_state=self._writes_state)
             args, kwargs = moved(args, self._device), moved(kwargs, self._device)
+        if frame is None and self._is_block and self._recomputes() and torch.is_grad_enabled():
+            stand_ins = {self._stage: self._ties.stand_ins(self._stage) if self._is_tied else {}}
+            frame = Frame(Call(self._ties, stand_ins, recompute=True, replays_generators=True))
         run = self._runner(frame)
         if frame is None:
             output = run(*args, **kwargs)
@@ -58,8 +71,10 @@ class Gate:
             output = self._run_in(frame, run, args, kwargs)
         return moved(output, self._home) if is_visit and self._home is not None else output
 
-    def _runner(self, frame: Frame | None) -> Callable[..., Any]:
-        module = self._module()
+    def _runner(self, frame: Frame | None, earlier: nn.Module | None = None) -> Callable[..., Any]:
+        """`earlier` is the module as it was in forward, which may be a copy."""
+        real = self._module()
+        module = real if earlier is None else earlier
         assert module is not None
         stand_ins: StandIns = {}
         if self._is_tied:
@@ -68,15 +83,19 @@ class Gate:
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
             stand_ins = {**stand_ins} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
         if stand_ins:
-            return twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
-        return self._compiled or module._call_impl
+            module = twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
+        run = module._call_impl
+        if self.inner is not None and not stand_ins:  # Compiled code saves other tensors for backward than plain code.
+            run = self.inner if module is real else torch.compile(run)
+        return partial(run_uncached, module, run) if self._is_parametrized else run
 
     def _run_in(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         keys = frame.dropout if self._site is not None else None
         if keys is not None:
             outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
             keys.site, keys.count = self._site or "", 0
-        if self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_replay:
+        recomputes = self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_replay
+        if recomputes and active_transform() is None:  # torch cannot checkpoint under one.
             output = self._recomputed(frame, run, args, kwargs)
         else:
             output = run(*args, **kwargs)
@@ -86,26 +105,32 @@ class Gate:
 
     def _recomputed(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         keys = frame.dropout and frame.dropout.copy()
-        passes = itertools.count()
         call, module = frame.call, self._module()
+        assert module is not None
+        given = (*args, *kwargs.values()) if frame.stage != self._stage else ()  # A stage's own cache allows a replay.
+        first = FirstPass(module, [x for x in given if isinstance(x, Cache)])
+        has_run = False
 
         def block(*args: Any) -> Any:
             if self._site is None:  # A hand-built stage may change its input in place.
                 args = tree_map_only(Tensor, Tensor.clone, args)
-            if next(passes) == 0:
+            if not has_run:
                 return run(*args, **kwargs)
+            earlier = first.module()  # With the taps' hooks, though backward may come after the user's `with`.
             with ExitStack() as stack:
-                for tap in call.taps:  # Backward may come after the user's `with` has ended.
-                    stack.enter_context(tap.installed())
                 if call.has_user_code and not call.replays_generators:
                     stack.enter_context(_NoRandomDraws())
-                if self._has_rope and module is not None:
-                    reset_rope(module)
+                if self._has_rope:
+                    reset_rope(earlier)
                 replay = replace(frame, dropout=keys and keys.copy(), is_replay=True)
                 stack.enter_context(replay.entered())
-                return self._runner(replay)(*args, **moved(kwargs, self._device))
+                named = {name: first.argument(x) for name, x in moved(kwargs, self._device).items()}
+                return self._runner(replay, earlier)(*map(first.argument, args), **named)
 
-        return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.replays_generators)
+        output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.replays_generators)
+        has_run = True
+        first.ended()
+        return output
 
 
 def moved(value: Any, device: torch.device) -> Any:

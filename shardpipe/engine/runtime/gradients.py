@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardpipe.engine.runtime.modes import without_autocast
 from shardpipe.engine.runtime.transfer import arrive, transfer
+from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.placement import as_device
 
 # Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
@@ -174,7 +175,7 @@ def together(*tensors: Any) -> tuple[Any, ...]:
     Gradients that come from another device's thread one by one would be added in an order that changes from run to run.
     """
     live = [x for x in tensors if x is not None and x.requires_grad]
-    if len(live) < 2 or not torch.is_grad_enabled():
+    if len(live) < 2 or not torch.is_grad_enabled() or active_transform():
         return tensors
     joined = iter(_Together.apply(*live))
     return tuple(next(joined) if x is not None and x.requires_grad else x for x in tensors)
@@ -193,6 +194,8 @@ class _Together(torch.autograd.Function):
 
 def connected(tensor: Tensor, value: Tensor) -> Tensor:
     """`value`, a copy of `tensor` on any device, whose gradient goes to `tensor`."""
+    if active_transform():
+        return arrive(tensor, value.device)
     return _Replica.apply(_anchor(value), tensor, value.detach()) if tensor.requires_grad else value
 
 

@@ -2,11 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,22 @@ from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.executor import Job, Links, StageRun, thread_links
 from shardpipe.engine.runtime.gradients import Gradients, Replicas
 from shardpipe.engine.runtime.profile import Profile
+from shardpipe.engine.runtime.survey import Survey
+from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, switched_back, watching
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
+from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.planning.schedule import Action, one_f_one_b
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
+_TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
+_Result = TypeVar("_Result")
 
 
 class Runner:
     gradients_type = Gradients
+    _survey: Survey
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths) -> None:
         self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
@@ -46,12 +52,38 @@ class Runner:
     def turn(self) -> Iterator[bool]:
         """Wait for other threads' calls. Yields whether this call is nested."""
         is_nested = self.is_nested
+        if is_nested:
+            check_unswitched()
         with nullcontext() if is_nested else self._lock:
             token = _INSIDE.set((*_INSIDE.get(), id(self)))
             try:
                 yield is_nested
             finally:
                 _INSIDE.reset(token)
+
+    def run(self, call: Callable[[], _Result]) -> _Result:
+        """`call()`, out of the sight of `torch.compile`, which cannot follow threads, probes or a plan."""
+        return self._attempt(call, torch.compiler.is_compiling())
+
+    @torch.compiler.disable
+    def _attempt(self, call: Callable[[], _Result], is_compiled: bool) -> _Result:
+        """`call()`, and again without overlap if users' code in it turns out to need the model to itself."""
+        if is_compiled:
+            self.warn_once("`torch.compile` cannot reach into a sharded model's call: compile each block instead.")
+        if self.is_nested:
+            return call()
+        with suppress(NeedsTurns):
+            return call()
+        self.warn_once(
+            "this call starts again with its stages taking turns, because a `loss_fn`, tap or hook changes the "
+            "model while other stages use it. Compute what needs another adapter or mode before the call, or set "
+            "`FastPaths(overlap=False)`."
+        )
+        token = _TAKES_TURNS.set(True)
+        try:
+            return call()
+        finally:
+            _TAKES_TURNS.reset(token)
 
     def warn_once(self, message: str, category: type[Warning] = SlowPathWarning) -> None:
         if message not in self._warned:
@@ -79,6 +111,10 @@ class Runner:
             raise RuntimeError(
                 "`forward_backward` cannot run inside another call of the model: use `model(...)` there."
             )
+        if transform := active_transform():
+            raise RuntimeError(
+                f"`forward_backward` writes to `.grad`, which {transform} cannot follow: use `model(...)`."
+            )
         if not torch.is_grad_enabled():
             raise RuntimeError("`forward_backward` was called under `no_grad` or `inference_mode`: use `score` there.")
         with self.gradients_type() as gradients:
@@ -94,8 +130,9 @@ class Runner:
         schedule = one_f_one_b(len(self.devices), job.layout.micro_batches, job.layout.lookahead)
         # A rank sees at its next action that it is cancelled, and so needs no waking.
         links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
-        working: Any = partial(_working, tuple(self.profiles), None if self.fast_paths.overlap else threading.Lock())
-        if self.fast_paths.overlap and not self.profiles:
+        overlaps = self.fast_paths.overlap and not _TAKES_TURNS.get()
+        working: Any = partial(_working, tuple(self.profiles), None if overlaps else threading.Lock())
+        if overlaps and not self.profiles:
             working = _unwatched
 
         def cancel() -> None:
@@ -112,6 +149,9 @@ class Runner:
         with ExitStack() as stack:
             for profile in self.profiles:
                 stack.enter_context(profile.call())
+            if job.call.has_user_code:
+                stack.enter_context(switched_back(self._survey.modules))
+                stack.enter_context(watching(self._survey.watch.containers if overlaps and len(links) > 1 else None))
             self.workers.run(
                 [partial(work, stage, ends) for stage, ends in zip(self.local_stages, links, strict=True)], cancel
             )

@@ -1,63 +1,66 @@
 """One look over the model before each call: users change modules, flags and hooks whenever they like."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import attrgetter
 
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from shardpipe.engine.runtime.adapters import is_peft
+from shardpipe.engine.runtime.quantized import keep_differentiable
+from shardpipe.engine.runtime.snapshots import Watch, containers_of
 from shardpipe.partition.copies import HOOK_TABLES
 
 _LIBRARIES = {"transformers", "peft", "accelerate", "torch", "shardpipe"}
 _BY_ROW = {"adapter_names", "alora_offsets"}
-_SETTINGS = (bool, int, float, str, type(None))
+_WEIGHT_STATE = attrgetter("dtype", "device", "shape", "requires_grad")
 
 
-@dataclass
 class Survey:
-    structure: list[Any]  # When this changes, all that was learnt of the model is out of date.
-    trained: list[bool]
-    training: list[bool]
-    hooked: set[nn.Module]  # By anyone.
-    user_hooked: set[nn.Module]
-    has_row_hooks: bool  # PEFT's, which hold a value for each of the caller's rows.
-    checkpointed: list[nn.Module]  # By transformers' own checkpointing.
+    """What the model holds now. On the way, 4-bit weights are kept in the form that has a backward."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = list(model.modules())
+        self.structure: list[object] = []  # When this changes, all that was learnt of the model is out of date.
+        self.training = [module.training for module in self.modules]
+        self.hooked: set[nn.Module] = set()  # By anyone.
+        self.user_hooked: set[nn.Module] = set()
+        self.has_row_hooks = False  # PEFT's, which hold a value for each of the caller's rows.
+        self._weights: list[nn.Parameter] = []  # `structure` knows them by id, which must not be reused.
+        global_hooks = [getattr(torch_module, f"_global{table}") for table in HOOK_TABLES]
+        has_global_hooks = any(_any_is_users(table.values()) for table in global_hooks)
+        for module in self.modules:
+            self._look_at(module, has_global_hooks)
+        self.trained = [weight.requires_grad for weight in self._weights]
+        self._weight_states = list(map(_WEIGHT_STATE, self._weights))
+        self._types = list(map(type, self.modules))
+        self.watch = Watch([*containers_of(model), *global_hooks])
 
-def survey(model: nn.Module) -> Survey:
-    result = Survey([], [], [], set(), set(), False, [])
-    has_global_hooks = any(_any_is_users(getattr(torch_module, f"_global{table}").values()) for table in HOOK_TABLES)
-    for module in model.modules():
+    def is_current(self) -> bool:
+        """Several times as fast as a new survey."""
+        is_same = self.watch.is_current() and list(map(type, self.modules)) == self._types
+        return is_same and list(map(_WEIGHT_STATE, self._weights)) == self._weight_states
+
+    def _look_at(self, module: nn.Module, has_global_hooks: bool) -> None:
         state = vars(module)
+        if state.get("support_avx512bf16_for_cpu"):
+            keep_differentiable(module)
         patched = None if "forward" not in state or is_peft(module) else state["forward"]  # PEFT swaps its own.
-        result.structure.append((module, state.get("_compiled_call_impl"), patched))
-        result.training.append(module.training)
-        for weight in module._parameters.values():
-            if weight is not None:
-                result.structure.append((id(weight), weight.dtype, weight.device, weight.shape))
-                result.trained.append(weight.requires_grad)
+        self.structure.append((module, state.get("_compiled_call_impl"), patched))
+        weights = [weight for weight in module._parameters.values() if weight is not None]
+        self._weights += weights
+        # A set, because PEFT's `target_parameters` takes weights out and puts them back in another order.
+        self.structure.append({(id(weight), weight.dtype, weight.device, weight.shape) for weight in weights})
         hooks = [hook for table in HOOK_TABLES if state[table] for hook in state[table].values()]
         if hooks or has_global_hooks:
-            result.hooked.add(module)
+            self.hooked.add(module)
             if has_global_hooks or _any_is_users(hooks):
-                result.user_hooked.add(module)
-            result.has_row_hooks |= any(_BY_ROW & hook.keywords.keys() for hook in hooks if isinstance(hook, partial))
-        if state.get("gradient_checkpointing"):
-            result.checkpointed.append(module)
-    return result
+                self.user_hooked.add(module)
+            self.has_row_hooks |= any(_BY_ROW & hook.keywords.keys() for hook in hooks if isinstance(hook, partial))
 
 
-def settings(*holders: Any) -> list[Any]:
-    """The plain attributes of models and configs, such as a soft-cap or the attention implementation."""
-    return [
-        item for each in holders for item in vars(each).items() if type(item[1]) in _SETTINGS and item[0] != "training"
-    ]
-
-
-def _any_is_users(hooks: Iterable[Any]) -> bool:
+def _any_is_users(hooks: Iterable[object]) -> bool:
     for hook in hooks:
         if isinstance(hook, torch_module._WrappedHook):
             hook = hook.hook

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardpipe.engine.runtime.gradients import Gradients, connected
 from shardpipe.engine.runtime.transfer import Route, route
+from shardpipe.kernels.transforms import active_transform, plain_move
 
 StandIns = Mapping[Tensor, Tensor]
 _Copies = dict[tuple[Tensor, torch.device], Route]  # By weight and target: those that may still be running.
@@ -56,6 +57,9 @@ class Ties:
 
         The order in which threads would add to one tensor changes from run to run, and with it the last bits.
         """
+        if active_transform():
+            used = ((weight, stages[stage]) for weight, stages in self._users.items() if stage in stages)
+            return {weight: plain_move(weight, device) for weight, device in used if device != weight.device}
         result = {}
         for weight, stages in self._users.items():
             if stage not in stages:

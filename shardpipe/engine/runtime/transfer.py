@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from shardpipe.engine.fast_paths import SlowPathWarning
+from shardpipe.kernels.transforms import needs_plain_ops, plain_move
 from shardpipe.partition.placement import as_device, check_present
 
 _CHECKING = threading.Lock()
@@ -43,6 +44,8 @@ def arrive(x: Tensor, device: torch.device, ready: torch.Event | None = None) ->
     """`transfer`, waiting only for the event `ready` and not for all that its device was asked to do since."""
     if x.device == device:
         return x
+    if needs_plain_ops(x):
+        return plain_move(x, device)
     if x.requires_grad and torch.is_grad_enabled():
         return _Transfer.apply(x, device, ready)
     return route(x.device, device).copy(x, ready)

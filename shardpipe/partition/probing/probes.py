@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
 from shardpipe.partition.copies import twin
 from shardpipe.partition.packing import packed_inputs
@@ -22,6 +23,10 @@ from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.narrow import narrow_model
+from shardpipe.partition.probing.no_backward import find_no_backward
+from shardpipe.partition.probing.own_loss import try_loss
+from shardpipe.partition.probing.settings import changed_settings, read_settings
+from shardpipe.partition.probing.special_ids import fields_of_odd_ids
 from shardpipe.partition.probing.structure import trace_structure
 from shardpipe.partition.rope import reset_rope
 from shardpipe.partition.stage import Move, Shell
@@ -50,7 +55,10 @@ class Probes:
         self.may_replay = False
         self.head_form: HeadForm | None = None
         with self._twin() as copy, _TopK() as among_long:
+            before = read_settings(copy.model, ())
             self.structure, long = trace_structure(copy, self._ids(_LONG))
+            # Such as a count of calls. They are the forward's own notes, and a change in them is no reason to probe.
+            self.written_settings = changed_settings(before, read_settings(copy.model, ()))
         with self._twin() as copy:
             with _TopK() as among_short:
                 self._expected = (long[0].cpu(), self._direct(copy, input_ids=self._ids(_SHORT))[0].cpu())
@@ -63,10 +71,16 @@ class Probes:
             self._packs_a_few = not (self.sharing_objection or _attempt(self._try_pack, copy, _LONG, self._expected, 0))
             if self.stage_objection is None:
                 self.head_form = find_head_form(copy, self.structure.arities, self._devices[-1], move)
+        with self._twin() as copy:
+            self.no_backward = find_no_backward(copy.model, partial(self._direct, copy, input_ids=self._ids(_SHORT)))
+            objects_to = partial(_attempt, self._try_special_ids, copy)
+            self.odd_id_fields = set() if self.stage_objection else fields_of_odd_ids(copy, objects_to)
+            self.loss_objection = _attempt(try_loss, copy.model, self._ids(_LONG))
         self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in _TOLERANCE else None
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
             self.sharing_objection = self.sharing_objection or self._precise.sharing_objection
+            self.odd_id_fields |= self._precise.odd_id_fields
             self.may_pad &= self._precise.may_pad
             self.may_replay &= self._precise.may_replay
 
@@ -107,13 +121,16 @@ class Probes:
     @contextmanager
     def _twin(self, *, keep_mode: bool = False) -> Iterator[Anatomy]:
         with ExitStack() as stack:
+            stack.enter_context(outside_transforms())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             for kind in {device.type for device in self._devices} | {"cpu"}:
                 indices = [device.index for device in self._devices if device.type == kind != "cpu"]
                 stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            model = twin(self._anatomy.model, lambda x: x if isinstance(x, nn.Parameter) else x.clone())
+            model = twin(
+                self._anatomy.model, lambda x: x if isinstance(x, nn.Parameter) else untransformed(x).detach().clone()
+            )
             for module in model.modules():
                 module.training &= keep_mode
             reset_rope(model)
@@ -173,6 +190,11 @@ class Probes:
         self._direct(copy, inputs_embeds=embeds + 1)  # Some models look each embedding up, and refuse any other.
         logits = self._direct(copy, inputs_embeds=embeds)
         return None if self._agree(logits[0], self._expected[0]) else "it treats ids and their embeddings differently"
+
+    def _try_special_ids(self, copy: Anatomy, special: tuple[int, ...]) -> str | None:
+        ids = self._ids(_SHORT[:1] + special + _SHORT[1:])
+        logits = self._direct(copy, inputs_embeds=copy.module(copy.embedding)(ids))
+        return None if self._agree(logits, self._direct(copy, input_ids=ids)) else "they are more than their embeddings"
 
     def _try_sharing(self, copy: Anatomy) -> str | None:
         """Three tokens once, then several for two rows, and one alone: models have special code for that."""

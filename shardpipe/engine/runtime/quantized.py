@@ -1,0 +1,66 @@
+"""Keeping gradients through quantized weights right, or refusing them."""
+
+import weakref
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+
+from shardpipe.engine.runtime.gates import Gate
+from shardpipe.partition.replay import first_output
+
+
+def keep_differentiable(module: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks 4-bit weights for a kernel with no backward at the first no-grad forward."""
+    vars(module)["support_avx512bf16_for_cpu"] = False
+    if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+        module.state_dict()  # Its only public way to undo the repacking.
+
+
+def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
+    """Make a backward that reaches one of the named modules raise, and free all others."""
+    for name, module in model.named_modules():
+        gate = module._compiled_call_impl
+        inner = gate.inner if isinstance(gate, Gate) else gate
+        if name not in reasons and not isinstance(inner, _Barrier):
+            continue
+        inner = inner.inner if isinstance(inner, _Barrier) else inner
+        if name in reasons:
+            message = (
+                f"no gradient can pass through {name} ({type(module).__name__}), because {reasons[name]}. Load the "
+                "weights dequantized or in a format that trains, such as NF4, or train only what comes after it."
+            )
+            inner = _Barrier(module, inner, message)
+        if isinstance(gate, Gate):
+            gate.inner = inner
+        else:
+            module._compiled_call_impl = inner
+
+
+class _Barrier:
+    """Sits where a gate would. It raises only in backward, since a forward that builds a graph may never use it."""
+
+    def __init__(self, module: nn.Module, inner: Callable[..., object] | None, message: str) -> None:
+        self._module, self.inner, self._message = weakref.ref(module), inner, message
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        module = self._module()
+        assert module is not None
+        output = (self.inner or module._call_impl)(*args, **kwargs)
+        sources = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.requires_grad]
+        if not sources or not torch.is_grad_enabled():
+            return output
+        barred = _Refusal.apply(self._message, first_output(output), *sources)
+        return type(output)([barred, *output[1:]]) if isinstance(output, tuple | list) else barred
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, message: str, output: Tensor, *_sources: Tensor) -> Tensor:
+        vars(ctx)["message"] = message
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *_grads: Tensor) -> None:
+        raise RuntimeError(vars(ctx)["message"])
