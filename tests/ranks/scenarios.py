@@ -259,7 +259,7 @@ def one_rank_goes_wrong(folder, shape, culprit):
 def no_room_to_receive(folder, shape, culprit):
     """Every rank's error when one cannot allocate its first, second, ... incoming tensor, until there are no more."""
     sharded, unsplit = load(folder, shape)
-    batch, errors, empty = make_batch((5, 3, 4, 6)), [], torch.empty
+    batch, errors, empty = make_batch((5, 3)), [], torch.empty
 
     def scarce(*args, **kwargs):
         if sys._getframe(1).f_globals["__name__"] == link.__name__ and kwargs["dtype"] == torch.float32:

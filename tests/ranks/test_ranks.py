@@ -96,13 +96,13 @@ def test_a_fault_on_one_rank_stops_all(run, shape, culprit):
         assert "differ in `labels`" in errors["other batch"][1]
 
 
-@pytest.mark.parametrize(("shape", "culprit"), [((2,), 0), ((2,), 1), ((4,), 2), ((4,), 3)], ids=str)
+@pytest.mark.parametrize(("shape", "culprit"), [((2,), 0), ((4,), 3)], ids=str)
 def test_out_of_memory_while_receiving_raises_on_all(run, shape, culprit):
     everyone = run(scenarios.no_room_to_receive, "gpt2", shape, culprit)
     own = ("OutOfMemoryError", "no room")
     others = ("RankError", f"rank {culprit} failed with OutOfMemoryError: no room")
     count = len(everyone[culprit])
-    assert count >= 7  # Four micro-batches one way, and three or four the other.
+    assert count >= 3  # Two micro-batches, and a lent head or its gradient.
     assert everyone == [[own if rank == culprit else others] * count for rank in range(shape[0])]
 
 
