@@ -78,6 +78,11 @@ class WrappedModel(PreTrainedModel):
     def _get_name(self) -> str:
         return self.module._get_name()
 
+    def get_encoder(self, modality: str | None = None) -> nn.Module:
+        """A model without an encoder returns itself, and PEFT takes any other answer for an encoder."""
+        encoder = self.module.get_encoder(modality)
+        return self if encoder is self.module else encoder
+
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
         return self

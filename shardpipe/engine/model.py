@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine import building, inspection
-from shardpipe.engine.causal_lm import generation
 from shardpipe.engine.causal_lm.batch import as_tensors
+from shardpipe.engine.causal_lm.generation import generate
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
@@ -151,14 +151,24 @@ class ShardedModel(WrappedModel):
         """`forward_backward` without gradients. Leading tokens common to all rows are computed once."""
         return self._losses(input_ids, loss_fn, None, False, **arguments)
 
-    def generate(self, input_ids: Tensor | None = None, *, prompt_embeds: Any = None, **hf_generate_kwargs: Any) -> Any:
-        """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt."""
-        hf_generate_kwargs = as_tensors(hf_generate_kwargs | {"input_ids": hf_generate_kwargs.get("inputs", input_ids)})
-        hf_generate_kwargs.pop("inputs", None)
-        ids = hf_generate_kwargs.pop("input_ids")
+    def generate(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        prompt_embeds: Tensor | nn.Module | None = None,
+        prompt_at: int | Tensor = 0,
+        **hf_generate_kwargs: Any,
+    ) -> Any:
+        """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt.
+
+        `prompt_embeds` is a soft prompt, and `prompt_at` says how many of each row's own tokens come before it.
+        """
+        given = hf_generate_kwargs.pop("inputs", input_ids)
+        options = as_tensors(hf_generate_kwargs | {"input_ids": given})
+        arguments = (options.pop("input_ids"), prompt_embeds, prompt_at, self._output_device, options)
         if isinstance(self._runner, RankRunner):
-            return generate_across(self._runner, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
-        return generation.generate(self._language, ids, prompt_embeds, self._output_device, hf_generate_kwargs)
+            return generate_across(self._runner, *arguments)
+        return generate(self._language, *arguments)
 
     def _losses(
         self,

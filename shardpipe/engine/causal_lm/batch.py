@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
+from shardpipe.engine.causal_lm.caches import CACHE_NAMES, after_cache, cached_columns, prompt_first
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
-_CACHES = ("cache", "past_key_values", "cache_params")
 _Given = TypeVar("_Given")
 _ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels")
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
@@ -29,7 +29,7 @@ class Batch:
     embeds: Tensor | None
     prompt: Tensor | None
     splice: Splice  # Where the prompt goes.
-    mask: Any  # As given.
+    mask: Any  # As given, but with columns for a prompt that the cache holds.
     real: np.ndarray  # False at padding.
     positions: np.ndarray | None  # `position_ids`.
     labels: np.ndarray | None  # IGNORED wherever the one rule ignores them.
@@ -81,6 +81,9 @@ class Batch:
     @property
     def longest(self) -> int:
         """One more than the last position in any row."""
+        if self.positions is None and self.cache is not None:
+            is_counted = self.mask is not None and not self.has_custom_mask
+            return int(self.mask.long().sum(1).max()) if is_counted else cached_columns(self.cache) + self.shape[1]
         if self.positions is None:
             return self.prompt_length + int(self.counts.max())
         return self.prompt_length + int(self.positions[self.real].max()) + 1
@@ -127,7 +130,7 @@ def read_batch(
     **hf_kwargs: Any,
 ) -> Batch:
     keywords = _read_keywords(anatomy, hf_kwargs)
-    cache = next((keywords.pop(name) for name in _CACHES if name in keywords), None)
+    cache = next((keywords.pop(name) for name in CACHE_NAMES if name in keywords), None)
     prompt = read_prompt(anatomy, prompt_embeds)
     shape = _read_shape(anatomy, input_ids, inputs_embeds)
     real = _read_mask(attention_mask, shape, cache)
@@ -140,6 +143,8 @@ def read_batch(
     positions = None if position_ids is None else read_integers("position_ids", position_ids, shape, broadcast=True)
     if prompt is not None and positions is not None and (positions == real.cumsum(1) - 1)[real].all():
         positions = None
+    if cache is not None:
+        attention_mask, positions = after_cache(cache, attention_mask, positions, shape[1])
     targets = None
     if labels is not None:
         targets = read_integers("labels", labels, shape)
@@ -150,6 +155,8 @@ def read_batch(
         _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
     kept = _read_kept(logits_to_keep, shape[1])
     batch = Batch(ids, inputs_embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
+    if prompt is not None:
+        _check_prompt(batch)
     _check_positions(anatomy, batch)
     return batch
 
@@ -313,8 +320,26 @@ def _check_positions(anatomy: Anatomy, batch: Batch) -> None:
             f"a row needs {batch.longest} positions{prompt}, but this model's position table has "
             f"{anatomy.max_positions}: shorten the row{' or the prompt' if prompt else ''}."
         )
-    if batch.prompt is not None and (batch.has_custom_mask or batch.is_packed or batch.cache is not None):
+
+
+def _check_prompt(batch: Batch) -> None:
+    if batch.cache is not None:
         raise ValueError(
-            "a prompt cannot be placed before rows that come with a 4-D mask, packed `position_ids` or a cache: "
+            "a prompt cannot be placed in rows that come with a cache. Pass it to the first call only, with "
+            "`use_cache=True`: the cache that is returned holds it."
+        )
+    if batch.has_custom_mask or batch.is_packed:
+        raise ValueError(
+            "a prompt cannot be placed in rows that come with a 4-D mask or packed `position_ids`: "
             "put it into `inputs_embeds` yourself."
         )
+    for name, value in batch.keywords.items():
+        if isinstance(value, Tensor) and value.shape[:2] == batch.shape:
+            raise ValueError(f"`{name}` has no entries for the prompt: leave it out, or use `inputs_embeds`.")
+    if batch.uses_cache:  # A later call works out the prompt's columns from its own mask.
+        is_lost = (batch.splice.mask != prompt_first(batch.real, batch.prompt_length)).any(1) | (batch.counts == 0)
+        for row in np.flatnonzero(is_lost)[:1]:
+            raise ValueError(
+                f"row {row} has no token, or a hole in its mask before the prompt, so its cache could not be "
+                "continued: give each row a token and pad it at its ends, or leave out `use_cache`."
+            )

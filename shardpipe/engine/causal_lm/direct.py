@@ -1,40 +1,44 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real
+from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
+from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.engine.outputs import Logits, Losses, cross_entropies
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.probing.probes import Probes
 from shardpipe.partition.rope import reset_rope
 
 
 class DirectResult(NamedTuple):
-    output: Any  # The model's own, for its cache and other extras; None if rows ran apart.
+    output: ModelOutput | None  # The model's own, for its cache and other extras; None if rows ran apart.
     logits: Tensor  # In the caller's kept columns.
     token_losses: Tensor | None
 
 
-def with_prompt(prompt: Tensor, embeds: Tensor, pads: np.ndarray) -> Tensor:
-    """Each row as its `pads` leading pads, the prompt, and the rest: a sliding window would count pads in between."""
-    length, slots = len(prompt), np.arange(len(prompt) + embeds.shape[1])
-    joined = torch.cat([arrive(prompt, embeds.device).to(embeds.dtype).expand(len(embeds), -1, -1), embeds], 1)
-    if not pads.any():
-        return joined
-    pads = pads[:, None]
-    sources = np.where(slots < pads, slots + length, np.where(slots < pads + length, slots - pads, slots))
-    return joined.gather(1, upload(sources, embeds.device)[..., None].expand_as(joined))
+def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, *, is_left: bool) -> bool:
+    """Whether padding or other rows would change a row's result, in calls of up to `longest` positions."""
+    if real.all():
+        return len(real) > 1 and not assembly.probes.keeps_rows_apart("no")
+    if longest > (assembly.anatomy.rope_limit or longest):  # The longest row would choose the rotary table of all.
+        return True
+    return not assembly.probes.keeps_rows_apart("left" if is_left else "right")
 
 
-def real_slots(real: np.ndarray, prompt_length: int) -> np.ndarray:
-    """The attention mask that goes with `with_prompt`."""
-    slots, pads = np.arange(prompt_length + real.shape[1]), real.argmax(1)[:, None]
-    return np.pad(real, ((0, 0), (prompt_length, 0))) | ((slots >= pads) & (slots < pads + prompt_length))
+def row_groups(probes: Probes, counts: np.ndarray) -> list[np.ndarray]:
+    """Rows that can run together once their padding is gone, given how many tokens each has."""
+    rows = np.flatnonzero(counts)
+    if not probes.keeps_rows_apart("no"):
+        return list(rows[:, None])
+    return [rows[counts[rows] == count] for count in np.unique(counts[rows])]
 
 
 class DirectRun:
@@ -50,60 +54,72 @@ class DirectRun:
         return self._anatomy.max_positions or self._anatomy.rope_limit
 
     def groups(self) -> list[np.ndarray] | None:
-        """Rows that can run together once their padding is gone; None if the batch can run as it is."""
-        batch, probes = self._batch, self._assembly.probes
-        if batch.cache is not None or batch.has_custom_mask or batch.is_packed:
+        """The rows that run together; None if the batch can run as it is."""
+        batch = self._batch
+        if batch.has_custom_mask or batch.is_packed:
             return None
-        padding = "no" if batch.real.all() else "left" if self._is_left or self._is_too_wide else "right"
-        has_own_rope = padding != "no" and batch.longest > (self._anatomy.rope_limit or batch.longest)
-        if (padding == "no" and batch.shape[0] == 1) or (not has_own_rope and probes.keeps_rows_apart(padding)):
+        real, is_left = batch.real, self._is_left or self._is_too_wide
+        if batch.cache is not None and batch.mask is not None:
+            real = batch.mask.bool().cpu().numpy()
+            is_left |= bool((real[:, 1:] > real[:, :-1]).any())
+        if not must_run_apart(self._assembly, real, batch.longest, is_left=is_left):
             return None
-        if batch.keywords:
+        for asked in ["a cache"] if batch.cache is not None else [f"`{name}`" for name in batch.keywords]:
             raise ValueError(
-                f"this model's results change with padding or other rows, so `{next(iter(batch.keywords))}` cannot "
+                f"this model's results change with padding or other rows, so {asked} cannot "
                 "be had for this batch: pass one row at a time, without padding."
             )
-        rows = np.flatnonzero(batch.counts)
-        if not probes.keeps_rows_apart("no"):
-            return list(rows[:, None])
-        return [rows[batch.counts[rows] == count] for count in np.unique(batch.counts[rows])]
+        return row_groups(self._assembly.probes, batch.counts)
 
     def run(self, groups: list[np.ndarray] | None, labels: np.ndarray | None) -> DirectResult:
-        batch = self._batch
-        (count, width), length, kept = batch.shape, batch.prompt_length, batch.kept
-        losses, logits = Losses(batch.shape, self._assembly.devices[-1]), Logits(count, len(kept))
-        for rows in [np.arange(count)] if groups is None else groups:
-            if groups is None:
-                columns = np.broadcast_to(np.arange(width), batch.shape)
-            else:
-                columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
-            is_tail = groups is None and (kept == np.arange(width)[-len(kept) :]).all()
-            keep = len(kept) if is_tail and labels is None and len(kept) < width and not self._call.taps else 0
-            output = self._run_rows(rows, columns, keep, is_whole=groups is None)
-            own = arrive(output.logits, self._assembly.devices[-1])
-            if labels is not None:
-                self._add_losses(losses, own, labels, rows, columns)
-            if groups is not None:
-                row, token, place = np.nonzero(columns[:, :, None] == kept)
-                logits.add(rows[row] * len(kept) + place, own[(*upload(np.stack([row, token + length]), own.device),)])
-        if groups is None:
-            own = own[:, -len(kept) :] if is_tail else own.index_select(1, upload(kept + length, own.device))
-            if not batch.real[:, kept].all():
-                own = own.masked_fill(upload(~batch.real[:, kept, None], own.device), 0)
-        whole = own.contiguous() if groups is None else logits.whole()
-        return DirectResult(output if groups is None else None, whole, None if labels is None else losses.whole())
+        losses = Losses(self._batch.shape, self._assembly.devices[-1])
+        output, logits = self._whole(losses, labels) if groups is None else (None, self._apart(groups, losses, labels))
+        return DirectResult(output, logits, None if labels is None else losses.whole())
 
-    def _run_rows(self, rows: np.ndarray, columns: np.ndarray, keep: int, *, is_whole: bool) -> Any:
+    def _whole(self, losses: Losses, labels: np.ndarray | None) -> tuple[ModelOutput, Tensor]:
+        batch, splice, kept = self._batch, self._batch.splice, self._batch.kept
+        count, width = batch.shape
+        rows, columns = np.arange(count), np.broadcast_to(np.arange(width), batch.shape)
+        places, real = splice.places[:, kept], batch.real[:, kept]
+        is_tail = bool((places == np.arange(-len(kept), 0) + width + splice.length)[real].all())
+        keep = len(kept) if is_tail and labels is None and len(kept) < width and not self._call.taps else 0
+        prompt_length = splice.length or held_prompt(batch.cache)
+        output = self._run_rows(rows, columns, splice, keep, is_whole=True)
+        note_prompt(cache_in(output), prompt_length)
+        own = arrive(output["logits"], self._assembly.devices[-1])
+        if labels is not None:
+            self._add_losses(losses, own, labels, rows, columns, splice)
+        own = own[:, -len(kept) :] if is_tail else own[upload(rows[:, None], own.device), upload(places, own.device)]
+        if not real.all():
+            own = own.masked_fill(upload(~real[..., None], own.device), 0)
+        return output, own.contiguous()
+
+    def _apart(self, groups: list[np.ndarray], losses: Losses, labels: np.ndarray | None) -> Tensor:
+        batch, kept = self._batch, self._batch.kept
+        logits = Logits(batch.shape[0], len(kept))
+        for rows in groups:
+            columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
+            splice = Splice(np.ones(columns.shape, dtype=bool), batch.prompt_length, batch.splice.at[rows])
+            own = arrive(self._run_rows(rows, columns, splice, 0, is_whole=False)["logits"], self._assembly.devices[-1])
+            if labels is not None:
+                self._add_losses(losses, own, labels, rows, columns, splice)
+            row, token, place = np.nonzero(columns[:, :, None] == kept)
+            index = upload(np.stack([row, splice.places[row, token]]), own.device)
+            logits.add(rows[row] * len(kept) + place, own[(*index,)])
+        return logits.whole()
+
+    def _run_rows(
+        self, rows: np.ndarray, columns: np.ndarray, splice: Splice, keep: int, *, is_whole: bool
+    ) -> ModelOutput:
+        """`columns` are the caller's, for each of `rows`, and `splice` puts the prompt among them."""
         batch, anatomy = self._batch, self._anatomy
-        real = batch.real[rows[:, None], columns]
-        slots = real_slots(real, batch.prompt_length)
-        positions = upload((slots.cumsum(1) - 1).clip(0), torch.device("cpu")) if is_whole and self._is_left else None
-        own_columns = np.where(real, columns, -1)
-        keys = None if batch.cache is not None else self._call.dropout_keys(rows, slots.shape[1], positions)
+        positions = upload(splice.positions, torch.device("cpu")) if is_whole and self._is_left else None
+        own_columns = np.where(splice.real, columns, -1)
+        keys = None if batch.cache is not None else self._call.dropout_keys(rows, splice.mask.shape[1], positions)
         inputs = {
             "use_cache": batch.cache is not None,
             **batch.keywords,
-            **self._placing(rows, columns, slots, is_whole),
+            **self._placing(rows, columns, splice, is_whole),
         }
         inputs = {name: arrive(x, self._device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
         if batch.cache is not None:
@@ -113,12 +129,11 @@ class DirectRun:
         if keep and "logits_to_keep" in anatomy.keywords:
             inputs["logits_to_keep"] = keep
         with Frame(self._call, None, rows, own_columns, batch.shape[1]).entered():
-            inputs |= self._tokens(rows, columns, real)
-        slot_columns = np.pad(own_columns, ((0, 0), (batch.prompt_length, 0)), constant_values=-1)
-        with Frame(self._call, None, rows, slot_columns, batch.shape[1], keys).entered():
+            inputs |= self._tokens(rows, columns, splice)
+        with Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys).entered():
             return self._forward(**inputs, return_dict=True)
 
-    def _tokens(self, rows: np.ndarray, columns: np.ndarray, real: np.ndarray) -> dict[str, Tensor]:
+    def _tokens(self, rows: np.ndarray, columns: np.ndarray, splice: Splice) -> dict[str, Tensor]:
         batch, anatomy = self._batch, self._anatomy
         if batch.ids is None:
             embeds = arrive(batch.finite_embeds(), self._device).to(anatomy.dtype)
@@ -129,35 +144,37 @@ class DirectRun:
             if batch.prompt is None:
                 return {"input_ids": ids}
             embeds = anatomy.module(anatomy.embedding)(ids)
-        return {"inputs_embeds": embeds if batch.prompt is None else with_prompt(batch.prompt, embeds, real.argmax(1))}
+        return {"inputs_embeds": embeds if batch.prompt is None else splice.embeds(batch.prompt, embeds)}
 
-    def _placing(self, rows: np.ndarray, columns: np.ndarray, slots: np.ndarray, is_whole: bool) -> dict[str, Any]:
+    def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, Tensor]:
         """The attention mask and the positions."""
-        batch, length = self._batch, self._batch.prompt_length
+        batch = self._batch
         mask = batch.mask
         if batch.prompt is not None or not is_whole:
-            mask = None if slots.all() and batch.positions is None else torch.from_numpy(slots).long()
+            mask = None if splice.mask.all() and batch.positions is None else torch.from_numpy(splice.mask).long()
         result = {} if mask is None else {"attention_mask": mask}
         if batch.positions is not None:
-            positions = (slots.cumsum(1) - 1).clip(0)
-            given = batch.positions[rows[:, None], columns]
-            np.copyto(positions[:, length:], given + length, where=batch.real[rows[:, None], columns])
-            result["position_ids"] = torch.from_numpy(positions)
+            result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))
         elif mask is not None and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:
             was_padded = batch.cache is not None and not mask.all()
             if is_whole and (self._is_left or self._is_too_wide or was_padded):
-                result["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -slots.shape[1] :]
+                result["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -splice.mask.shape[1] :]
         return result
 
     def _add_losses(
-        self, losses: Losses, logits: Tensor, labels: np.ndarray, rows: np.ndarray, columns: np.ndarray
+        self, losses: Losses, logits: Tensor, labels: np.ndarray, rows: np.ndarray, columns: np.ndarray, splice: Splice
     ) -> None:
-        batch = self._batch
-        predictors = previous_real(real_slots(batch.real[rows[:, None], columns], batch.prompt_length))
         targets = labels[rows[:, None], columns]
         row, token = np.nonzero(targets != IGNORED)
-        wanted = np.stack([row, predictors[row, token + batch.prompt_length], targets[row, token]])
-        row_index, slot_index, target = upload(wanted, logits.device)
-        losses.add(
-            rows[row] * batch.shape[1] + columns[row, token], cross_entropies(logits[row_index, slot_index], target)
-        )
+        predictors = previous_real(splice.mask)[row, splice.places[row, token]]
+        row_index, predictor, target = upload(np.stack([row, predictors, targets[row, token]]), logits.device)
+        places = rows[row] * self._batch.shape[1] + columns[row, token]
+        losses.add(places, cross_entropies(logits[row_index, predictor], target))
+
+
+def _given_positions(splice: Splice, given: np.ndarray) -> np.ndarray:
+    """The prompt goes on from the token before it, or from 0, and moves the tokens after it by its length."""
+    first = np.take_along_axis(given, splice.real.argmax(1)[:, None], 1)
+    after_prompt = given + splice.places - np.arange(given.shape[1])
+    others = splice.positions + first * (splice.at > 0)[:, None]
+    return np.where(splice.columns >= 0, splice.spread(after_prompt, 0), others)

@@ -54,6 +54,11 @@ class Splice:
         columns = np.arange(self.real.shape[1])
         return columns + self.length * (columns >= self.starts[:, None])
 
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """The default `position_ids`. Padding repeats a neighbour's."""
+        return (self.mask.cumsum(1) - 1).clip(0)
+
     def spread(self, values: np.ndarray, at_prompt: int) -> np.ndarray:
         """An array in the caller's columns, in the spliced ones."""
         if not self.length:

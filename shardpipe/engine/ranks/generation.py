@@ -1,66 +1,59 @@
 """Greedy generation across ranks: each runs transformers' own loop, on logits that come back from the last stage."""
 
-from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import ModelOutput
 
-from shardpipe.engine.causal_lm.batch import read_batch
-from shardpipe.engine.causal_lm.direct import real_slots, with_prompt
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.decoding.start import Start, read_start
+from shardpipe.engine.causal_lm.decoding.step import Inputs
+from shardpipe.engine.causal_lm.decoding.window import Window
+from shardpipe.engine.causal_lm.generation import looping_copy, prepare_after_prompt, run_loop, whole_rows
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import RankError
 from shardpipe.engine.runtime.executor import Links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
-from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
-from shardpipe.partition.copies import shallow_copy
 from shardpipe.partition.past import KeysValues, Past
 
 
 def generate_across(
-    runner: RankRunner, ids: Tensor | None, prompt: Any, output_device: torch.device | None, keywords: dict[str, Any]
-) -> Any:
+    runner: RankRunner,
+    ids: Tensor | None,
+    prompt: Tensor | nn.Module | None,
+    prompt_at: int | Tensor,
+    output_device: torch.device | None,
+    keywords: dict[str, Any],
+) -> Tensor | ModelOutput:
     team = runner.team
     with runner.turn(), torch.no_grad():
         with team.together("generate") as notes:
             assembly = runner.refresh()
-            anatomy, mask = assembly.anatomy, keywords.get("attention_mask")
-            batch = read_batch(anatomy, input_ids=ids, attention_mask=mask, prompt_embeds=runner.prompt_for(prompt))
-            config, others = anatomy.model._prepare_generation_config(
-                keywords.get("generation_config"),
-                **{name: value for name, value in keywords.items() if name != "generation_config"},
-            )
-            if config.get_generation_mode(keywords.get("assistant_model")) != GenerationMode.GREEDY_SEARCH:
-                raise ValueError("across ranks `generate` is greedy: pass do_sample=False and num_beams=1.")
-            asked = [name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)]
-            for name in (*asked, *(others.keys() & anatomy.keywords - {"attention_mask"})):
-                raise ValueError(f"across ranks `generate` cannot pass `{name}` to the model: leave it out.")
-            if config.max_time is not None:
-                raise ValueError("`max_time` would stop the ranks at different steps: use `max_new_tokens`.")
-            if not batch.real.all() and not assembly.probes.keeps_rows_apart("left"):
-                raise ValueError("this model's results change with padding: generate one row at a time.")
-            given = {"`input_ids`": batch.ids, "`attention_mask`": batch.real, "the prompt": batch.prompt}
-            limits = (config.max_new_tokens, config.max_length, config.eos_token_id)
-            notes.mine = {name: fingerprint(value) for name, value in (given | {"when to stop": limits}).items()}
+            start = read_start(assembly, ids, runner.prompt_for(prompt), prompt_at, keywords)
+            batch, config = _checked_batch(start), start.config
+            given = {
+                "`input_ids`": batch.ids,
+                "`attention_mask`": batch.real,
+                "the prompt": batch.prompt,
+                "`prompt_at`": batch.splice.at,
+                "`use_cache`": config.use_cache,
+                "when to stop": (config.max_new_tokens, config.max_length, config.eos_token_id),
+            }
+            notes.mine = {name: fingerprint(value) for name, value in given.items()}
         check_same(notes.everyone)
         assert ids is not None
         device = runner.output_device(output_device, ids)
-        keywords = {name: arrive(x, team.device) if isinstance(x, Tensor) else x for name, x in keywords.items()}
         with team.together("generating") as ends, runner.links() as links, runner.explained():
-            step = _Step(runner, links, batch.prompt, device)
-            model: Any = shallow_copy(anatomy.model)
-            vars(model)["forward"] = wraps(anatomy.model.forward)(lambda **inputs: step(inputs))
-            vars(model).pop("prepare_inputs_for_generation", None)  # PEFT's, which would add its prompt again.
+            model = looping_copy(assembly.anatomy, _Step(runner, links, batch, config.use_cache, device), whole_rows)
             try:  # The loop hands over whole rows: each stage keeps its own keys and values.
-                output = model.generate(
-                    arrive(ids, team.device), **keywords | {"use_cache": False, "synced_gpus": False}
-                )
+                output = run_loop(model, ids, keywords | {"use_cache": False, "synced_gpus": False}, team.device)
             except Cancelled:
                 output = None  # Leaving the round names the rank that failed, if one did.
             ends.mine = fingerprint(getattr(output, "sequences", output))
@@ -69,35 +62,53 @@ def generate_across(
         return moved(output, device)
 
 
+def _checked_batch(start: Start) -> Batch:
+    if start.mode != GenerationMode.GREEDY_SEARCH:
+        raise ValueError("across ranks `generate` is greedy: pass do_sample=False and num_beams=1.")
+    for name in start.needs_plain_loop:
+        raise ValueError(f"across ranks `generate` cannot pass `{name}` to the model: leave it out.")
+    if start.batch is None or start.batch.ids is None:
+        raise ValueError("across ranks `generate` needs `input_ids`, and takes no `inputs_embeds`.")
+    if start.config.max_time is not None:
+        raise ValueError("`max_time` would stop the ranks at different steps: use `max_new_tokens`.")
+    if start.is_apart:
+        raise ValueError(
+            "this model's results change with padding or other rows, or a row is padded on the right: "
+            "across ranks, generate one row at a time, without padding."
+        )
+    return start.batch
+
+
 class _Step:
-    def __init__(self, runner: RankRunner, links: Links, prompt: Tensor | None, output_device: torch.device) -> None:
-        self._runner, self._links, self._prompt, self._output_device = runner, links, prompt, output_device
+    def __init__(
+        self, runner: RankRunner, links: Links, batch: Batch, use_cache: bool, output_device: torch.device
+    ) -> None:
+        self._runner, self._links, self._batch, self._output_device = runner, links, batch, output_device
         self._assembly, self._stage, self._device = runner.assembly, runner.team.stage, runner.team.device
         self._shell = self._assembly.shell(self._stage)
         self._after_head = self._assembly.shell_after_blocks(after_head=True)
-        self._cached = 0  # Columns, the prompt's included.
+        self._keeps_keys = use_cache and self._assembly.probes.sharing_objection is None
+        self._prepare = prepare_after_prompt(self._assembly.anatomy, batch.prompt_length)
+        self._done = 0  # How many of the caller's columns have their keys and values kept.
         self._keys_values: list[KeysValues] = []
 
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        ids, mask, anatomy = inputs["input_ids"], inputs.get("attention_mask"), self._assembly.anatomy
-        real = np.ones(ids.shape, dtype=bool) if mask is None else mask.bool().cpu().numpy()
-        length = 0 if self._prompt is None else len(self._prompt)
-        slots, done = real_slots(real, length), max(self._cached - length, 0)
-        rows, width = np.arange(len(ids)), ids.shape[1] - done
-        columns = np.where(real[:, done:], np.arange(width), -1)
+    def __call__(self, inputs: Inputs) -> CausalLMOutputWithPast:
+        ids, anatomy = inputs["input_ids"], self._assembly.anatomy
+        if self._done and anatomy.rope_limit is not None and self._drops_cache(ids):
+            self._done, self._keys_values = 0, []
+        window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
+        window.check_positions(anatomy)
         logits: Tensor | None = None
         with self._runner.taps(self._assembly.ties, len(ids), self._output_device) as taps:
             call = Call(self._assembly.ties, taps=taps)
             if self._links.inputs is not None:
                 (x,) = self._links.inputs.receive()
             else:
-                with Frame(call, self._stage, rows, columns, width).entered():
-                    x = anatomy.module(anatomy.embedding)(ids[:, done:])
-                x = x if self._prompt is None or self._cached else with_prompt(self._prompt, x, real.argmax(1))
+                with Frame(call, self._stage, rows, window.token_columns, window.width).entered():
+                    x = window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(ids[:, window.start :]))
             assert x is not None
-            columns = np.pad(columns, ((0, 0), (x.shape[1] - width, 0)), constant_values=-1)
-            with Frame(call, self._stage, rows, columns, width).entered():
-                x = self._blocks(x, slots)
+            with Frame(call, self._stage, rows, window.columns, window.width).entered():
+                x = self._blocks(x, window)
                 if self._links.outputs is None:
                     logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
         if self._links.outputs is not None:
@@ -107,19 +118,24 @@ class _Step:
             self._links.inputs.send((logits,))
         return CausalLMOutputWithPast(logits=logits)
 
-    def _blocks(self, x: Tensor, slots: np.ndarray) -> Tensor:
-        placing: dict[str, Any] = {}
-        if not slots.all():
-            placing["attention_mask"] = upload(slots.astype(np.int64), self._device)
+    def _drops_cache(self, ids: Tensor) -> bool:
+        """Whether the model's own loop would start again from the first token."""
+        cache = {self._assembly.anatomy.cache_keyword: Past(self._done + self._batch.prompt_length)}
+        return self._prepare(ids, next_sequence_length=1, **cache)["input_ids"].shape[1] > 1
+
+    def _blocks(self, x: Tensor, window: Window) -> Tensor:
+        placing = {}
+        if not window.mask.all():
+            placing["attention_mask"] = upload(window.mask.astype(np.int64), self._device)
             if "position_ids" in self._assembly.anatomy.keywords:
-                placing["position_ids"] = upload((slots.cumsum(1) - 1).clip(0)[:, self._cached :], self._device)
-        if self._assembly.probes.sharing_objection is not None:
-            return self._shell(x, **placing)  # Whole rows, every step.
-        past = Past(self._cached, self._keys_values, keep=True)
+                placing["position_ids"] = upload(window.positions, self._device)
+        if not self._keeps_keys:
+            return self._shell(x, None, **placing)  # Whole rows, every step.
+        past = Past(window.span.start, self._keys_values, keep=True)
         x = self._shell(x, past, **placing)
         parts = [*self._keys_values, past.take()]
         joined = {
             i: tuple(torch.cat(each, -2) for each in zip(*(part[i] for part in parts), strict=True)) for i in parts[0]
         }
-        self._keys_values, self._cached = [{i: (keys, values) for i, (keys, values) in joined.items()}], slots.shape[1]
+        self._keys_values, self._done = [{i: (keys, values) for i, (keys, values) in joined.items()}], window.stop
         return x

@@ -1,0 +1,58 @@
+"""A cache that was made under a soft prompt holds columns that the caller's mask and positions do not have."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from shardpipe.engine.causal_lm.splice import Splice
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PROMPT_LENGTH = "_shardpipe_prompt_length"  # On the cache itself, so that its copies have it too.
+
+
+def cache_in(named: Mapping[str, object]) -> object:
+    """Among a call's keywords or its outputs; None if there is none."""
+    return next((named[name] for name in CACHE_NAMES if named.get(name) is not None), None)
+
+
+def cached_columns(cache: object) -> int:
+    """0 also for a cache with only recurrent states, which has no columns."""
+    if not isinstance(cache, Cache) or not any(hasattr(layer, "keys") for layer in getattr(cache, "layers", [])):
+        return 0
+    return int(cache.get_seq_length())
+
+
+def held_prompt(cache: object) -> int:
+    """The length of the soft prompt in `cache`, or 0."""
+    length: int = getattr(cache, _PROMPT_LENGTH, 0)
+    return length if length and cached_columns(cache) else 0
+
+
+def note_prompt(cache: object, length: int) -> None:
+    if isinstance(cache, Cache) and (length or hasattr(cache, _PROMPT_LENGTH)):
+        setattr(cache, _PROMPT_LENGTH, length)
+
+
+def prompt_first(real: np.ndarray, length: int) -> np.ndarray:
+    """The mask with a prompt before each row. Unless a row has holes, a prompt elsewhere in it gives the same."""
+    return Splice(real, length, np.zeros(len(real), dtype=np.int64)).mask
+
+
+def after_cache(
+    cache: object, mask: object, positions: np.ndarray | None, width: int
+) -> tuple[object, np.ndarray | None]:
+    """The mask and positions for `width` new columns. Those that count the cache's prompt already are left alone."""
+    held, length = cached_columns(cache), held_prompt(cache)
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] < held + width:
+        if mask.shape[1] != held - length + width:
+            raise ValueError(
+                f"`attention_mask` has {mask.shape[1]} columns, but must have {held - length + width}: the "
+                f"{held - length} that are in the cache, and then the {width} new ones."
+            )
+        mask = torch.from_numpy(prompt_first(mask.bool().cpu().numpy(), length)).long()
+    elif mask is not None or positions is None or positions[:, 0].max() >= held:
+        return mask, positions
+    return mask, None if positions is None else positions + length

@@ -1,0 +1,1 @@
+"""The parts of `generate`: its checked arguments, and the forward that transformers' loop calls."""

@@ -1,0 +1,134 @@
+"""One forward of `generate` in one process: the model's own, with taps and a soft prompt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, note_prompt
+from shardpipe.engine.causal_lm.decoding.window import Window
+from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.causal_lm.splice import Splice
+from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.runtime.transfer import arrive
+
+Inputs = dict[str, Any]  # The keywords of a model's forward, as transformers' loop makes them.
+
+
+def tokens_in(inputs: Inputs) -> Tensor:
+    return inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+
+
+@dataclass(frozen=True)
+class Forward:
+    """What all forwards of one `generate` share."""
+
+    runner: LanguageRunner
+    call: Call
+    prompt: Tensor | None
+    row_count: int  # The caller's.
+    adapter_names: list[str] | None  # One for each of the caller's rows.
+    output_device: torch.device
+    is_tapped: bool
+
+    def callers_rows(self, count: int) -> np.ndarray:
+        """Beams and samples repeat each of the caller's rows."""
+        return np.arange(count) * self.row_count // count
+
+    @contextmanager
+    def tapped(self, count: int) -> Iterator[Call]:
+        """For one step of the loop, on `count` rows."""
+        with self.runner.taps(self.call.ties, count, self.output_device, not self.is_tapped) as taps:
+            yield replace(self.call, taps=taps)
+
+    def run(self, frame: Frame, inputs: Inputs) -> ModelOutput:
+        """Its logits are on the first device, where the loop keeps its ids."""
+        assert frame.rows is not None
+        keep = inputs.get("logits_to_keep") or tokens_in(inputs).shape[1] * bool(self.prompt is not None)
+        if self._is_head_tapped(frame.call):
+            inputs.pop("logits_to_keep", None)  # A tap sees all of the caller's columns.
+        if self.adapter_names is not None:
+            inputs["adapter_names"] = [self.adapter_names[row] for row in frame.rows]
+        with frame.entered():
+            output = self.runner.direct_model(**inputs)
+        output.logits = arrive(output.logits[:, -keep:], self.runner.devices[0])
+        return output
+
+    def _is_head_tapped(self, call: Call) -> bool:
+        anatomy = self.runner.assembly.anatomy
+        return any(set(anatomy.module(anatomy.head or "").modules()) & set(tap.modules.values()) for tap in call.taps)
+
+
+def plain_step(forward: Forward, inputs: Inputs) -> ModelOutput:
+    """Without a prompt the loop's inputs are right as they are."""
+    count, width = tokens_in(inputs).shape[:2]
+    columns, mask = np.broadcast_to(np.arange(width), (count, width)), inputs.get("attention_mask")
+    if forward.is_tapped and isinstance(mask, Tensor) and mask.ndim == 2:
+        columns = np.where(mask[:, -width:].bool().cpu().numpy(), columns, -1)
+    with forward.tapped(count) as call:
+        return forward.run(Frame(call, None, forward.callers_rows(count), columns, width), inputs)
+
+
+@dataclass
+class SplicedRows:
+    """Rows that share their forwards and a cache, with the prompt put in."""
+
+    _forward: Forward
+    rows: np.ndarray  # The caller's.
+    _splice: Splice
+    _ids: np.ndarray | None = None  # Of the input, for a chunk that reads ahead.
+    _stop: int = field(default=0, init=False)
+
+    def window(self, inputs: Inputs) -> Window:
+        """Where the loop has got to. Call it once for each forward."""
+        width, cache, length = tokens_in(inputs).shape[1], cache_in(inputs), self._splice.length
+        if cache is None and width > self._splice.real.shape[1]:
+            self._stop = 0  # The loop sends whole rows again.
+        elif self._stop and (held := cached_columns(cache)):
+            self._stop = held - length  # Assisted decoding takes rejected tokens out of the cache.
+        window = Window(self._splice, self._stop, self._stop + width)
+        window.check_positions(self._forward.runner.assembly.anatomy)
+        self._stop = window.stop
+        return window
+
+    def run(self, window: Window, before: Frame, after: Frame, inputs: Inputs) -> ModelOutput:
+        """The frames hold before and after the prompt is put in."""
+        prompt, runner = self._forward.prompt, self._forward.runner
+        anatomy, device = runner.assembly.anatomy, runner.devices[0]
+        if inputs.get("attention_mask") is not None:
+            inputs["attention_mask"] = upload(window.mask.astype(np.int64), device)
+        if inputs.get("position_ids") is not None:
+            inputs["position_ids"] = upload(window.positions, device)
+        if prompt is not None and window.holds_input:
+            ids = inputs.pop("input_ids", None)
+            if self._ids is not None and window.start + window.width > window.stop:
+                ids = upload(self._ids[:, window.start : window.start + window.width], device)
+            with before.entered():
+                embeds = inputs["inputs_embeds"] if ids is None else anatomy.module(anatomy.embedding)(ids)
+            inputs["inputs_embeds"] = window.embeds(prompt, embeds)
+        output = self._forward.run(after, inputs)
+        note_prompt(cache_in(output), self._splice.length)
+        return output
+
+
+class PromptedStep:
+    """All rows in one forward."""
+
+    def __init__(self, forward: Forward, splice: Splice, ids: np.ndarray | None) -> None:
+        self._forward, self._splice, self._ids = forward, splice, ids
+        self._rows: SplicedRows | None = None
+
+    def __call__(self, inputs: Inputs) -> ModelOutput:
+        rows = self._forward.callers_rows(len(tokens_in(inputs)))
+        if self._rows is None:
+            splice = Splice(self._splice.real[rows], self._splice.length, self._splice.at[rows])
+            self._rows = SplicedRows(self._forward, rows, splice, None if self._ids is None else self._ids[rows])
+        window = self._rows.window(inputs)
+        with self._forward.tapped(len(rows)) as call:
+            before, after = (Frame(call, None, rows, x, window.width) for x in (window.token_columns, window.columns))
+            return self._rows.run(window, before, after, inputs)
