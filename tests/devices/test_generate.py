@@ -3,8 +3,16 @@ import copy
 import pytest
 import torch
 
-from shardpipe import ShardedModel
-from tests.generating import PROMPT_IDS, SETTINGS, WITH_LOGITS, assert_same_generation, left_padded, with_real_prompt
+from shardpipe import ShardedModel, SlowPathWarning
+from tests.generating import (
+    PROMPT_IDS,
+    SETTINGS,
+    WITH_LOGITS,
+    assert_rows_generate_alone,
+    assert_same_generation,
+    left_padded,
+    with_real_prompt,
+)
 from tests.oracle import cut, sharded_pair
 from tests.tiny_models import tiny_model
 
@@ -21,6 +29,15 @@ def test_greedy_and_beams_on_left_padded_rows_with_and_without_a_prompt(devices,
         assert_same_generation(sharded.generate(**batch, **settings), unsplit.generate(**batch, **settings))
         expected = unsplit.generate(**with_real_prompt(batch), **settings)
         assert_same_generation(sharded.generate(**batch, **settings, prompt_embeds=prompt), expected)
+
+
+def test_a_prompt_inside_the_rows_in_chunks(devices):
+    assert_rows_generate_alone(*four_stages("llama", devices), left_padded(), [5, 2, 0], {"prefill_chunk_size": 2})
+
+
+def test_rows_that_generate_apart(devices):
+    with pytest.warns(SlowPathWarning, match="generate apart"):
+        assert_rows_generate_alone(*four_stages("bart", devices), left_padded(), [5, 2, 0], num_beams=2)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])

@@ -18,6 +18,7 @@ from shardpipe import ShardedModel, tune_prompt
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import RankError, Team
 from tests import layouts
+from tests.generating import assert_rows_generate_alone, left_padded
 from tests.oracle import (
     assert_close,
     assert_same_gradients,
@@ -193,6 +194,15 @@ def greedy(folder, shape):
     del options["attention_mask"]
     with_prompt = sharded.generate(ids, prompt_embeds=sharded.embed(start[0]), **options)
     assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
+    assert_rows_generate_alone(sharded, unsplit, left_padded(), [3, 2, 0])
+
+
+def greedy_past_a_switch_of_the_rotary_table(folder, shape):
+    sharded, unsplit = load(folder, shape, trainable=False)
+    assert_rows_generate_alone(sharded, unsplit, left_padded((14, 14)))
+    assert_rows_generate_alone(sharded, unsplit, left_padded((9,)), [4])
+    with pytest.raises(ValueError, match="change with padding"):
+        sharded.generate(**left_padded((6, 30)), max_new_tokens=2)
 
 
 def lora(folder, shape, saved):

@@ -1,6 +1,7 @@
 """A cache that was made under a soft prompt holds columns that the caller's mask and positions do not have."""
 
 from collections.abc import Mapping
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -18,11 +19,18 @@ def cache_in(named: Mapping[str, object]) -> object:
     return next((named[name] for name in CACHE_NAMES if named.get(name) is not None), None)
 
 
+def _has_columns(cache: object) -> TypeGuard[Cache]:
+    """One with only recurrent states has none."""
+    return isinstance(cache, Cache) and any(hasattr(layer, "keys") for layer in getattr(cache, "layers", []))
+
+
 def cached_columns(cache: object) -> int:
-    """0 also for a cache with only recurrent states, which has no columns."""
-    if not isinstance(cache, Cache) or not any(hasattr(layer, "keys") for layer in getattr(cache, "layers", [])):
-        return 0
-    return int(cache.get_seq_length())
+    return int(cache.get_seq_length()) if _has_columns(cache) else 0
+
+
+def is_unused(cache: object) -> bool:
+    """Whether a forward with `cache` sees no earlier token."""
+    return cache is None or (_has_columns(cache) and not cache.get_seq_length())
 
 
 def held_prompt(cache: object) -> int:

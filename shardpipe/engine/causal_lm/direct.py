@@ -24,13 +24,16 @@ class DirectResult(NamedTuple):
     token_losses: Tensor | None
 
 
-def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, *, is_left: bool) -> bool:
-    """Whether padding or other rows would change a row's result, in calls of up to `longest` positions."""
+def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, padding: str) -> bool:
+    """Whether padding or other rows would change a row's result, in calls of up to `longest` positions.
+
+    `padding` says what kind `real` has, if it has any, in the words of `Probes.keeps_rows_apart`.
+    """
     if real.all():
         return len(real) > 1 and not assembly.probes.keeps_rows_apart("no")
     if longest > (assembly.anatomy.rope_limit or longest):  # The longest row would choose the rotary table of all.
         return True
-    return not assembly.probes.keeps_rows_apart("left" if is_left else "right")
+    return not assembly.probes.keeps_rows_apart(padding)
 
 
 def row_groups(probes: Probes, counts: np.ndarray) -> list[np.ndarray]:
@@ -62,7 +65,7 @@ class DirectRun:
         if batch.cache is not None and batch.mask is not None:
             real = batch.mask.bool().cpu().numpy()
             is_left |= bool((real[:, 1:] > real[:, :-1]).any())
-        if not must_run_apart(self._assembly, real, batch.longest, is_left=is_left):
+        if not must_run_apart(self._assembly, real, batch.longest, "left" if is_left else "right"):
             return None
         for asked in ["a cache"] if batch.cache is not None else [f"`{name}`" for name in batch.keywords]:
             raise ValueError(

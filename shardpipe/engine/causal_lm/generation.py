@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.batch import Batch
-from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart
+from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
 from shardpipe.engine.causal_lm.decoding.start import Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
 from shardpipe.engine.causal_lm.runner import LanguageRunner
@@ -25,6 +24,7 @@ from shardpipe.partition.copies import shallow_copy
 from shardpipe.partition.rope import reset_rope
 
 Step = Callable[[Inputs], ModelOutput]
+_ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 _APART = "this model's results change with padding or other rows, or a row is padded on the right"
 
 
@@ -101,12 +101,19 @@ def prepare_after_prompt(anatomy: Anatomy, prompt_length: int) -> Prepare:
     prepare = _own_prepare(anatomy)
 
     def counting_prompt(input_ids: Tensor, **others: object) -> Inputs:
-        if others.get("next_sequence_length") is None or others.get("is_first_iteration"):
-            return prepare(input_ids, **others)
-        inputs = prepare(nn.functional.pad(input_ids, (prompt_length, 0)), **others)
-        return inputs | {"input_ids": inputs["input_ids"][:, -input_ids.shape[1] :]}
+        is_cut = others.get("next_sequence_length") is not None and not others.get("is_first_iteration")
+        added = prompt_length if is_cut and anatomy.rope_limit is not None else 0
+        inputs = prepare(nn.functional.pad(input_ids, (added, 0)) if added else input_ids, **others)
+        if added:
+            return inputs | {"input_ids": inputs["input_ids"][:, -input_ids.shape[1] :]}
+        if inputs.get("input_ids") is not None and inputs["input_ids"].shape[1] > input_ids.shape[1]:
+            raise ValueError(
+                f"{type(anatomy.model).__name__} adds a token of its own at each step, so it cannot generate with "
+                "a soft prompt or with padding: pass one row at a time, without either."
+            )
+        return inputs
 
-    return counting_prompt if prompt_length and anatomy.rope_limit is not None else prepare
+    return counting_prompt
 
 
 def _own_prepare(anatomy: Anatomy) -> Prepare:
@@ -118,27 +125,24 @@ def _own_prepare(anatomy: Anatomy) -> Prepare:
 
 
 def _step_and_prepare(forward: Forward, start: Start) -> tuple[Step, Prepare]:
-    batch = start.batch
-    prepare = prepare_after_prompt(forward.runner.assembly.anatomy, 0 if batch is None else batch.prompt_length)
+    batch, anatomy = start.batch, forward.runner.assembly.anatomy
+    prepare = prepare_after_prompt(anatomy, 0 if batch is None else batch.prompt_length)
     if start.is_apart:
         return StepApart(forward, _batch_to_run_apart(forward, start), prepare), whole_rows
     if batch is not None and batch.prompt is not None:
         return PromptedStep(forward, batch.splice, batch.ids), prepare
-    return partial(plain_step, forward), prepare
+    return partial(plain_step, forward), _own_prepare(anatomy)
 
 
 def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
     config, refused = start.config, [f"`{name}`" for name in start.needs_plain_loop]
-    if start.mode not in (
-        GenerationMode.GREEDY_SEARCH,
-        GenerationMode.SAMPLE,
-        GenerationMode.BEAM_SEARCH,
-        GenerationMode.BEAM_SAMPLE,
-    ):
+    if start.mode not in _ONE_TOKEN_A_STEP:
         refused.append(start.mode.value.replace("_", " "))
     is_captured = forward.is_tapped and any(isinstance(each, Capture) for each in forward.runner.watchers)
     if is_captured and max(config.num_beams, config.num_return_sequences) > 1:
         refused.append("`capture` with beams or several samples")
+    if start.batch and start.batch.embeds is not None and keeps_own_state(forward.runner.model):
+        refused.append("`inputs_embeds`")
     if refused or start.batch is None:
         raise ValueError(
             f"{_APART}, so rows must run apart, and then {[*refused, 'a cache of your own'][0]} cannot be used: "

@@ -21,6 +21,7 @@ from shardpipe.partition.copies import twin
 from shardpipe.partition.packing import packed_inputs
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.probing.generating import generated_logits
 from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.narrow import narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
@@ -85,7 +86,10 @@ class Probes:
             self.may_replay &= self._precise.may_replay
 
     def keeps_rows_apart(self, padding: str) -> bool:
-        """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding."""
+        """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding.
+
+        With "generated", whether its `generate` does, on rows that are padded on the left.
+        """
         if self._picks_tokens and padding != "no":
             return False
         if padding not in self._padding:
@@ -232,6 +236,12 @@ class Probes:
 
     def _try_padding(self, copy: Anatomy, padding: str) -> str | None:
         pads = (8,) * (len(_LONG) - len(_SHORT))
+        if padding == "generated":
+            ids = self._ids(pads + _SHORT, _LONG)
+            mask = torch.ones_like(ids)
+            mask[0, : len(pads)] = 0
+            alone = generated_logits(copy.model, ids[:1, len(pads) :], mask[:1, len(pads) :])
+            return None if self._agree(generated_logits(copy.model, ids, mask)[0], alone[0]) else "rows differ"
         real = slice(len(pads), None) if padding == "left" else slice(len(_SHORT))
         inputs = {"input_ids": self._ids(pads + _SHORT if padding == "left" else _SHORT + pads, _LONG)}
         if padding != "no":

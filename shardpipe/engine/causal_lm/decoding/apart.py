@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe.engine.causal_lm.batch import Batch
@@ -22,6 +22,11 @@ from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.rope import reset_rope
 
 Prepare = Callable[..., Inputs]  # A model's `prepare_inputs_for_generation`.
+
+
+def keeps_own_state(model: nn.Module) -> bool:
+    """RecurrentGemma's modules hold a part of the cache, so groups that take turns must each send whole rows."""
+    return any(hasattr(type(module), "_setup_cache") for module in model.modules())
 
 
 class StepApart:
@@ -60,6 +65,8 @@ class _Group:
         self._new: np.ndarray | None = None  # The tokens generated before the last forward.
         self._cache: Any = copy.deepcopy(cache_in(first))  # It is still empty.
         self._keywords = {name: first[name] for name in ("use_cache", "logits_to_keep") if name in first}
+        if keeps_own_state(self._anatomy.model):
+            self._cache, self._keywords["use_cache"] = None, False
         if first.get("position_ids") is not None:  # The window replaces it.
             self._keywords["position_ids"] = torch.zeros_like(first["position_ids"][..., :1])
         if batch.embeds is not None:

@@ -73,7 +73,8 @@ def read_start(
     real = mask.bool().cpu().numpy() if is_plain else np.ones(tokens.shape[:2], dtype=bool)
     longest = real.shape[1] + (0 if batch is None else batch.prompt_length) + start.new_tokens - 1
     ends_in_padding = bool((real.any(1) & ~real[:, -1]).any())
-    return replace(start, is_apart=ends_in_padding or must_run_apart(assembly, real, longest, is_left=True))
+    is_apart = ends_in_padding or any(must_run_apart(assembly, real, longest, kind) for kind in ("left", "generated"))
+    return replace(start, is_apart=is_apart)
 
 
 def _inferred_mask(anatomy: Anatomy, config: GenerationConfig, ids: Tensor | None) -> Tensor | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, note_prompt
+from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, is_unused, note_prompt
 from shardpipe.engine.causal_lm.decoding.window import Window
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.causal_lm.splice import Splice
@@ -87,7 +87,7 @@ class SplicedRows:
     def window(self, inputs: Inputs) -> Window:
         """Where the loop has got to. Call it once for each forward."""
         width, cache, length = tokens_in(inputs).shape[1], cache_in(inputs), self._splice.length
-        if cache is None and width > self._splice.real.shape[1]:
+        if width > self._splice.real.shape[1] and is_unused(cache):
             self._stop = 0  # The loop sends whole rows again.
         elif self._stop and (held := cached_columns(cache)):
             self._stop = held - length  # Assisted decoding takes rejected tokens out of the cache.
