@@ -1,5 +1,6 @@
 import pytest
 
+from tests.generating import scaled_rope
 from tests.ranks import scenarios
 from tests.ranks.launch import Ranks
 from tests.tiny_models import tiny_model
@@ -14,6 +15,8 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for model_type in ("gpt2", "mistral", "qwen3_next"):
         tiny_model(model_type).save_pretrained(root / model_type)
+    model_type, config = scaled_rope("longrope")
+    tiny_model(model_type, **config).save_pretrained(root / "longrope")
     return root
 
 
@@ -71,6 +74,10 @@ def test_loss_fn_capture_and_intervene(run, shape, lengths):
 @pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)
 def test_greedy_generation(run, model_type, shape):
     run(scenarios.greedy, model_type, shape)
+
+
+def test_generation_past_a_switch_of_the_rotary_table(run):
+    run(scenarios.greedy_past_a_switch_of_the_rotary_table, "longrope", (2,))
 
 
 @pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
