@@ -48,6 +48,15 @@ def peak_bytes(step: Callable[[], object], device: str) -> int:
     return torch.accelerator.max_memory_allocated(device) - before
 
 
+def seconds_and_peaks(step: Callable[[], object], devices: Sequence[str]) -> tuple[float, list[int]]:
+    """The peaks are above what each device held before."""
+    before = [torch.accelerator.memory_allocated(device) for device in devices]
+    for device in devices:
+        torch.accelerator.reset_peak_memory_stats(device)
+    time = seconds(step)
+    return time, [torch.accelerator.max_memory_allocated(d) - held for d, held in zip(devices, before, strict=True)]
+
+
 def race(
     steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1, devices: Sequence[str] = ()
 ) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 python -m benchmarks.planning cost        # time and memory to plan a 70B model on eight devices
 python -m benchmarks.planning peaks       # predicted peak bytes over measured ones, on the virtual devices
+python -m benchmarks.planning trees       # the same for rows with common starts
 """
 
 import resource
@@ -11,6 +12,7 @@ from itertools import product
 import click
 from transformers import LlamaConfig
 
+from benchmarks import harness
 from shardpipe import make_plan
 from tests import virtual
 from tests.planned_step import planned_and_measured, small_model
@@ -57,11 +59,27 @@ def peaks():
         cells = [model_type]
         for trained, recompute in product([False, True], repeat=2):
             model = small_model(model_type, trained)
-            plan, measured = planned_and_measured(model, devices, batch_size=8, seq_len=65, recompute=recompute)
-            cells.append(
-                " / ".join(f"{s.peak_bytes / peak:.2f}" for s, peak in zip(plan.stages, measured, strict=True))
-            )
+            cells.append(ratios(*planned_and_measured(model, devices, batch_size=8, seq_len=65, recompute=recompute)))
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+@main.command()
+def trees():
+    """As `peaks`, for trained steps whose rows come in groups with a common start."""
+    devices = virtual.install(2)
+    shapes = [(16, 130, 100, 8), (32, 50, 40, 2), (12, 250, 200, 4)]
+    rows = []
+    for model_type, recompute in product(MODEL_TYPES, [False, True]):
+        rows.append([model_type + ", recompute" * recompute])
+        for count, tokens, common, group in shapes:
+            step = {"batch_size": count, "seq_len": tokens, "prefix_len": common, "group_size": group}
+            options = {"labels_per_row": tokens - common, "recompute": recompute}
+            rows[-1].append(ratios(*planned_and_measured(small_model(model_type, True), devices, **step, **options)))
+    harness.print_table(["", *("{} x {}, {} common to {}".format(*shape) for shape in shapes)], rows)
+
+
+def ratios(plan, measured):
+    return " / ".join(f"{stage.peak_bytes / peak:.2f}" for stage, peak in zip(plan.stages, measured, strict=True))
 
 
 if __name__ == "__main__":

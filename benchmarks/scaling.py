@@ -25,11 +25,8 @@ def main(rows):
     results = []
     for count in (rows, rows // 4, rows // 2, rows, 10 * rows):  # The first warms up.
         ids = torch.randint(50_257, (count, TOKENS), generator=torch.Generator().manual_seed(0))
-        before = [torch.accelerator.memory_allocated(device) for device in devices]
-        for device in devices:
-            torch.accelerator.reset_peak_memory_stats(device)
-        seconds = harness.seconds(partial(model.forward_backward, ids, labels=ids, prompt_embeds=prompt))
-        peaks = [torch.accelerator.max_memory_allocated(d) - held for d, held in zip(devices, before, strict=True)]
+        step = partial(model.forward_backward, ids, labels=ids, prompt_embeds=prompt)
+        seconds, peaks = harness.seconds_and_peaks(step, devices)
         results.append((count, seconds, ", ".join(f"{peak / 1e6:.0f}" for peak in peaks)))
     table = [[count, f"{time:.2f}", f"{time / results[-2][1]:.2f}x", peaks] for count, time, peaks in results[1:]]
     harness.print_table([f"Rows of {TOKENS} tokens", "Seconds", "Time", "Peak MB above the weights, by stage"], table)

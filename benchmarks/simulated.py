@@ -20,10 +20,10 @@ from benchmarks.dense import our_step
 from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.layout.schedule import Schedule
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.plan import Step
 from shardpipe.partition.planning.problem import Problem
-from shardpipe.partition.planning.schedule import Schedule
 
 FORWARD_SECONDS, BACKWARD_SECONDS, MICRO_BATCHES = 0.02, 0.04, 32
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}

@@ -87,7 +87,7 @@ def check(model_type, devices):
             )
         if "cannot share" in str(warning.message):
             return "pipelined", ""
-    return "packed" if any(piece.packed for piece in used[-1].micro_batches) else "shared", ""
+    return "packed" if any(piece.is_pack for piece in used[-1].micro_batches) else "shared", ""
 
 
 def table(results):

@@ -1,35 +1,29 @@
 """Layouts for tiny models, which gain too little from chunks, packs or lent heads for the sizer to choose them."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
-from shardpipe.partition.planning.layout import Layout, even_packs, group_rows, lay_out, pack
+from shardpipe.partition.layout.arranging import Limits, arrange
+from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.sizing import Sizer
 
 
 def single_rows(demand):
-    return lay_out(demand, group_rows(demand, max_rows=1))
+    return arrange(demand, Limits(8, lines=1))
 
 
 def chunks_of_three(demand):
     assert demand.may_chunk
-    pieces = lay_out(demand, group_rows(demand, max_rows=2), lambda start, stop: range(start, stop, 3))
-    return tuple(replace(each, late_head=i % 2 == 1) for i, each in enumerate(pieces))
+    pieces = arrange(demand, Limits(8, lines=2), lambda start, stop, _: range(start, stop, 3))
+    return tuple(each._replace(late_head=i % 2 == 1 and not demand.loss_fn_columns) for i, each in enumerate(pieces))
 
 
 def one_pack(demand):
-    return _if_allowed(demand, (pack(demand, even_packs(demand, 1)[0], ()),))
+    return arrange(demand, Limits(demand.tree.tokens, packs=demand.pack_limit > 0))
 
 
 def two_packs(demand):
-    shared = lay_out(demand, [])
-    return _if_allowed(demand, (*shared, *(pack(demand, rows, (0,) * len(shared)) for rows in even_packs(demand, 2))))
-
-
-def _if_allowed(demand, pieces):
-    longest = max(2 * max(demand.lengths), *(each.stop for each in pieces))
-    return pieces if longest <= demand.pack_limit else single_rows(demand)
+    return arrange(demand, Limits(demand.tree.tokens * 2 // 3, packs=demand.pack_limit > 0))
 
 
 @contextmanager
@@ -40,8 +34,8 @@ def forced(make_pieces, lend=False):
     def layout(_self, demand, **_settings):
         pieces = list(make_pieces(demand))
         for i, each in enumerate(pieces):
-            if lend and demand.may_lend and each.rows and i % 3 != 2:
-                pieces[i] = replace(each, lent_head=True, late_head=False)
+            if lend and demand.may_lend and not each.is_trunk and i % 3 != 2:
+                pieces[i] = each._replace(lent_head=True, late_head=False)
         used.append(Layout(tuple(pieces), 1))
         return used[-1]
 

@@ -19,6 +19,8 @@ def batch_for(model, step):
     generator = torch.Generator().manual_seed(0)
     vocab, width = model.get_input_embeddings().weight.shape
     ids = torch.randint(3, vocab, (step.batch_size, step.seq_len), generator=generator)
+    rows = torch.arange(step.batch_size)
+    ids[:, : step.prefix_len] = ids[rows - rows % (step.group_size or step.batch_size), : step.prefix_len]
     batch = {"input_ids": ids, "labels": ids.clone()}
     if step.labels_per_row is not None:
         batch["labels"][:, : -step.labels_per_row] = -100

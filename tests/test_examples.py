@@ -48,3 +48,18 @@ def test_steering():
     *earlier, _ = numbers(r" (-?\d+\.\d+)", output.splitlines()[-1])
     assert not any(earlier)  # After the last block, only the last token matters.
     assert len(earlier) == 7
+
+
+def test_dpo():
+    output = run_example("dpo", SMALL, "--stages", "cpu,cpu", "--steps", "3")
+    first, second, third = numbers(r"loss (\S+)", output)
+    assert first == 0.6931 > second > third  # At first the model is its own reference: log 2.
+    computed, given = map(int, re.search(r"(\d+) tokens computed for (\d+)", output).groups())
+    assert computed < given / 2
+
+
+def test_grpo():
+    output = run_example("grpo", SMALL, "--stages", "cpu,cpu", "--steps", "1", "--samples", "4", "--tokens", "3")
+    assert abs(numbers(r"loss (\S+)", output)[0]) < 1e-3  # Advantages sum to 0 in each group, and the ratios are 1.
+    assert numbers(r"then (\S+),", output)[0] < -0.01
+    assert numbers(r"(\d+)% computed", output)[0] < 40

@@ -15,6 +15,8 @@ from shardpipe.cli.placement import budgets_and_stages
 @click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Rows per step.")
 @click.option("--seq-len", type=COUNT, default=512, metavar="N", help="Tokens per row.")
 @click.option("--prompt-length", type=click.IntRange(min=0), default=0, metavar="N", help="Tokens in a soft prompt.")
+@click.option("--prefix-len", type=click.IntRange(min=0), default=0, metavar="N", help="First tokens that rows share.")
+@click.option("--group-size", type=COUNT, metavar="N", help="Rows that share them; by default all.")
 @click.option("--trainable", metavar="NAMES", help="'all', or patterns of module names with commas between.")
 @click.option("--optimizer", default="adamw", metavar="NAME", help="Whose state to count for trainable weights.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")

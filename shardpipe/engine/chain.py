@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn
+from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.executor import Roots
-from shardpipe.engine.runtime.frames import Call, Frame
+from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import Gate, moved
 from shardpipe.engine.runtime.gradients import Gradients, together
 from shardpipe.engine.runtime.runner import Runner
@@ -20,8 +21,8 @@ from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.kernels.transforms import active_transform
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.placement import as_device, check_present, place
-from shardpipe.partition.planning.layout import Layout, MicroBatch
 
 Value = Tensor | tuple[Tensor, ...]
 _MICRO_BATCHES_A_STAGE = 4  # Nothing is known of these modules' costs. This keeps the stages at least 80% busy.
@@ -89,7 +90,8 @@ class ChainRunner(Runner):
         if transform := active_transform():
             self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
         size = rows if is_nested or transform else self._micro_batch_size(rows, options, bool(seen.user_hooked))
-        layout = Layout(tuple(MicroBatch(tuple(range(i, min(i + size, rows))), 0, 1) for i in range(0, rows, size)))
+        layout = _layout(rows, size, options.group_numbers(rows))
+        self.report(Decision("hand-built stages", layout))
         device = self.output_device(options.output_device, tensors[0])
         # Any module in train mode may call dropout, so seeds are drawn, and put back if none did.
         before, seeds, after = (
@@ -140,17 +142,19 @@ class _ChainJob:
         self.is_tuple = [isinstance(x, tuple)] * (len(stages) + 1)  # Before each stage, and after the last.
         self._inputs = []
         for whole in x if isinstance(x, tuple) else (x,):
-            pieces = whole.split(len(layout.micro_batches[0].rows))
+            order = np.concatenate([piece.leaves for piece in layout.micro_batches])
+            ordered = whole if (np.diff(order) > 0).all() else whole[upload(order, whole.device)]
+            pieces = ordered.split([len(piece.leaves) for piece in layout.micro_batches])
             self._inputs.append([piece if gradients is None else gradients.stand_in(piece, piece) for piece in pieces])
-        self.rows = sum(len(piece.rows) for piece in layout.micro_batches)
+        self.rows = sum(len(piece.leaves) for piece in layout.micro_batches)
         # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
-        self.keys = [call.dropout_keys(np.array(piece.rows)) for piece in layout.micro_batches]
+        self.keys = [call.dropout_keys(np.array(piece.leaves)) for piece in layout.micro_batches]
         self.outputs: list[tuple[Tensor, ...]] = []
         self.losses = Losses((self.rows,), devices[-1])
         self.loss_gradient: Tensor | None = None
 
     def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        rows = np.array(self.layout.micro_batches[micro_batch].rows)
+        rows = np.array(self.layout.micro_batches[micro_batch].leaves)
         if stage == 0:  # Copies, since a module may change its input in place.
             inputs = tuple(arrive(pieces[micro_batch], self._devices[0]).clone() for pieces in self._inputs)
         with Frame(self.call, stage, rows, dropout=self.keys[micro_batch]).entered():
@@ -163,13 +167,19 @@ class _ChainJob:
         if self._loss_fn is None:
             self.outputs.append(outputs)
             return []
-        rows = np.array(self.layout.micro_batches[micro_batch].rows)
+        rows = np.array(self.layout.micro_batches[micro_batch].leaves)
         losses = call_loss_fn(self._loss_fn, outputs if self.is_tuple[-1] else outputs[0], rows, self._devices[-1])
         self.losses.add(rows, losses.detach())
         return [] if self.loss_gradient is None else [(losses.sum(), self.loss_gradient.to(losses.dtype))]
 
     def release(self, stage: int, micro_batch: int) -> Roots:
         return []  # No micro-batch reads another.
+
+
+def _layout(rows: int, size: int, groups: np.ndarray | None) -> Layout:
+    """Each row is a leaf. A group stays in one micro-batch, even if that makes it larger than `size`."""
+    stacks = whole_groups(rows_by_group(np.arange(rows) if groups is None else groups), size)
+    return Layout(tuple(MicroBatch(tuple(stack), 0, 1, (len(stack), 1)) for stack in stacks))
 
 
 def _as_tuple(value: Any, what: str, rows: int | None) -> tuple[Tensor, ...]:

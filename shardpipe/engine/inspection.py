@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.runtime.columns import not_by_token
 from shardpipe.engine.runtime.frames import Call, Frame, current_frame
-from shardpipe.engine.runtime.taps import not_by_token
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.patterns import matching_modules
 

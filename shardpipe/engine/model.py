@@ -182,11 +182,12 @@ class ShardedModel(WrappedModel):
         return_logits: bool | None = None,
         num_items_in_batch: Any = None,
         row_seeds: Tensor | None = None,
+        groups: Tensor | None = None,
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> LossOutput:
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
-        options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler)
+        options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler, groups=groups)
         with letting_go():
             losses = partial(self._runner.losses, options=options, backward=backward)
             return self._runner.run(lambda: losses({"input_ids": input_ids, **inputs}))

@@ -1,6 +1,6 @@
 """What a call returns, and the gathering of micro-batches' results into the caller's rows and columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,24 @@ def call_loss_fn(loss_fn: LossFunction, out: Any, rows: np.ndarray, device: torc
     return arrive(losses, device).to(torch.promote_types(losses.dtype, torch.float32))
 
 
+def rows_by_group(groups: np.ndarray) -> list[list[int]]:
+    """For groups that are counted from 0."""
+    result: list[list[int]] = [[] for _ in range(groups.max() + 1)]
+    for row, group in enumerate(groups.tolist()):
+        result[group].append(row)
+    return result
+
+
+def whole_groups(groups: Iterable[list[int]], most_rows: int) -> list[list[int]]:
+    """The rows of each call of `loss_fn`: as many groups as fit, and at least one."""
+    calls: list[list[int]] = []
+    for rows in groups:
+        if not calls or len(calls[-1]) + len(rows) > most_rows:
+            calls.append([])
+        calls[-1] += rows
+    return calls
+
+
 class Losses:
     """Losses by token or by row, which arrive in pieces on one device."""
 
@@ -65,7 +83,15 @@ class Logits:
         self._shape = (rows, columns)
         self._flat: Tensor | None = None
 
-    def add(self, flat_places: np.ndarray, logits: Tensor) -> None:
+    def add(self, flat_places: np.ndarray, logits: Tensor, sources: np.ndarray | None = None) -> None:
+        """`sources` gives each place's row of `logits`, if places share them."""
+        if sources is not None:
+            for start in range(
+                0, len(sources), len(logits)
+            ):  # All at once, their copy would be as large as the result.
+                part = slice(start, start + len(logits))
+                self.add(flat_places[part], functional.embedding(upload(sources[part], logits.device), logits))
+            return
         if self._flat is None:
             self._flat = logits.new_zeros(self._shape[0] * self._shape[1], logits.shape[-1])
         write = _index_copy if active_transform() else _Write.apply

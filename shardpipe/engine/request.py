@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.causal_lm.batch import IGNORED, read_integers
+from shardpipe.engine.causal_lm.batch import IGNORED, read_by_row
 from shardpipe.engine.outputs import LossFunction, LossOutput
 from shardpipe.engine.runtime.transfer import arrive
 
@@ -24,6 +24,8 @@ class Options:
     row_seeds: Any = None
     loss_fn: LossFunction | None = None
     grad_scaler: Any = None
+    groups: Tensor | None = None
+    is_repeat: bool = False  # A first try found a NaN in a pack.
 
     def counts(self, rows: int, labels: np.ndarray | None) -> np.ndarray:
         """How much each row counts towards the divisor of the loss."""
@@ -47,12 +49,18 @@ class Options:
         return items or 1.0
 
     def seeds(self, rows: int, has_dropout: bool) -> Tensor | None:
-        given = (
-            None if self.row_seeds is None else torch.from_numpy(read_integers("row_seeds", self.row_seeds, (rows,)))
-        )
+        given = None if self.row_seeds is None else torch.from_numpy(read_by_row("row_seeds", self.row_seeds, rows))
         if not has_dropout:
             return None
         return torch.randint(2**62, (rows,), device="cpu") if given is None else given
+
+    def group_numbers(self, rows: int) -> np.ndarray | None:
+        """`groups`, counted from 0."""
+        if self.groups is None:
+            return None
+        if self.loss_fn is None:
+            raise ValueError("`groups` says which rows reach `loss_fn` together: pass a `loss_fn`, or leave it out.")
+        return np.unique(read_by_row("groups", self.groups, rows), return_inverse=True)[1]
 
     def loss_gradient(self, divisor: float, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The gradient of the call's loss to a sum of its parts."""

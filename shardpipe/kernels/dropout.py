@@ -27,13 +27,15 @@ def _mix(h: Tensor) -> Tensor:
 class DropoutKeys:
     """What the next mask depends on."""
 
-    seeds: Tensor  # [rows], int64
+    seeds: Tensor  # int64, one for each row; in a pack, one for each token.
     move: Callable[[Tensor, torch.device], Tensor]
     tokens: int | None = None  # In each row, if known.
     positions: Tensor | None = None  # [rows, tokens], where they differ from the columns.
+    is_pack: bool = False  # One line holds the tokens of several rows.
     site: str = ""  # The name of the running block or other part.
     count: int = 0  # Dropout calls at this site so far.
     draws: int = 0  # Masks and numbers given out so far.
+    are_by_token: bool = True  # Each mask so far was of a hidden state or of attention weights, as a pack needs.
 
     def copy(self) -> "DropoutKeys":
         return replace(self)
@@ -42,15 +44,25 @@ class DropoutKeys:
         """True where `x` is dropped."""
         self.draws += 1
         shape = self._by_row(x.shape)
+        # Tokens lie along axis 1 of a hidden state, and along the last two of attention weights.
+        token_axes = [axis for axis in ([1] if len(shape) == 3 else range(2, len(shape))) if shape[axis] == self.tokens]
+        self.are_by_token &= token_axes == {3: [1], 4: [2, 3]}.get(len(shape))
+        if self.is_pack and not self.are_by_token:
+            raise RuntimeError(f"dropout on {tuple(x.shape)} cannot be tied to tokens: use FastPaths(pack=False).")
+
+        def along(axis: int, values: Tensor, lines: int = 1) -> Tensor:
+            return values.view([-1 if each == axis else lines if each == 0 else 1 for each in range(len(shape))])
+
         seeds = self.move(self.seeds, x.device)
         h = _mix(_mix(seeds.to(torch.int32) + 1) ^ (seeds >> 32).to(torch.int32))
         h = _mix(h ^ (zlib.crc32(f"{self.site}#{self.count}".encode()) - 2**31))
+        h = along(token_axes[0] if self.is_pack else 0, h)
         for axis, size in enumerate(shape[1:], 1):
-            index = torch.arange(size, dtype=torch.int32, device=x.device)
-            # Tokens lie along axis 1 of a hidden state, and along the last two of attention weights.
-            if self.positions is not None and size == self.tokens and (axis == 1) == (len(shape) == 3):
-                index = self.move(self.positions, x.device).to(torch.int32).view(shape[0], *[1] * (axis - 1), size)
-            h = _mix(h[..., None] ^ _mix(index + axis * 0x01000193))
+            if self.positions is not None and axis in token_axes:
+                index = along(axis, self.move(self.positions, x.device).to(torch.int32), shape[0])
+            else:
+                index = along(axis, torch.arange(size, dtype=torch.int32, device=x.device))
+            h = _mix(h ^ _mix(index + axis * 0x01000193))
         return (h < int(p * 2**32) - 2**31).view(x.shape)
 
     def uniform(self) -> Tensor:
@@ -61,7 +73,7 @@ class DropoutKeys:
 
     def _by_row(self, shape: torch.Size) -> tuple[int, ...]:
         """`shape` with rows alone on axis 0: some models fold tokens or heads into it."""
-        rows = len(self.seeds)
+        rows = 1 if self.is_pack else len(self.seeds)
         is_flat = len(shape) == 2 and self.tokens is not None
         if not shape or shape[0] % rows or (is_flat and shape[0] // rows != self.tokens):
             raise RuntimeError(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.flash import row_bounds, takes_row_bounds
+from shardpipe.partition.masks import Pack, masking
 from shardpipe.partition.past import Past
 from shardpipe.partition.replay import Replay
 from shardpipe.partition.rope import reset_rope
@@ -70,10 +71,10 @@ class Shell:
             head = partial(_give, self._incoming, None) if after_head else _stop
             parts[anatomy.head] = StandIn(anatomy.module(anatomy.head), head)
         self._model = with_parts(anatomy.model, parts, lambda buffer: move(buffer, device))
-        if not blocks:  # The model's own dropout would work on the dummy input.
-            path = anatomy.block_list.split(".")
-            for depth in range(len(path)):
-                self._model.get_submodule(".".join(path[:depth])).training = False
+        path = anatomy.block_list.split(".")
+        self._around_blocks = [self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+        for module in () if blocks else self._around_blocks:  # The model's own dropout would work on the dummy input.
+            module.training = False
 
     @classmethod
     def after_blocks(
@@ -101,8 +102,13 @@ class Shell:
     def _recorded(self, module: nn.Module) -> Any:
         return module if self._replay is None else StandIn(module, partial(self._replay.record, module))
 
-    def __call__(self, x: Tensor, past: Past | None = None, **placing: Tensor | None) -> Tensor:
+    def __call__(
+        self, x: Tensor, past: Past | None = None, pack: Pack | None = None, **placing: Tensor | None
+    ) -> Tensor:
         """`placing` may hold `position_ids` and a mask. Right padding needs none, and masks cost a host sync."""
+        if pack is not None:
+            with masking(self._around_blocks, pack):
+                return self._forward(x, past, placing)
         replay = self._replay
         if replay is None or not replay.is_chain or any(value is not None for value in placing.values()):
             return self._forward(x, past, placing)

@@ -70,6 +70,15 @@ def test_it_holds_for_a_shared_prompt_and_for_chunks(devices, recompute):
     assert_predicted(model, devices[:2], batch_size=1, seq_len=768, recompute=recompute)
 
 
+@pytest.mark.parametrize(
+    ("shape", "recompute"), [((16, 130, 100, 8), False), ((16, 130, 100, 8), True), ((32, 50, 40, 2), False)]
+)
+def test_it_holds_for_trees(devices, shape, recompute):
+    step = dict(zip(("batch_size", "seq_len", "prefix_len", "group_size"), shape, strict=True))
+    model = small_model("llama", trained=True)
+    assert_predicted(model, devices[:2], **step, labels_per_row=shape[1] - shape[2], recompute=recompute)
+
+
 def test_a_model_planned_into_tight_budgets_runs_where_the_even_split_does_not(devices):
     first, second = devices[:2]
     step, budgets = {"batch_size": 6, "seq_len": 128}, {first: 6_000_000, second: 6_000_000}

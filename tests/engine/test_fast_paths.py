@@ -8,6 +8,7 @@ import torch
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
 from tests import layouts
+from tests.forests import count_tokens
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -20,13 +21,6 @@ from tests.oracle import (
     with_embeds,
 )
 from tests.tiny_models import tiny_model
-
-
-def count_tokens(sharded):
-    """The shapes of the last stage's inputs. A hook on a stage, unlike one inside it, turns no fast path off."""
-    shapes = []
-    sharded.stages[-1].register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
-    return shapes
 
 
 @pytest.mark.parametrize("switch", [field.name for field in dataclasses.fields(FastPaths)])
@@ -175,6 +169,7 @@ def test_a_half_precision_prompt_gradient_does_not_decay_with_the_micro_batches(
     ids, prompt = torch.tensor([[5, 6]]), make_prompt(unsplit)
     batch = {"input_ids": ids, "labels": torch.tensor([[-100, 7]])}
     (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch, prompt_embeds=prompt).loss, prompt)
+    sharded.fast_paths = FastPaths(share_prefix=False)  # Or the equal rows would be computed once.
     many = {name: x.expand(400, -1) for name, x in batch.items()}
     sharded.to(torch.bfloat16).requires_grad_(False).forward_backward(**many, prompt_embeds=prompt, micro_batch_size=1)
     assert (prompt.grad - expected).norm() < 0.03 * expected.norm()  # A few of bf16's roundings, of 0.4% each.

@@ -131,3 +131,31 @@ def test_a_result_of_the_wrong_shape_is_refused(models, function):
     with pytest.raises(ValueError, match="return a tensor"), sharded.intervene(BLOCK, function):
         sharded(**make_batch())
     assert hook_count(sharded) == 0
+
+
+UNDEFINED_AT_ZERO = {
+    "a norm": lambda gain, x: gain * x / x.norm(dim=-1, keepdim=True),
+    "a saved quotient": lambda gain, x: gain * (x / x.norm(dim=-1, keepdim=True)),
+    "a root": lambda gain, x: x * (gain * x).square().sum(-1, keepdim=True).sqrt(),
+    "a logarithm": lambda gain, x: x + gain * x.abs().sum(-1, keepdim=True).log(),
+    "in place": lambda gain, x: gain * x.div_(x.detach().std(-1, keepdim=True)),
+    "flattened": lambda gain, x: (gain * (x.flatten(0, 1) / x.flatten(0, 1).norm(dim=1, keepdim=True))).view_as(x),
+}
+
+
+@pytest.mark.parametrize(("how", "recompute"), list(zip(BACKWARDS, (True, False), strict=True)))
+@pytest.mark.parametrize("kind", UNDEFINED_AT_ZERO)
+def test_what_the_function_makes_of_padding_reaches_no_gradient(models, kind, how, recompute):
+    sharded, unsplit = models
+    sharded.recompute, batch, gain, function = recompute, make_batch(side="left"), leaf(64), UNDEFINED_AT_ZERO[kind]
+    with unsplit.get_submodule(BLOCK).register_forward_hook(lambda *hook: function(gain, hook[2].clone())):
+        rows_alone(unsplit, **batch).loss.backward()
+    expected = take_gradients(unsplit, gain=gain)
+
+    def change(x, rows):
+        assert not x[batch["attention_mask"][rows] == 0].any()
+        return function(gain, x)
+
+    with sharded.intervene(BLOCK, change):
+        backward_by(sharded, how, batch)
+    assert_same_gradients(take_gradients(sharded, gain=gain), expected)

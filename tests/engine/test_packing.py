@@ -1,22 +1,33 @@
 """Rows laid end to end give each row's own result, and a model for which they would not is never packed."""
 
-import copy
 import math
 
 import pytest
+import torch
 
-from shardpipe import FastPaths, ShardedModel
+from shardpipe import FastPaths, ShardedModel, SlowPathWarning
 from tests import layouts
-from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, sharded_pair, with_embeds
+from tests.keyed_rows import RATES, assert_batch_equals_rows, with_dropout
+from tests.looking import BACKWARDS, activations_alone, backward_by, changed_alone
+from tests.oracle import (
+    assert_close,
+    assert_exact,
+    assert_same_gradients,
+    make_batch,
+    make_prompt,
+    rows_alone,
+    sharded_pair,
+    take_gradients,
+    with_embeds,
+)
 from tests.tiny_models import CORE_TYPES, tiny_model
 
 PACKS = [layouts.one_pack, layouts.two_packs]
-WITH_WINDOWS = {"mistral", "gemma2", "gemma3_text", "gpt_oss"}  # Of 4 tokens, in the tiny models.
 NEVER_PACKED = {"bloom", "qwen3_next"}
 
 
 def is_packed(layout):
-    return any(piece.packed for piece in layout.micro_batches)
+    return any(piece.is_pack for piece in layout.micro_batches)
 
 
 @pytest.mark.parametrize("model_type", CORE_TYPES)
@@ -24,7 +35,7 @@ def test_each_type_is_packed_exactly_or_not_at_all(model_type):
     sharded, unsplit = sharded_pair(model_type, fast_paths=FastPaths(share_prompt=model_type != "qwen3_next"))
     with layouts.forced(layouts.two_packs) as used:
         assert_exact(sharded, unsplit, {**make_batch(side="left"), "prompt_embeds": make_prompt(unsplit)})
-    assert is_packed(used[-1]) == (model_type not in WITH_WINDOWS | NEVER_PACKED)
+    assert is_packed(used[-1]) == (model_type not in NEVER_PACKED)
 
 
 @pytest.mark.parametrize("packs", PACKS)
@@ -50,15 +61,66 @@ def test_score_packs_rows_after_their_common_start(packs):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "window"), [("mistral", "sliding_window"), ("gpt_neo", "window_size"), ("gemma2", "sliding_window")]
+    ("model_type", "window"),
+    [("mistral", "sliding_window"), ("gemma2", "sliding_window"), ("llama4_text", "attention_chunk_size")],
 )
-def test_a_window_is_found_though_short_trials_do_not_reach_it(model_type, window):
-    """GPT-Neo counts its window in slots, so it would hide the prompt from the last rows of a pack."""
+def test_a_window_that_short_trials_do_not_reach_holds_in_a_pack(model_type, window):
     sharded, unsplit = sharded_pair(model_type, config={window: 20})
-    for lengths, packs in (((3, 4), True), ((9, 3, 12, 7, 6), False), ((30, 4), False)):
+    with layouts.forced(layouts.two_packs) as used:
+        assert_exact(sharded, unsplit, {**make_batch((30, 4, 45, 26)), "prompt_embeds": make_prompt(unsplit)})
+    assert is_packed(used[-1])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [("gpt_neo", {"window_size": 20}), ("llama4_text", {"floor_scale": 20, "no_rope_layers": [0, 1, 0, 1]})],
+)
+def test_a_model_that_counts_in_slots_is_packed_only_below_the_count_that_matters(model_type, config):
+    """GPT-Neo's window would hide the prompt from a pack's last rows, and Llama 4 would scale their queries."""
+    sharded, unsplit = sharded_pair(model_type, config=config)
+    for lengths in ((3, 4), (9, 3, 12, 7, 6), (30, 4)):
         with layouts.forced(layouts.one_pack) as used:
             assert_exact(sharded, unsplit, {**make_batch(lengths), "prompt_embeds": make_prompt(unsplit)})
-        assert is_packed(used[-1]) == packs
+        assert all(piece.keys <= 16 for piece in used[-1].micro_batches if piece.is_pack)
+        assert is_packed(used[-1]) or lengths != (3, 4)
+
+
+@pytest.mark.filterwarnings("ignore:the prompt is computed for each row")
+@pytest.mark.parametrize("model_type", sorted(RATES.keys() - NEVER_PACKED))
+def test_under_dropout_a_packed_row_gets_the_masks_that_it_gets_alone(model_type):
+    whole, single = (with_dropout(model_type, 0.1, ["cpu"] * n, torch.float64, recompute=n > 1) for n in (2, 1))
+    with layouts.forced(layouts.two_packs) as used:
+        assert_batch_equals_rows(whole, single, seeded=True)
+    assert sum(map(is_packed, used)) >= 2
+
+
+@pytest.mark.parametrize("how", BACKWARDS)
+@pytest.mark.parametrize("layout", [layouts.two_packs, layouts.chunks_of_three])
+def test_activations_and_their_gradients_are_captured_from_packs_and_chunks(how, layout):
+    sharded, unsplit = sharded_pair("gpt2", recompute=True)
+    batch = make_batch(side="left", labelled=0.2) | {"prompt_embeds": make_prompt(unsplit)}
+    names = ["transformer.wte", "transformer.h.1.mlp", "transformer.h.3", "lm_head"]
+    with layouts.forced(layout) as used, sharded.capture(*names, fn=lambda x, _: x.cumsum(1), grad=True) as acts:
+        backward_by(sharded, how, batch)
+    assert is_packed(used[-1]) or len(used[-1].micro_batches) > 5
+    for found, expected in zip((acts, acts.grads), activations_alone(unsplit, names, batch), strict=True):
+        for name in names:
+            assert_close(found[name], expected[name].cumsum(1), name=name)
+
+
+def test_an_intervention_gets_whole_rows_from_a_pack():
+    (sharded, unsplit), name = sharded_pair("llama"), "model.layers.1"
+    batch = make_batch(side="left") | {"prompt_embeds": make_prompt(unsplit)}
+
+    def change(x, rows):
+        return x + x.sum(1, keepdim=True) * rows[:, None, None] / 9
+
+    with changed_alone(unsplit, name, change, batch):
+        rows_alone(unsplit, **batch).loss.backward()
+    with layouts.forced(layouts.two_packs) as used, sharded.intervene(name, change):
+        sharded.forward_backward(**batch)
+    assert is_packed(used[-1])
+    assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
 
 
 def test_packs_are_chosen_unasked_and_hold_no_padding():
@@ -81,15 +143,33 @@ def test_a_model_is_still_packed_after_its_weights_have_changed():
     assert is_packed(used[-1])
 
 
-@pytest.mark.parametrize("cause", ["an overflow in fp16", "NaN in the inputs"])
-def test_a_row_that_is_not_finite_spoils_no_other(cause):
-    unsplit, batch = tiny_model("gpt2"), make_batch(labelled=1)
-    if cause == "NaN in the inputs":
-        batch = with_embeds(unsplit, batch)
-        batch["inputs_embeds"].data[1, 0] = math.nan
-    else:
-        batch["input_ids"][1, 0] = 0
-        unsplit.transformer.wte = copy.deepcopy(unsplit.half().transformer.wte)
-        unsplit.transformer.wte.weight.data[0] = math.inf
-    losses = ShardedModel(unsplit, stages=["cpu", "cpu"]).score(**batch).row_losses
-    assert losses.isfinite().tolist() == [True, False, True, True, True]
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("cause", ["a weight", "the inputs"])
+def test_a_row_that_is_not_finite_spoils_no_other(cause, dtype):
+    unsplit, batch = tiny_model("llama").to(dtype), make_batch(labelled=1)
+    batch["input_ids"][:, :2], batch["input_ids"][2, 5] = 7, 0
+    sharded = ShardedModel(unsplit, stages=["cpu", "cpu"])
+    with layouts.forced(layouts.one_pack) as used:
+        before = sharded.score(**batch).row_losses
+        assert is_packed(used[-1])
+        if cause == "a weight":
+            unsplit.model.embed_tokens.weight.data[0] = math.inf
+        else:
+            batch = with_embeds(unsplit, batch)
+            batch["inputs_embeds"].data[2, 5] = math.nan
+        with pytest.warns(SlowPathWarning, match="not finite"):
+            results = [call(**batch).row_losses for call in (sharded.score, sharded, sharded.forward_backward)]
+    others = [0, 1, 3, 4]
+    for losses in results:
+        assert losses[2].isnan()
+        assert_close(losses[others], before[others], 100 * torch.finfo(dtype).eps if dtype == torch.float32 else 0.02)
+    assert cause == "a weight" or batch["inputs_embeds"].grad[others].isfinite().all()
+
+
+def test_nor_does_a_row_whose_gradient_alone_is_not_finite():
+    sharded, unsplit = sharded_pair("llama")
+    batch, others = with_embeds(unsplit, make_batch(labelled=1)), [0, 1, 3, 4]
+    (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch).row_losses.sqrt().mean(), batch["inputs_embeds"])
+    with layouts.forced(layouts.one_pack), pytest.warns(SlowPathWarning, match="not finite"):
+        sharded.forward_backward(**batch, loss_fn=lambda out, rows: (out.token_losses.sum(1) * (rows != 2)).sqrt())
+    assert_close(batch["inputs_embeds"].grad[others], expected[others])

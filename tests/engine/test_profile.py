@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from shardpipe import FastPaths
-from shardpipe.partition.planning.schedule import one_f_one_b
+from shardpipe.partition.layout.schedule import one_f_one_b
 from tests.meddling import at, fail, raises
 from tests.oracle import make_batch, sharded_pair
 
@@ -36,7 +36,7 @@ def test_the_timeline_is_the_schedule_in_causal_order(profile):
 def test_busy_shares_and_the_summary(profile):
     worked = [sum(span.stop - span.start for span in line) for line in profile.timeline]
     assert profile.busy == pytest.approx([seconds / profile.seconds for seconds in worked])
-    title, _, *rows = str(profile).splitlines()
+    title, _, *rows = str(profile).partition("\n\n")[0].splitlines()
     assert title.startswith("2 pipelined calls")
     assert [row.split()[:3] for row in rows] == [[str(i), "cpu", f"{b:.0%}"] for i, b in enumerate(profile.busy)]
 

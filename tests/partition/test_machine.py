@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from shardpipe import Plan, make_plan
 from shardpipe.engine.ranks import weights
 from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.planning import planner
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import read_gpu
 from shardpipe.partition.planning.plan import Step
-from shardpipe.partition.planning.schedule import one_f_one_b
 from shardpipe.partition.planning.simulator import Times, simulate
 from shardpipe.partition.planning.sizing import Sizer
 from tests.gpus import A100, HALF_A100, RTX_3090, T4, pretend

@@ -5,10 +5,17 @@ import numpy as np
 import pytest
 import torch
 
-from shardpipe.partition.planning import schedule
-from shardpipe.partition.planning.layout import Demand, lay_out
-from shardpipe.partition.planning.schedule import Action, Schedule, one_f_one_b
+from shardpipe.partition.layout import schedule
+from shardpipe.partition.layout.arranging import Limits, arrange
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.schedule import Action, Schedule, one_f_one_b
+from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.planning.simulator import Times, simulate
+
+
+def single_rows(lengths, shared=0, chunk=99):
+    demand = Demand(Tree.after(shared, lengths), has_prompt=True)
+    return arrange(demand, Limits(1, lines=1), lambda start, stop, _: range(start, stop, chunk))
 
 
 def most_in_flight(actions):
@@ -20,7 +27,7 @@ def test_the_drawing_in_the_docstring_is_true():
 
 
 def test_a_shared_prompt_goes_back_after_its_readers():
-    pieces = lay_out(Demand((5, 5), shared=2), [[0], [1]])
+    pieces = single_rows((5, 5), shared=2)
     assert str(one_f_one_b(2, pieces)).splitlines() == [
         "stage 0  F0 F1 F2 .. B1 .. B2 B0",
         "stage 1  .. F0 F1 B1 F2 B2 B0 ..",
@@ -28,7 +35,7 @@ def test_a_shared_prompt_goes_back_after_its_readers():
 
 
 def test_chunks_go_back_in_reverse():
-    pieces = lay_out(Demand((6,)), [[0]], lambda start, stop: [0, 2, 4])
+    pieces = single_rows((6,), chunk=2)
     assert str(one_f_one_b(2, pieces)).splitlines() == [
         "stage 0  F0 F1 F2 .. .. B2 B1 B0",
         "stage 1  .. F0 F1 F2 B2 B1 B0 ..",
@@ -38,8 +45,7 @@ def test_chunks_go_back_in_reverse():
 @pytest.mark.parametrize(("stages", "lookahead"), list(product([1, 2, 3, 5], [0, 1, 3])))
 def test_no_schedule_deadlocks_and_readers_go_back_first(stages, lookahead):
     for rows, shared, chunk in product([1, 2, 7], [0, 3], [2, 9]):
-        groups = [[row] for row in range(rows)]
-        pieces = lay_out(Demand((8,) * rows, shared), groups, lambda start, stop, step=chunk: range(start, stop, step))
+        pieces = single_rows((8,) * rows, shared, chunk)
         for spans in one_f_one_b(stages, pieces, lookahead).timeline():
             order = [span.action for span in spans]
             assert sorted(order) == sorted(Action(kind, i) for kind in "FB" for i in range(len(pieces)))

@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 from shardpipe import make_plan
 from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.planning.costs import Costs, Mode
 from shardpipe.partition.planning.forecast import Forecast
-from shardpipe.partition.planning.layout import Demand
 from shardpipe.partition.planning.sizing import Sizer
 
 CPUS = [("cpu", range(8)), ("cpu", range(8, 12))]
@@ -33,16 +34,19 @@ def chosen(anatomy, demand, stages=CPUS, rows=None):
 
 
 def dense(rows, length, **fields):
-    return Demand((length,) * rows, head_positions=rows * length, **{"may_chunk": True} | fields)
+    return Demand(Tree.after(0, (length,) * rows), (length,) * rows, (0,) * rows, **{"may_chunk": True} | fields)
 
 
 def ragged(rows, shared=20, seed=0):
     rng = random.Random(seed)
-    return Demand(tuple(shared + rng.randint(8, 45) for _ in range(rows)), shared, rows, may_chunk=True)
+    lengths = [shared + rng.randint(8, 45) for _ in range(rows)]
+    return Demand(
+        Tree.after(shared, lengths), (1,) * rows, tuple(n - 1 for n in lengths), has_prompt=True, may_chunk=True
+    )
 
 
 def tokens(layout):
-    return [each.shape[0] * each.shape[1] for each in layout.micro_batches if each.rows]
+    return [each.shape[0] * each.shape[1] for each in layout.micro_batches if not each.is_trunk]
 
 
 def peaks(anatomy, plan, demand, layout, autocast=False):
@@ -61,10 +65,10 @@ def test_a_given_size_is_kept_to_the_letter(anatomy):
 def test_ragged_rows_make_similar_micro_batches_with_little_padding(anatomy, seed):
     demand = ragged(32, seed=seed)
     layout = chosen(anatomy, demand)
-    assert sorted(row for each in layout.micro_batches for row in each.rows) == list(range(32))
+    assert sorted(row for each in layout.micro_batches if not each.is_trunk for row in each.leaves) == list(range(32))
     assert 5 <= len(tokens(layout)) <= 10
     assert max(tokens(layout)) <= 1.3 * sum(tokens(layout)) / len(tokens(layout))
-    assert sum(tokens(layout)) <= 1.15 * demand.own_tokens
+    assert sum(tokens(layout)) <= 1.15 * (demand.tree.tokens - 20)
 
 
 def test_ten_times_the_rows_make_no_larger_micro_batches(anatomy):
@@ -102,7 +106,7 @@ def test_rows_stay_whole_where_chunks_are_forbidden_or_gain_nothing(anatomy, dem
 
 
 def test_a_long_shared_prompt_is_chunked_and_a_short_one_is_not(anatomy):
-    counts = [sum(not each.rows for each in chosen(anatomy, ragged(32, shared)).micro_batches) for shared in (20, 500)]
+    counts = [sum(each.is_trunk for each in chosen(anatomy, ragged(32, shared)).micro_batches) for shared in (20, 500)]
     assert counts[0] == 1
     assert counts[1] > 2
 
@@ -132,10 +136,10 @@ def test_a_heavy_head_is_lent_until_both_ends_are_busy_and_a_light_one_is_not(an
 def test_packs_hold_each_row_once_and_stay_inside_their_limit(anatomy, stages, limit):
     demand = replace(ragged(32), pack_limit=limit)
     pieces = chosen(anatomy, demand, stages).micro_batches
-    assert sorted(row for each in pieces for row in each.rows) == list(range(32))
-    assert all(each.stop <= limit for each in pieces if each.packed)
+    assert sorted(row for each in pieces if not each.is_trunk for row in each.leaves) == list(range(32))
+    assert all(each.keys <= limit for each in pieces if each.is_pack)
     if limit == 1024:
-        assert sum(each.shape[0] * each.shape[1] for each in pieces) == demand.shared + demand.own_tokens
+        assert sum(each.shape[0] * each.shape[1] for each in pieces) == demand.tree.tokens
 
 
 @pytest.mark.parametrize(

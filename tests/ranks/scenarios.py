@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import signal
 import sys
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from shardpipe import ShardedModel, tune_prompt
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import RankError, Team
 from tests import layouts
+from tests.forests import distinct_tokens, grown_rows, padded
 from tests.generating import assert_rows_generate_alone, left_padded
 from tests.oracle import (
     assert_close,
@@ -93,6 +95,31 @@ def lent_heads_and_packs(folder, shape):
             assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
         assert all(any(piece.lent_head for piece in each.micro_batches) for each in used)
         assert bool(used) == (not sharded.transformer.ln_f.weight.is_meta)  # The last stage lays out.
+
+
+def trees_groups_and_a_row_that_is_not_finite(folder, shape):
+    (sharded, unsplit), rng = load(folder, shape), random.Random(0)
+    rows = sorted(grown_rows(rng, [(4, 40), (2, 6), (3, range(2, 9))]))
+    batch, groups, prompt = padded(rng, rows), torch.arange(24) // 6, make_prompt(unsplit)
+    batch |= {"labels": batch["input_ids"], "prompt_embeds": prompt, "prompt_at": 30}
+    with sharded.profile() as profile:
+        assert_matches(sharded, unsplit, batch)
+
+    def relative(token_losses):
+        return token_losses.sum(1).view(-1, 6).div(20).log_softmax(1).flatten()
+
+    expected = relative(rows_alone(unsplit, **batch).token_losses)
+    expected.mean().backward()
+    gradients = take_gradients(unsplit, prompt=prompt)
+    result = sharded.forward_backward(**batch, loss_fn=lambda out, _: relative(out.token_losses), groups=groups)
+    assert_close(result.row_losses, expected)
+    assert_own_gradients(sharded, gradients, prompt=prompt)
+
+    spoilt = with_embeds(unsplit, make_batch(labelled=1))
+    spoilt["inputs_embeds"].data[1, 0] = torch.nan
+    with layouts.forced(layouts.one_pack), pytest.warns(UserWarning, match="not finite"):
+        assert sharded.score(**spoilt).row_losses.isfinite().tolist() == [True, False, True, True, True]
+    return profile.tokens_computed / 2 / distinct_tokens(rows, len(prompt), [30] * 24)
 
 
 def a_head_replaced_on_one_rank(folder, shape, stage):

@@ -17,10 +17,13 @@ from shardpipe import make_plan
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError
 from shardpipe.engine.runtime.executor import Links, StageRun
+from shardpipe.partition.layout.arranging import Limits, arrange
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import one_f_one_b
+from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.planning.candidates import best_layout
-from shardpipe.partition.planning.layout import Demand, Layout, group_rows, lay_out
 from shardpipe.partition.planning.problem import Problem
-from shardpipe.partition.planning.schedule import one_f_one_b
 from tests.ranks.worst_nccl import DeadlockError, World
 
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}
@@ -132,16 +135,12 @@ def test_sending_before_the_receive_is_posted_would(ranks):
 
 
 def random_layout(generator):
-    shared, chunk = generator.choice([0, 5]), generator.choice([2, 4, 99])
-    demand = Demand(tuple(shared + generator.randint(1, 9) for _ in range(generator.randint(1, 9))), shared)
-    groups = group_rows(demand, max_rows=generator.randint(1, 3))
-    pieces, share = (
-        lay_out(demand, groups, lambda start, stop: range(start, stop, chunk)),
-        generator.choice([0, 0.4, 1]),
-    )
-    return Layout(
-        tuple(replace(each, lent_head=generator.random() < share) for each in pieces), generator.randint(0, 2)
-    )
+    lengths = [generator.randint(6, 14) for _ in range(generator.randint(1, 9))]
+    tree = Tree(tuple(lengths), (0, *(generator.choice([0, 2, 5]) for _ in lengths[1:])))
+    chunk, share = generator.choice([2, 4, 99]), generator.choice([0, 0.4, 1])
+    limits = Limits(generator.choice([8, 20]), packs=generator.random() < 0.5)
+    pieces = arrange(Demand(tree, pack_limit=99), limits, lambda start, stop, _: range(start, stop, chunk))
+    return Layout(tuple(x._replace(lent_head=generator.random() < share) for x in pieces), generator.randint(0, 2))
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4, 8])

@@ -50,6 +50,12 @@ def test_lent_heads_and_packs(run, shape):
     run(scenarios.lent_heads_and_packs, "gpt2", shape)
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+def test_trees_groups_and_a_row_that_is_not_finite(run, shape):
+    shares = run(scenarios.trees_groups_and_a_row_that_is_not_finite, "mistral", shape)
+    assert sum(shares) / shape[-1] <= 1.2  # Of the distinct tokens, computed by all replicas together.
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_a_head_replaced_on_one_rank(run, stage):
     run(scenarios.a_head_replaced_on_one_rank, "gpt2", (4,), stage)

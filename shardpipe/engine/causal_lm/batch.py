@@ -96,8 +96,6 @@ class Batch:
             return "the attention mask has holes"
         if self.is_packed:
             return "`position_ids` are packed"
-        if self.splice.at.any():
-            return "`prompt_at` is set"
         if self.positions is not None and self.prompt is not None:
             return "`position_ids` are given together with a prompt"
         return next((f"`{name}` is set" for name in self.keywords), None)

@@ -15,6 +15,7 @@ from shardpipe.engine.causal_lm.decoding.start import Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.runtime.adapters import adapter_objection, is_peft, outer_prompt
+from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.taps import Capture
@@ -45,6 +46,7 @@ def generate(
         wrapper = getattr(anatomy.model.prepare_inputs_for_generation, "__self__", None)
         prompt = runner.prompt_for(outer_prompt(wrapper, prompt))
         start = read_start(assembly, ids, prompt, prompt_at, keywords)
+        runner.report(Decision("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
         forward = Forward(

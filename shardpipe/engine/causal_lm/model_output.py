@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
@@ -26,20 +27,27 @@ def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.
     return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
 
 
-def row_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
+def token_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
     row, column = np.nonzero(labels != IGNORED)
     width = batch.shape[1]
     wanted = np.stack([row * width + batch.predictors[row, column], labels[row, column], row * width + column])
     sources, targets, places = upload(wanted, logits.device)
     losses = cross_entropies(logits.flatten(0, 1).index_select(0, sources), targets)
-    return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape).sum(1)
+    return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape)
 
 
-def model_output(own: Any, device: torch.device, loss: Any, logits: Any, row_losses: Any) -> Any:
-    """`row_losses` is an attribute and not an item, since tools take every item but the loss for a prediction."""
+def model_output(
+    own: ModelOutput | None,
+    device: torch.device,
+    loss: Tensor | None,
+    logits: Tensor | None,
+    token_losses: Tensor | None,
+    row_losses: Tensor | None = None,
+) -> ModelOutput:
+    """The losses by row and token are attributes and not items: tools take every item but the loss for a prediction."""
     extras = {} if own is None else {name: moved(value, device) for name, value in own.items()}
     output = (CausalLMOutputWithPast if own is None else type(own))(**extras | {"loss": loss, "logits": logits})
-    output.row_losses = row_losses
+    output.row_losses, output.token_losses = row_losses, token_losses
     return output
 
 
@@ -62,6 +70,19 @@ def whole_loss(model: PreTrainedModel, output: ModelOutput | None, cross_entropy
     if own is not None:
         return arrive(own, cross_entropy.device)
     return cross_entropy + auxiliary_loss(model, output, cross_entropy.device)
+
+
+def in_order(output: ModelOutput, rows: np.ndarray) -> ModelOutput:
+    """With its rows in this order."""
+
+    def ordered(x: Tensor) -> Tensor:
+        return x[upload(rows, x.device)] if x.shape[:1] == rows.shape else x
+
+    if (np.diff(rows) > 0).all():
+        return output
+    result = type(output)(**tree_map_only(Tensor, ordered, dict(output)))
+    result.token_losses = tree_map_only(Tensor, ordered, output.token_losses)
+    return result
 
 
 def auxiliary_loss(model: Any, output: Any, device: torch.device) -> Tensor | float:

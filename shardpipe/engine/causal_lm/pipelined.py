@@ -1,40 +1,27 @@
 """The pipelined path: what each stage computes for each micro-batch of a language model's call."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import IGNORED, Batch
-from shardpipe.engine.causal_lm.head import Head
 from shardpipe.engine.causal_lm.inputs import Inputs
-from shardpipe.engine.outputs import Logits, Losses, LossFunction, call_loss_fn
+from shardpipe.engine.causal_lm.loss_fn import LossFnCalls
+from shardpipe.engine.causal_lm.readout import distinct
+from shardpipe.engine.causal_lm.work import Prepared, Work
+from shardpipe.engine.outputs import Logits, Losses
 from shardpipe.engine.runtime.executor import Roots
-from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.engine.runtime.gates import moved
-from shardpipe.engine.runtime.gradients import Gradients, scaffold
+from shardpipe.engine.runtime.gradients import Gradients, SharedResults
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.partition.packing import packed_inputs
-from shardpipe.partition.past import KeysValues, joined
-from shardpipe.partition.planning.layout import Layout, MicroBatch
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.slots import Slots
+from shardpipe.partition.masks import Pack
+from shardpipe.partition.past import KeysValues
 from shardpipe.partition.stage import Stage
-
-_MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What the last stage makes."""
-
-    labels: np.ndarray | None = None  # Token losses for these.
-    logits: bool = False
-    loss_fn: LossFunction | None = None
-    loss_gradient: Tensor | None = None  # Set if backward follows at once.
 
 
 class PipelinedJob:
@@ -42,170 +29,155 @@ class PipelinedJob:
         self,
         assembly: Assembly,
         stages: dict[int, Stage],
-        call: Call,
-        batch: Batch,
+        prepared: Prepared,
+        work: Work,
         layout: Layout,
-        head: Head,
-        goal: Goal,
         gradients: Gradients | None,
     ) -> None:
+        call, forest, reader, readout = prepared.call, work.forest, work.reader, work.readout
         self.call, self.layout, self.gradients = call, layout, gradients
-        self._assembly, self._stages, self._batch, self._head, self._goal = assembly, stages, batch, head, goal
+        self._assembly, self._stages = assembly, stages
+        self._forest, self._reader, self._readout = forest, reader, readout
         self._shells = {stage: assembly.shell(stage, replays=call.replays) for stage in stages}
-        self.inputs = Inputs(assembly, batch, gradients)
+        self._tokens, batch = reader.tokens, reader.tokens.batch
+        self.inputs = Inputs(assembly, self._tokens, gradients)
+        self._slots: dict[int, Slots] = {}
         self._keys_values: dict[tuple[int, int], KeysValues] = {}
-        self._hidden: dict[int, Tensor] = {}
-        self._shared: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}  # Each tensor, and the leaf that is read.
-        self._sums: dict[int, Tensor] = {}  # By the id of such a leaf.
+        self._shared = SharedResults(is_cut=gradients is not None)
         self._frames: dict[int, Frame] = {}
+        self._loss_fn = None
+        if readout.loss_fn is not None:
+            self._loss_fn = LossFnCalls(
+                reader, readout, assembly.last_stage, forest.lengths, prepared.options.micro_batch_size
+            )
         lends = any(piece.lent_head for piece in layout.micro_batches)
         ends = {stage: assembly.devices[stage] for stage in (assembly.last_stage, *[0] * lends)}  # Where heads run.
-        self._losses = {stage: Losses(batch.shape[: 1 if goal.loss_fn else 2], each) for stage, each in ends.items()}
-        self._loss_gradients = {stage: moved(goal.loss_gradient, device) for stage, device in ends.items()}
+        self._losses = {stage: Losses(batch.shape[: 1 if readout.loss_fn else 2], each) for stage, each in ends.items()}
+        self._loss_gradients = {stage: moved(readout.loss_gradient, device) for stage, device in ends.items()}
         for device in ends.values():
-            head.prepare(device)
+            reader.head.prepare(device)
         self.logits = Logits(batch.shape[0], len(batch.kept))
 
     def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         piece = self.layout.micro_batches[micro_batch]
-        frame = self._frame(stage, piece)
-        x = inputs[0] if inputs else self.inputs.embed(piece, frame)
+        if micro_batch not in self._slots:
+            self._slots[micro_batch] = Slots.of(self._forest, piece)
+        slots = self._slots[micro_batch]
+        frame = self._frame(stage, slots, piece.shape)
+        x = inputs[0] if inputs else self.inputs.embed(slots, frame)
         earlier = [self._keys_values[stage, source] for source in piece.reads]
         past = self._assembly.past(piece.start, earlier, keep=piece.is_read)
-        placing = self._placing(piece, self._assembly.devices[stage])
+        pack, position_ids = self._placing(slots, self._assembly.devices[stage])
         try:
             with frame.entered():
-                hidden = self._stages[stage](x, shell=self._shells[stage], past=past, **placing)
+                hidden = self._stages[stage](
+                    x, shell=self._shells[stage], past=past, pack=pack, position_ids=position_ids
+                )
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
         if piece.is_read:
-            key = (stage, micro_batch)
-            self._keys_values[key] = {i: (self._share(key, k), self._share(key, v)) for i, (k, v) in own.items()}
-        if stage == self._assembly.last_stage and not piece.lent_head:
-            self._frames[micro_batch] = frame
-            if self._goal.loss_fn is not None and piece.is_read and piece.stop > self._batch.prompt_length:
-                self._hidden[micro_batch] = self._share((stage, micro_batch), hidden)
+            share = self._sharing(stage, micro_batch)
+            self._keys_values[stage, micro_batch] = {i: (share(k), share(v)) for i, (k, v) in own.items()}
+        if stage == self._assembly.last_stage:
+            frame.check_finite(hidden)
+            if not piece.lent_head:
+                self._frames[micro_batch] = frame
         return (hidden,)
 
     def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
-        piece, goal = self.layout.micro_batches[micro_batch], self._goal
+        piece, slots, gradient = (
+            self.layout.micro_batches[micro_batch],
+            self._slots[micro_batch],
+            self._loss_gradients[stage],
+        )
         frame = Frame(self.call, stage) if piece.lent_head else self._frames.pop(micro_batch)
-        if goal.loss_fn is not None:
-            total = None if piece.is_read else self._custom_loss(goal.loss_fn, piece, outputs[0], frame)
-        else:
-            with frame.entered():
-                total = self._logits_and_losses(stage, piece, outputs[0])
-        gradient = self._loss_gradients[stage]
+        # A capture needs each micro-batch's gradient, even one of zeros. Otherwise a trunk without results of its own
+        # needs its last block's backward only as far as the keys and values.
+        is_needed = not piece.is_read or frame.rows is not None
+        with frame.entered():
+            states = self._reader.head.states(outputs[0])
+        with Frame(self.call, stage).entered():
+            if self._loss_fn is not None:
+                self._run_loss_fn(self._loss_fn, stage, micro_batch, states)
+                total = states[:0].sum() if frame.rows is not None else None
+            else:
+                self._add_logits(slots, states, is_needed)
+                total = self._add_losses(stage, slots, states, is_needed)
         return [] if total is None or gradient is None else [(total, gradient.to(total.dtype))]
+
+    def release(self, stage: int, micro_batch: int) -> Roots:
+        self._keys_values.pop((stage, micro_batch), None)
+        if stage == min(self._stages):  # Its backward is the last in this process.
+            del self._slots[micro_batch]
+        if stage == self._assembly.last_stage and self._loss_fn is not None:
+            self._loss_fn.release(micro_batch)
+        return self._shared.release((stage, micro_batch))
 
     def losses(self) -> Tensor:
         """By token or by row, on the last stage's device."""
         own, *lent = (losses.whole() for losses in self._losses.values())
         return own + arrive(lent[0], own.device) if lent else own
 
-    def release(self, stage: int, micro_batch: int) -> Roots:
-        self._keys_values.pop((stage, micro_batch), None)
-        if stage == self._assembly.last_stage:
-            self._hidden.pop(micro_batch, None)
-        grads = [(x, self._sums.pop(id(leaf), leaf.grad)) for x, leaf in self._shared.pop((stage, micro_batch), ())]
-        return [(x, grad.to(x.dtype)) for x, grad in grads if grad is not None]
+    def are_packs_finite(self) -> bool:
+        """A mask does not keep one row's NaN from the others in its pack. With packs, this waits for the devices."""
+        checks, embeds = self.call.finite_checks, self.inputs.embeds
+        has_packs = any(piece.is_pack for piece in self.layout.micro_batches)
+        if has_packs and self.gradients is not None and embeds is not None and embeds.grad is not None:
+            checks.append(embeds.grad.sum(dtype=torch.float32))
+        by_device = ([x for x in checks if x.device == device] for device in {x.device for x in checks})
+        return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device)
 
-    def _share(self, key: tuple[int, int], x: Tensor) -> Tensor:
-        """Readers run their backward first, into a leaf; the producer's then starts from the sum."""
-        if self.gradients is None or not x.requires_grad:
-            return x
-        leaf = scaffold(x.detach())
-        self._shared.setdefault(key, []).append((x, leaf))
-        pieces = self.layout.micro_batches
-        if x.itemsize < 4 and not pieces[key[1]].rows and len(pieces) > _MOST_HALF_PRECISION_TERMS:
-            leaf.register_post_accumulate_grad_hook(partial(_sum_in_fp32, self._sums))
-        return leaf
+    def _sharing(self, stage: int, micro_batch: int) -> Callable[[Tensor], Tensor]:
+        readers = self.layout.micro_batches[micro_batch].held_until - micro_batch
+        return partial(self._shared.share, (stage, micro_batch), readers)
 
-    def _columns(self, piece: MicroBatch, shift: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The caller's rows, and for each position `shift` further on, its column there or -1."""
-        batch = self._batch
-        rows = np.array(piece.rows) if piece.rows else np.arange(batch.shape[0])
-        held = piece.packed[0] + np.array(piece.packed[1:])[:, None] if piece.packed else np.array(piece.shape[1])
-        offsets = np.arange(held.max())
-        tokens = piece.start + offsets + shift - batch.prompt_length
-        is_token = (tokens >= 0) & (tokens < batch.counts[rows, None]) & (offsets < held)
-        return rows, np.where(is_token, batch.first[rows, None] + tokens, -1)
+    def _frame(self, stage: int, slots: Slots, shape: tuple[int, int]) -> Frame:
+        call, is_pack = self.call, slots.ends is not None
+        keys = None
+        if call.seeds is not None:
+            positions = torch.from_numpy(slots.positions) if is_pack else None
+            keys = call.dropout_keys(slots.source_rows.ravel(), shape[1], positions, is_pack=is_pack)
+        if not call.taps or (columns := slots.of_rows(self._tokens.columns, -1)).max() < 0:
+            return Frame(call, stage, dropout=keys, is_pack=is_pack)
+        width = self._tokens.batch.shape[1]
+        return Frame(call, stage, slots.rows, columns, width, keys, slots=slots.table, shape=shape, is_pack=is_pack)
 
-    def _frame(self, stage: int, piece: MicroBatch) -> Frame:
-        call = self.call
-        if not piece.rows or not (call.taps or call.seeds is not None):
-            return Frame(call, stage)
-        rows, columns = self._columns(piece)
-        return Frame(call, stage, rows, columns, self._batch.shape[1], call.dropout_keys(rows, piece.shape[1]))
-
-    def _placing(self, piece: MicroBatch, device: torch.device) -> dict[str, Tensor]:
-        """The positions and the mask, where the model's own would be wrong."""
-        batch, rows = self._batch, np.array(piece.rows)
-        if piece.packed:
-            return packed_inputs(self._assembly.anatomy, piece.start, piece.packed, device, arrive)
+    def _placing(self, slots: Slots, device: torch.device) -> tuple[Pack | None, Tensor | None]:
+        """The pack, if it is one, and `position_ids` where the model's own would be wrong."""
+        batch, pack = self._tokens.batch, None
+        if slots.ends is not None:
+            pack = Pack(*upload(Pack.table(slots.start, slots.positions[0], slots.ends), device))
         if batch.positions is None:
-            return {}
-        positions = batch.positions[rows, batch.first[rows], None] + np.arange(piece.start, piece.stop)
-        return {"position_ids": upload(positions.clip(0, batch.longest - 1), device)}
+            return pack, None if pack is None else pack.positions[None, slots.start :]
+        positions = slots.positions + self._tokens.offsets[slots.source_rows]
+        return pack, upload(positions.clip(0, batch.longest - 1), device)
 
-    def _wanted_logits(self, piece: MicroBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Index into the micro-batch's flat positions, with the row of the micro-batch and the place in `kept`."""
-        batch = self._batch
-        rows = np.array(piece.rows) if piece.rows else np.arange(batch.shape[0])
-        offsets = batch.kept - batch.first[rows, None] + batch.prompt_length - piece.start
-        row, place = np.nonzero(batch.real[rows][:, batch.kept] & (offsets >= 0) & (offsets < piece.shape[1]))
-        return _slots(piece, row, offsets[row, place]), row, place
+    def _add_logits(self, slots: Slots, states: Tensor, is_needed: bool) -> None:
+        if not self._readout.logits:
+            return
+        wanted = self._reader.wanted_logits(slots)
+        if not (is_needed or len(wanted.slots)):
+            return
+        firsts, repeats = distinct(wanted.slots)
+        logits = self._reader.head.logits(states.index_select(0, upload(wanted.slots[firsts], states.device)))
+        self.logits.add(wanted.rows * len(self._tokens.batch.kept) + wanted.columns, logits, repeats)
 
-    def _logits_and_losses(self, stage: int, piece: MicroBatch, hidden: Tensor) -> Tensor | None:
-        head, goal, batch, device = self._head, self._goal, self._batch, hidden.device
-        rows, columns = self._columns(piece, shift=1)
-        states = head.states(hidden)
-        if goal.logits and piece.stop > batch.prompt_length:
-            index, row, place = self._wanted_logits(piece)
-            self.logits.add(rows[row] * len(batch.kept) + place, head.logits(states, upload(index, device)))
-        if goal.labels is None:
+    def _add_losses(self, stage: int, slots: Slots, states: Tensor, is_needed: bool) -> Tensor | None:
+        if self._readout.labels is None:
             return None
-        row, offset = np.nonzero((columns >= 0) & (goal.labels[rows[:, None], columns] != IGNORED))
-        if piece.is_read and not len(row):
-            return None  # So the last block's backward is needed only as far as its keys and values.
-        rows, columns = rows[row], columns[row, offset]
-        wanted = np.stack([_slots(piece, row, offset), goal.labels[rows, columns]])
-        repeats = None
-        # Rows that share a start often share its labels too.
-        if (not piece.rows or any(piece.packed[:1])) and goal.loss_gradient is None:
-            wanted, repeats = np.unique(wanted, axis=1, return_inverse=True)
-        total, losses = head.losses(stage, states, *upload(wanted, device), summed=goal.loss_gradient is not None)
-        losses = losses if repeats is None else losses[upload(repeats.ravel(), device)]
-        self._losses[stage].add(rows * batch.shape[1] + columns, losses)
+        wanted = self._reader.wanted_losses(slots)
+        if not (is_needed or len(wanted.slots)):
+            return None
+        total, losses = self._reader.losses(stage, states, wanted, summed=self._readout.loss_gradient is not None)
+        self._losses[stage].add(wanted.rows * self._tokens.batch.shape[1] + wanted.columns, losses)
         return total
 
-    def _custom_loss(self, loss_fn: LossFunction, piece: MicroBatch, hidden: Tensor, frame: Frame) -> Tensor:
-        """`loss_fn` sees whole rows, so it runs with their last chunk."""
-        earlier: list[Any] = [self._hidden[source] for source in piece.reads if source in self._hidden]
-        if earlier:
-            hidden = joined(earlier, hidden, token_axis=1)
-            piece = replace(piece, start=piece.stop - hidden.shape[1])
-        index, row, place = self._wanted_logits(piece)
-        logits = Logits(len(piece.rows), len(self._batch.kept))
-        with frame.entered():
-            picked = self._head.logits(self._head.states(hidden), upload(index, hidden.device))
-        logits.add(row * len(self._batch.kept) + place, picked)
-        del picked
-        rows = np.array(piece.rows)
-        with Frame(self.call, frame.stage).entered():
-            losses = call_loss_fn(loss_fn, CausalLMOutputWithPast(logits=logits.whole()), rows, hidden.device)
-        self._losses[self._assembly.last_stage].add(rows, losses.detach())
-        return losses.sum()
-
-
-def _slots(piece: MicroBatch, row: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """Where position `piece.start + offset` of the micro-batch's `row` is, among its flattened states."""
-    if piece.packed:
-        return offset + (offset >= piece.packed[0]) * np.cumsum([0, *piece.packed[1:]])[row]
-    return offset + row * piece.shape[1] if piece.rows else offset
-
-
-def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:
-    if leaf.grad is not None:
-        sums[id(leaf)] = sums[id(leaf)].add_(leaf.grad) if id(leaf) in sums else leaf.grad.float()
-        leaf.grad = None
+    def _run_loss_fn(self, calls: LossFnCalls, stage: int, micro_batch: int, states: Tensor) -> None:
+        gradient = self._loss_gradients[stage]
+        for rows, losses in calls.losses(
+            micro_batch, self._slots[micro_batch], states, self._sharing(stage, micro_batch)
+        ):
+            self._losses[stage].add(rows, losses.detach())
+            if self.gradients is not None and losses.requires_grad:
+                self.gradients.backward([(losses.sum(), gradient.to(losses.dtype))], stage, has_user_code=True)
+            del losses  # Its graph holds this call's logits.

@@ -3,9 +3,9 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,45 +13,47 @@ from torch import Tensor, nn
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
-from shardpipe.engine.causal_lm.demand import find_demand
+from shardpipe.engine.causal_lm.costly import costly_declines
+from shardpipe.engine.causal_lm.declines import Declines, Watching
 from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
-from shardpipe.engine.causal_lm.head import Head
-from shardpipe.engine.causal_lm.model_output import model_output, row_losses_of, split_labels, whole_loss, with_own_loss
-from shardpipe.engine.causal_lm.pipelined import Goal, PipelinedJob
+from shardpipe.engine.causal_lm.model_output import (
+    in_order,
+    model_output,
+    split_labels,
+    token_losses_of,
+    whole_loss,
+    with_own_loss,
+)
+from shardpipe.engine.causal_lm.pipelined import PipelinedJob
+from shardpipe.engine.causal_lm.readout import Readout
+from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, is_peft, outer_prompt
+from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.frames import Call
+from shardpipe.engine.runtime.frames import Call, upload
 from shardpipe.engine.runtime.gradients import Gradients, together
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
+from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.transforms import active_transform, outside_transforms
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.planning.layout import Demand, Layout
+from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
 from shardpipe.partition.probing.probes import Randomness
 from shardpipe.partition.stage import Shell, Stage
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
+_Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A call that has passed its checks."""
-
-    batch: Batch
-    call: Call
-    options: Options
-    counts: np.ndarray  # What each row adds to the divisor of the loss.
-    divisor: float
-    output_device: torch.device
-    is_direct: bool
-    is_watched: bool  # Taps or hooks must see every token.
-    is_head_watched: bool
+class PackNotFinite(Exception):  # Not an error: it makes the call start again without packs.
+    def __init__(self, seeds: Tensor | None) -> None:
+        self.seeds = seeds
 
 
 class LanguageRunner(Runner):
@@ -129,6 +131,20 @@ class LanguageRunner(Runner):
         return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
 
     def forward(self, inputs: dict[str, Any], options: Options) -> Any:
+        return self._keeping_rows_apart(partial(self._forward, inputs), options)
+
+    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+        return self._keeping_rows_apart(partial(self._losses, inputs, backward=backward), options)
+
+    def _keeping_rows_apart(self, attempt: Callable[[Options], _Result], options: Options) -> _Result:
+        try:
+            return attempt(options)
+        except PackNotFinite as stop:
+            options = replace(options, is_repeat=True, row_seeds=stop.seeds)
+        self.warn_once("a row is not finite, so this call runs again without packs, in which it would spoil others.")
+        return attempt(options)
+
+    def _forward(self, inputs: dict[str, Any], options: Options) -> Any:
         with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
             batch, device = prepared.batch, prepared.output_device
             has_logits = options.return_logits or batch.labels is None
@@ -137,52 +153,52 @@ class LanguageRunner(Runner):
             if prepared.is_direct:
                 output, logits, losses = self._direct(prepared, labels)
             else:
-                job = self._job(prepared, Goal(labels, logits=has_logits), None)
-                self.execute(job)
+                job = self._pipelined(prepared, Readout(labels, logits=has_logits), None)
                 output, logits = None, job.logits.whole() if has_logits else None
                 losses = None if labels is None else job.losses()
             logits, losses = together(logits, losses)
             logits = arrive(logits, device) if has_logits and logits is not None else None
-            row_losses = None if losses is None else arrive(losses, device).sum(1)
+            losses = None if losses is None else arrive(losses, device)
             if from_logits is not None and logits is not None:
-                row_losses = row_losses_of(logits, from_logits, batch) + (0 if row_losses is None else row_losses)
-            if row_losses is None:
+                losses = token_losses_of(logits, from_logits, batch) + (0 if losses is None else losses)
+            if losses is None:
                 return model_output(output, device, None, logits, None)
+            row_losses = losses.sum(1)
             loss = whole_loss(self.assembly.anatomy.model, output, row_losses.sum() / prepared.divisor)
-            return model_output(output, device, loss, logits, row_losses)
+            return model_output(output, device, loss, logits, losses, row_losses)
 
-    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def _losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
         with (
             self.turn() as is_nested,
             self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
             torch.set_grad_enabled(backward),
             self._prepared(inputs, options, is_nested, gradients, needs_loss=True) as prepared,
         ):
-            goal = self._loss_goal(prepared, backward)
+            readout = self._loss_readout(prepared, backward)
             if prepared.is_direct:
-                return self._direct_losses(prepared, goal, gradients)
-            job = self._job(prepared, goal, gradients)
-            self.execute(job)
+                return self._direct_losses(prepared, readout, gradients)
+            job = self._pipelined(prepared, readout, gradients)
             return loss_output(job.losses(), prepared.counts, prepared.divisor, prepared.output_device)
 
-    def _loss_goal(self, prepared: Prepared, backward: bool) -> Goal:
+    def _loss_readout(self, prepared: Prepared, backward: bool) -> Readout:
         options, dtype = prepared.options, self.assembly.anatomy.dtype
         gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
-        return Goal(None if options.loss_fn else prepared.batch.labels, False, options.loss_fn, gradient)
+        return Readout(prepared.batch.labels, False, options.loss_fn, prepared.groups, gradient)
 
-    def _direct_losses(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> LossOutput:
-        output, logits, losses = self._direct(prepared, goal.labels)
+    def _direct_losses(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> LossOutput:
+        output, logits, losses = self._direct(prepared, readout.labels)
         last, divisor = self.devices[-1], prepared.divisor
-        if goal.loss_fn is not None:
-            out = model_output(output, last, None, logits, None)
-            losses = call_loss_fn(goal.loss_fn, out, np.arange(len(logits)), last)
+        if readout.loss_fn is not None:
+            rows = np.arange(len(logits)) if readout.groups is None else np.argsort(readout.groups, kind="stable")
+            out = in_order(model_output(output, last, None, logits, losses), rows)
+            losses = call_loss_fn(readout.loss_fn, out, rows, last)[upload(np.argsort(rows), last)]
         assert losses is not None
         loss = losses.sum() / divisor
-        if goal.loss_fn is None:
+        if readout.loss_fn is None:
             loss = whole_loss(self.assembly.anatomy.model, output, loss)
-        if gradients is not None and goal.loss_gradient is not None and loss.requires_grad:
+        if gradients is not None and readout.loss_gradient is not None and loss.requires_grad:
             with self.explained():
-                gradients.backward_whole([(loss, (goal.loss_gradient * divisor).to(loss.dtype))])
+                gradients.backward_whole([(loss, (readout.loss_gradient * divisor).to(loss.dtype))])
         result = loss_output(losses, prepared.counts, divisor, prepared.output_device)
         return replace(result, loss=arrive(loss.detach(), prepared.output_device).float())
 
@@ -202,13 +218,14 @@ class LanguageRunner(Runner):
         batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
         rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
         counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
-        divisor = options.divisor(counts)
+        divisor, groups = options.divisor(counts), options.group_numbers(rows)
         given = inputs["input_ids"] if batch.embeds is None else batch.embeds
         device = self.output_device(options.output_device, given)
         randomness = assembly.randomness(self._survey.training)
         reason = "it is made inside another call" if is_nested else self._direct_reason(batch, options, randomness)
         if reason is not None:
             self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
+            self.report(Decision(f"direct path, because {reason}"))
         is_direct = reason is not None
         tied = assembly.ties.for_call(self.stages, None if is_direct else gradients)
         with self.taps(assembly.ties, rows, device, is_nested) as taps, tied as stand_ins:
@@ -221,10 +238,20 @@ class LanguageRunner(Runner):
                 taps=taps,
                 has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
             )
-            tapped = {module for tap in taps for module in tap.modules.values()}
-            in_head = set(assembly.anatomy.module(assembly.anatomy.head or "").modules())
-            watched = bool(tapped or self._survey.user_hooked), bool(in_head & (tapped | self._survey.hooked))
-            yield Prepared(batch, call, options, counts, divisor, device, is_direct, *watched)
+            watching = self._watching(taps)
+            yield Prepared(batch, call, options, groups, counts, divisor, device, is_direct, watching, randomness)
+
+    def _watching(self, taps: list[Tap]) -> Watching:
+        anatomy, watchers = self.assembly.anatomy, [tap.watcher for tap in taps]
+        captures = [each for each in watchers if isinstance(each, Capture)]
+        watched = self._survey.hooked | {module for tap in taps for module in tap.modules.values()}
+        return Watching(
+            hooks=bool(self._survey.user_hooked),
+            captures=bool(captures),
+            gradients=torch.is_grad_enabled() and any(each.has_gradients for each in captures),
+            interventions=any(isinstance(each, Intervention) for each in watchers),
+            head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()),
+        )
 
     def _fall_back(self, reason: str, *, is_expected: bool) -> None:
         if not is_expected:
@@ -264,40 +291,31 @@ class LanguageRunner(Runner):
             return "a module that spans the stages has a hook"
         return "a cache is used" if batch.uses_cache else batch.irregularity()
 
-    def _job(self, prepared: Prepared, goal: Goal, gradients: Gradients | None) -> PipelinedJob:
-        head = self._head(prepared)
-        layout = self._layout(prepared, self._demand(prepared, goal, head))
-        return self._laid_out_job(prepared, goal, gradients, head, layout)
+    def _pipelined(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> PipelinedJob:
+        work = Work.of(self.assembly, prepared, readout, self.fast_paths)
+        job = self._job(prepared, work, *self._layout(prepared, work), gradients)
+        self.execute(job)
+        if not job.are_packs_finite():
+            raise PackNotFinite(prepared.call.seeds)
+        return job
 
-    def _laid_out_job(
-        self, prepared: Prepared, goal: Goal, gradients: Gradients | None, head: Head, layout: Layout
+    def _layout(self, prepared: Prepared, work: Work) -> tuple[Layout, Declines]:
+        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
+        return work.laid_out(self.assembly, self._sizer, prepared)
+
+    def _job(
+        self, prepared: Prepared, work: Work, layout: Layout, declines: Declines, gradients: Gradients | None
     ) -> PipelinedJob:
+        given = int(work.reader.tokens.lengths[work.forest.leaves >= 0].sum())
+        self.report(Decision("pipelined", layout, given, layout.slots, declines))
+        for message in costly_declines(declines, work.reader, work.forest, layout, len(self.devices)):
+            self.warn_once(message)
         call = prepared.call
         call.recompute |= layout.recompute
-        call.replays = self.fast_paths.replay and call.seeds is None and not (call.taps or self._survey.hooked)
+        call.replays = "replay" not in declines and not self._survey.hooked
+        call.row_tokens = prepared.batch.counts
         stages = {i: self.stages[i] for i in self.local_stages}
-        return PipelinedJob(self.assembly, stages, call, prepared.batch, layout, head, goal, gradients)
-
-    def _head(self, prepared: Prepared) -> Head:
-        return Head(self.assembly, prepared.call, self.fast_paths, is_watched=prepared.is_head_watched)
-
-    def _demand(self, prepared: Prepared, goal: Goal, head: Head) -> Demand:
-        batch, paths, objection = prepared.batch, self.fast_paths, self.assembly.probes.sharing_objection
-        if objection and batch.prompt is not None and batch.shape[0] > 1 and paths.share_prompt:
-            self.warn_once(f"the prompt is computed for each row, because this model cannot share it: {objection}.")
-        return find_demand(self.assembly, batch, prepared.call, goal, paths, is_watched=prepared.is_watched, head=head)
-
-    def _layout(self, prepared: Prepared, demand: Demand) -> Layout:
-        """Packs are probed only once they are chosen, and only at about their size: long probes are slow."""
-        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
-        rows, recompute = prepared.options.micro_batch_size, prepared.call.recompute
-        while True:
-            layout = self._sizer.layout(demand, micro_batch_size=rows, recompute=recompute)
-            stops = [piece.stop for piece in layout.micro_batches if piece.packed]
-            slots = min(1 << (max([*stops, 2 * max(demand.lengths)]) - 1).bit_length(), demand.pack_limit)
-            if not stops or self.assembly.probes.may_pack(slots):
-                return layout
-            demand = replace(demand, pack_limit=slots // 2)
+        return PipelinedJob(self.assembly, stages, prepared, work, layout, gradients)
 
     def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
         batch, options = prepared.batch, prepared.options

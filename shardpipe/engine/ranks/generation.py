@@ -130,9 +130,9 @@ class _Step:
             if "position_ids" in self._assembly.anatomy.keywords:
                 placing["position_ids"] = upload(window.positions, self._device)
         if not self._keeps_keys:
-            return self._shell(x, None, **placing)  # Whole rows, every step.
+            return self._shell(x, None, None, **placing)  # Whole rows, every step.
         past = Past(window.span.start, self._keys_values, keep=True)
-        x = self._shell(x, past, **placing)
+        x = self._shell(x, past, None, **placing)
         parts = [*self._keys_values, past.take()]
         joined = {
             i: tuple(torch.cat(each, -2) for each in zip(*(part[i] for part in parts), strict=True)) for i in parts[0]

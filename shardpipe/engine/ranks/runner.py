@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import IGNORED
-from shardpipe.engine.causal_lm.pipelined import Goal
-from shardpipe.engine.causal_lm.runner import LanguageRunner, Prepared
+from shardpipe.engine.causal_lm.declines import Declines, Watching
+from shardpipe.engine.causal_lm.runner import LanguageRunner, PackNotFinite
+from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
@@ -30,7 +30,7 @@ from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.planning.layout import Demand, Layout, MicroBatch
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.planning.plan import Plan
 
 
@@ -58,7 +58,7 @@ class RankRunner(LanguageRunner):
     def _fall_back(self, reason: str, *, is_expected: bool = False) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
 
-    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def _losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
         team = self.team
         with self.turn(), ExitStack() as stack:
             with team.together("forward_backward" if backward else "score") as start:
@@ -72,19 +72,17 @@ class RankRunner(LanguageRunner):
             prepared = self._agreed(prepared, start.everyone)
             # The last stage lays out for all: a rank that has replaced one of its modules would choose otherwise.
             with team.together("laying out") as layouts:
-                rows, is_spare = self._own_rows(prepared.batch.counts)
-                goal = _for_rows(self._loss_goal(prepared, backward), rows, is_spare)
-                head = self._head(prepared)
+                work, is_spare = self._own_work(prepared, backward, start.everyone)
                 if team.stage == team.stages - 1:
-                    demand = self._demand(prepared, goal, head)
-                    layouts.mine = astuple(self._own_layout(prepared, demand, rows, start.everyone))
+                    layouts.mine = _as_note(*self._layout(prepared, work))
             with team.together("the stages") as end, self.links() as links:
-                layout = _as_layout(*layouts.everyone[team.pipeline[-1]])
-                job = self._laid_out_job(prepared, goal, gradients, head, layout)
+                job = self._job(prepared, work, *_from_note(layouts.everyone[team.pipeline[-1]]), gradients)
                 self.execute(job, links)
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
-                end.mine = totals.note()
+                end.mine = totals.note() | {"is_finite": job.are_packs_finite()}
+            if not all(note["is_finite"] for note in end.everyone):
+                raise PackNotFinite(prepared.call.seeds)
             totals.add_up(end.everyone)
             losses = job.losses().detach().float() * (not is_spare)
             for group in (team.along_dp, team.along_pp):  # The first stage has those of lent heads.
@@ -108,6 +106,8 @@ class RankRunner(LanguageRunner):
             "`position_ids`": batch.positions,
             "`labels`": batch.labels,
             "the prompt": batch.prompt,
+            "`prompt_at`": batch.splice.at,
+            "`groups`": prepared.groups,
             "`logits_to_keep`": batch.kept,
             "`row_seeds`": options.row_seeds,
             "`num_items_in_batch`": prepared.divisor,
@@ -118,7 +118,7 @@ class RankRunner(LanguageRunner):
         }
         return {
             "call": {name: fingerprint(value) for name, value in must_match.items()},
-            "watch": [prepared.is_watched, prepared.is_head_watched],
+            "watch": prepared.watching,
             "has_head": self.assembly.anatomy.is_head_the_embedding and self.assembly.probes.head_form is not None,
             "seeds": None if seeds is None or self.team.rank else seeds.tolist(),
             "is_new": not self._has_shared_weights,
@@ -131,18 +131,20 @@ class RankRunner(LanguageRunner):
             self._has_shared_weights = True
         if notes[0]["seeds"] is not None:
             prepared.call.seeds = torch.tensor(notes[0]["seeds"], device="cpu")
-        is_watched, is_head_watched = anyone(note["watch"] for note in notes)
-        return replace(prepared, is_watched=is_watched, is_head_watched=is_head_watched)
+        return replace(prepared, watching=Watching(*anyone(note["watch"] for note in notes)))
 
-    def _own_rows(self, lengths: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Rows are dealt out by length. A replica left without one repeats a row at no weight, to keep in step."""
-        dealt = np.argsort(-lengths, kind="stable")[self.team.replica :: self.team.replicas]
-        return np.isin(np.arange(len(lengths)), dealt if len(dealt) else lengths.argmin()), not len(dealt)
-
-    def _own_layout(self, prepared: Prepared, demand: Demand, rows: np.ndarray, notes: list[Any]) -> Layout:
-        lengths = tuple((rows * demand.lengths).tolist())
-        may_lend = demand.may_lend and notes[self.team.pipeline[0]]["has_head"]
-        return self._layout(prepared, replace(demand, lengths=lengths, may_lend=may_lend))
+    def _own_work(self, prepared: Prepared, backward: bool, notes: list[Any]) -> tuple[Work, bool]:
+        """Replicas divide the tree. One that is left nothing repeats a part at no weight, to keep in step."""
+        team = self.team
+        work = Work.of(self.assembly, prepared, self._loss_readout(prepared, backward), self.fast_paths)
+        if not notes[team.pipeline[0]]["has_head"]:
+            work = replace(work, declines={"lend_head": "the first stage does not hold the head"} | work.declines)
+        own = work.forest.part(team.replica, team.replicas)
+        if own is not None:
+            return replace(work, forest=own), False
+        gradient = work.readout.loss_gradient
+        readout = replace(work.readout, loss_gradient=None if gradient is None else gradient * 0)
+        return replace(work, forest=work.forest.part(0, len(work.forest.tree)) or work.forest, readout=readout), True
 
     def replicate(self, tensor: Tensor) -> Replicas:
         if tensor.requires_grad and not self.is_nested:  # Then every rank gets here, and in the same order.
@@ -180,13 +182,13 @@ class RankRunner(LanguageRunner):
         return arrive(embeds, self.output_device(output_device, ids))
 
 
-def _as_layout(micro_batches: list[list[Any]], *settings: Any) -> Layout:
+def _as_note(layout: Layout, declines: Declines) -> list[object]:
+    pieces = [piece._replace(leaves=tuple(piece.leaves)) for piece in layout.micro_batches]
+    return [pieces, layout.lookahead, layout.recompute, declines]
+
+
+def _from_note(note: list[Any]) -> tuple[Layout, Declines]:
     """From JSON, in which tuples have become lists."""
-    pieces: Any = ([tuple(x) if isinstance(x, list) else x for x in fields] for fields in micro_batches)
-    return Layout(tuple(MicroBatch(*fields) for fields in pieces), *settings)
-
-
-def _for_rows(goal: Goal, rows: np.ndarray, is_spare: bool) -> Goal:
-    labels = None if goal.labels is None else np.where(rows[:, None], goal.labels, IGNORED)
-    gradient = None if goal.loss_gradient is None else goal.loss_gradient * (not is_spare)
-    return replace(goal, labels=labels, loss_gradient=gradient)
+    pieces, lookahead, recompute, declines = note
+    micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in pieces)
+    return Layout(tuple(micro_batches), lookahead, recompute), declines

@@ -15,8 +15,8 @@ from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gradients import Gradients, inlet
 from shardpipe.engine.runtime.transfer import arrive, mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
-from shardpipe.partition.planning.layout import Layout
-from shardpipe.partition.planning.schedule import Action
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import Action, Kind
 
 Message = tuple[Tensor | None, ...]
 Roots = list[tuple[Tensor, Tensor]]  # Where a backward starts, with the gradient there.
@@ -99,7 +99,7 @@ class StageRun:
         self._lent: dict[int, Message | None] = {}  # In the order of lending, with the answer once it is here.
 
     def run(self, actions: Sequence[Action]) -> None:
-        methods = {"F": self._forward, "B": self._backward, "H": self._borrowed_head}
+        methods = {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.LENT_HEAD: self._borrowed_head}
         try:
             for action in actions:
                 if self._job.call.is_cancelled:

@@ -27,11 +27,13 @@ class Call:
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     is_cancelled: bool = False
+    row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
+    finite_checks: list[Tensor] = field(default_factory=list)  # Sums over packs, which a NaN in any row would spoil.
 
     def dropout_keys(
-        self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None
+        self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None, *, is_pack: bool = False
     ) -> DropoutKeys | None:
-        return None if self.seeds is None else DropoutKeys(self.seeds[rows], arrive, tokens, positions)
+        return None if self.seeds is None else DropoutKeys(self.seeds[rows], arrive, tokens, positions, is_pack)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ class Frame:
     caller_width: int = 0
     dropout: DropoutKeys | None = None
     is_replay: bool = False  # Backward is recomputing a block.
+    # Where a module's output is not a line for each row: its shape, and the slot of each entry of `columns`.
+    shape: tuple[int, int] | None = None
+    slots: np.ndarray | None = None
+    is_pack: bool = False
+
+    def check_finite(self, x: Tensor) -> None:
+        if self.is_pack:
+            self.call.finite_checks.append(x.detach().sum(dtype=torch.float32))
 
     def entered(self) -> "_Entered":
         return _Entered(self)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardpipe.engine.runtime.transfer import arrive, transfer
 from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.placement import as_device
 
+_MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
 # Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
 _GATHER: ContextVar[Callable[[Tensor, Tensor], None] | None] = ContextVar("gather", default=None)
 
@@ -110,6 +112,36 @@ class Gradients:
         owed += [pair for stage in sorted(self._gathered) for pair in self._gathered[stage].items()]
         if owed:
             self.backward_whole([(tensor, arrive(grad, tensor.device)) for tensor, grad in owed])
+
+
+class SharedResults:
+    """Results of one micro-batch that later ones read. Readers run their backward first, into leaves."""
+
+    def __init__(self, *, is_cut: bool) -> None:
+        """Without `is_cut`, all micro-batches are one graph, and there is nothing to do."""
+        self._is_cut = is_cut
+        self._leaves: dict[object, list[tuple[Tensor, Tensor]]] = {}
+        self._sums: dict[int, Tensor] = {}  # By the id of a leaf.
+
+    def share(self, owner: object, readers: int, x: Tensor) -> Tensor:
+        if not self._is_cut or not x.requires_grad:
+            return x
+        leaf = scaffold(x.detach())
+        self._leaves.setdefault(owner, []).append((x, leaf))
+        if x.itemsize < 4 and readers > _MOST_HALF_PRECISION_TERMS:
+            leaf.register_post_accumulate_grad_hook(partial(_sum_in_fp32, self._sums))
+        return leaf
+
+    def release(self, owner: object) -> list[tuple[Tensor, Tensor]]:
+        """Where the owner's backward starts: each of its results, with the sum of the readers' gradients."""
+        grads = [(x, self._sums.pop(id(leaf), leaf.grad)) for x, leaf in self._leaves.pop(owner, ())]
+        return [(x, grad.to(x.dtype)) for x, grad in grads if grad is not None]
+
+
+def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:
+    if leaf.grad is not None:
+        sums[id(leaf)] = sums[id(leaf)].add_(leaf.grad) if id(leaf) in sums else leaf.grad.float()
+        leaf.grad = None
 
 
 def _backward(roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | None = None) -> None:

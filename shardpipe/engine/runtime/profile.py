@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from shardpipe.partition.planning.schedule import Action, Span
+from shardpipe.engine.runtime.decisions import Decision, count_tokens
+from shardpipe.partition.layout.schedule import Action, Span
 
 _Moment = float | torch.Event  # On an accelerator the host runs ahead, so the device's own clock is read, later.
 _COLOURS = {"F": "#4c78a8", "B": "#f58518", "H": "#54a24b"}
@@ -31,6 +33,18 @@ class Profile:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._calls: list[_CallRecord] = []
+        self.tokens_given = 0  # To the pipelined calls: without padding, and with a prompt counted for each row.
+        self.tokens_computed = 0  # By each stage, with any padding.
+        # Calls that took the same path with the same declines are told of once, by the latest.
+        self._decisions: dict[tuple[str, ...], Decision] = {}
+        self._counts: Counter[tuple[str, ...]] = Counter()
+
+    def add(self, decision: Decision) -> None:
+        self.tokens_given += decision.tokens_given
+        self.tokens_computed += decision.tokens_computed
+        kind = decision.path, *decision.declines()
+        self._decisions[kind] = decision
+        self._counts[kind] += 1
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -89,13 +103,17 @@ class Profile:
 
     def __str__(self) -> str:
         lines = [
-            f"{len(self._calls)} pipelined call{'' if len(self._calls) == 1 else 's'} in {self.seconds:.3f} s",
+            f"{len(self._calls)} pipelined call{'' if len(self._calls) == 1 else 's'} in {self.seconds:.3f} s"
+            + (f", {count_tokens(self.tokens_computed, self.tokens_given)}" if self.tokens_given else ""),
             "stage  device    busy   forward  backward",
         ]
         for stage, (device, busy, line) in enumerate(zip(self._devices, self.busy, self.timeline, strict=True)):
             lines.append(
                 f"{stage:>5}  {device!s:<8} {busy:>5.0%} {_total(line, 'FH'):>7.3f} s {_total(line, 'B'):>7.3f} s"
             )
+        for kind, decision in self._decisions.items():
+            count = self._counts[kind]
+            lines += ["", f"{'1 call' if count == 1 else f'The last of {count} such calls'}: {decision}"]
         return "\n".join(lines)
 
     __repr__ = __str__

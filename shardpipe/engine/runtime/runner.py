@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
+from shardpipe.engine.runtime.decisions import LOGGER, Decision
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.executor import Job, Links, StageRun, thread_links
 from shardpipe.engine.runtime.gradients import Gradients, Replicas
@@ -22,7 +23,7 @@ from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.kernels.transforms import active_transform
-from shardpipe.partition.planning.schedule import Action, one_f_one_b
+from shardpipe.partition.layout.schedule import Action, one_f_one_b
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
 _TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
@@ -90,6 +91,11 @@ class Runner:
             warnings.warn(message, category, stacklevel=2)
             self._warned.add(message)
 
+    def report(self, decision: Decision) -> None:
+        LOGGER.info("%s", decision)
+        for profile in self.profiles:
+            profile.add(decision)
+
     def output_device(self, chosen: torch.device | None, given: Tensor) -> torch.device:
         return chosen or (self.devices[0] if given.device.type == "cpu" else given.device)
 
@@ -97,7 +103,12 @@ class Runner:
     def taps(self, ties: Ties, rows: int, output_device: torch.device, is_nested: bool = False) -> Iterator[list[Tap]]:
         """A nested call has none: they belong to the outer call."""
         taps = [
-            Tap({name: self.model.get_submodule(name) for name in each.names}, ties, each.begin(rows, output_device))
+            Tap(
+                {name: self.model.get_submodule(name) for name in each.names},
+                ties,
+                each,
+                each.begin(rows, output_device),
+            )
             for each in (() if is_nested else self.watchers)
         ]
         with ExitStack() as stack:

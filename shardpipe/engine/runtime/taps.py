@@ -1,68 +1,36 @@
 """`capture` and `intervene`: hooks that see a micro-batch in the caller's rows and columns."""
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from shardpipe.engine.runtime.columns import Columns, RowJoiner, as_rows
 from shardpipe.engine.runtime.frames import Frame, current_frame, upload
 from shardpipe.engine.runtime.gradients import scaffold
+from shardpipe.engine.runtime.quiet_padding import QuietPadding
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.replay import first_output
 
 TapFunction = Callable[[Tensor, Tensor], Tensor]
-
-
-def not_by_token(name: str) -> str:
-    return (
-        f"the output of {name} is not [rows, tokens, ...], so it cannot be put in the caller's rows and columns: "
-        "use a plain hook (`register_forward_hook`) for this module."
-    )
-
-
-class _Columns:
-    """Converts between a module's output and the caller's columns."""
-
-    def __init__(self, frame: Frame, name: str, x: Any) -> None:
-        assert frame.rows is not None
-        self.rows = torch.from_numpy(frame.rows.copy())
-        # Where they go in the whole batch. Beams repeat each of the caller's rows, and come all at once.
-        self.places = torch.from_numpy(frame.rows) if len(set(frame.rows)) == len(frame.rows) else None
-        leading = (len(frame.rows),) if frame.columns is None else frame.columns.shape
-        if not isinstance(x, Tensor) or x.shape[: len(leading)] != leading:
-            raise ValueError(not_by_token(name))
-        self._width = frame.caller_width
-        self._index = None
-        if frame.columns is not None:
-            row, slot = np.nonzero(frame.columns >= 0)
-            self._index = upload(np.stack([row, slot, frame.columns[row, slot]]), x.device).unbind()
-
-    def to_caller(self, x: Tensor) -> Tensor:
-        if self._index is None:
-            return x.clone()
-        row, slot, column = self._index
-        return x.new_zeros(len(x), self._width, *x.shape[2:]).index_put_((row, column), x[row, slot])
-
-    def from_caller(self, new: Tensor, x: Tensor) -> Tensor:
-        if self._index is None:
-            return new
-        row, slot, column = self._index
-        return x.index_put((row, slot), new[row, column])
+_Act = Callable[[str, Tensor, Columns], Tensor]
 
 
 class Tap:
     """One call's use of a capture or an intervention. Its hooks are on the modules only while that call needs them."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], ties: Ties, act: Callable[..., Tensor]) -> None:
-        self.modules = modules
+    def __init__(
+        self, modules: Mapping[str, nn.Module], ties: Ties, watcher: "Capture | Intervention", act: _Act
+    ) -> None:
+        self.modules, self.watcher = modules, watcher
         self._ties, self._act = ties, act
         self._lock = threading.Lock()
         self._users = 0
@@ -82,19 +50,33 @@ class Tap:
                 while self._users == 0 and self._handles:
                     self._handles.pop().remove()
 
-    def _hook(self, name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
+    def _hook(self, name: str, _module: nn.Module, _args: object, output: object) -> object:
         frame = current_frame(self._ties)
         if frame is None or frame.rows is None or self not in frame.call.taps:
             return None
         x = first_output(output)
         # The user's function may itself call modules, as `unembed` does: they are not part of the row's forward.
         with _outside(frame):
-            new = self._act(name, x, _Columns(frame, name, x), frame)
+            new = self._act(name, x, Columns(frame, name, x))
         return type(output)([new, *output[1:]]) if isinstance(output, tuple | list) else new
 
 
-def _outside(frame: Frame) -> Any:
+def _outside(frame: Frame) -> AbstractContextManager[None]:
     return replace(frame, rows=None, columns=None, dropout=None).entered()
+
+
+def _call(function: TapFunction, x: Tensor, rows: np.ndarray, frame: Frame, *, counts_dropout: bool) -> Tensor:
+    """Dropout inside `function` is keyed by these rows. Unless it counts, it does not move the block's later masks."""
+    keys = frame.dropout
+    if keys is None:
+        return function(x, as_rows(rows))
+    before = dict(vars(keys))
+    if frame.slots is not None and frame.call.seeds is not None:
+        keys.seeds, keys.tokens, keys.positions, keys.is_pack = frame.call.seeds[rows], x.shape[1], None, False
+    try:
+        return function(x, as_rows(rows))
+    finally:
+        vars(keys).update(before | ({"count": keys.count, "draws": keys.draws} if counts_dropout else {}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +84,13 @@ class Intervention:
     names: list[str]
     function: TapFunction
 
-    def begin(self, rows: int, output_device: torch.device) -> Callable[..., Tensor]:
+    def begin(self, rows: int, output_device: torch.device) -> _Act:
         return self._act
 
-    def _act(self, name: str, x: Tensor, columns: _Columns, _frame: Frame) -> Tensor:
-        given = columns.to_caller(x)
-        new = self.function(given, columns.rows)
+    def _act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
+        given, padding = columns.to_caller(x), columns.padding() if torch.is_grad_enabled() else None
+        with nullcontext() if padding is None else QuietPadding(given, upload(padding, x.device)):
+            new = _call(self.function, given, columns.rows, columns.frame, counts_dropout=True)
         if not isinstance(new, Tensor) or new.shape != given.shape:
             found = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise ValueError(f"the intervention on {name} returned {found}: return a tensor {tuple(given.shape)}.")
@@ -125,8 +108,9 @@ class Collected(Mapping[str, Tensor]):
     def expect(self, name: str) -> None:
         self._pieces.setdefault(name, [])
 
-    def add(self, name: str, rows: Tensor | None, piece: Tensor) -> None:
-        self._pieces[name].append((torch.arange(len(piece), device="cpu") if rows is None else rows, piece))
+    def add(self, name: str, rows: np.ndarray, piece: Tensor) -> None:
+        is_repeated = len(np.unique(rows)) < len(rows)  # Beams repeat each of the caller's rows, and come all at once.
+        self._pieces[name].append((as_rows(np.arange(len(rows)) if is_repeated else rows), piece))
 
     def __getitem__(self, name: str) -> Tensor:
         pieces = self._pieces.get(name, [])
@@ -153,40 +137,13 @@ class Capture(Mapping[str, Tensor]):
 
     def __init__(self, names: list[str], function: TapFunction | None, grad: bool, device: torch.device | None) -> None:
         self.names = names
-        self._function, self._grad, self._device = function, grad, device
+        self.has_gradients = grad
+        self._function, self._device = function, device
         self._values, self.grads = Collected(), Collected()
 
-    def begin(self, rows: int, output_device: torch.device) -> Callable[..., Tensor]:
+    def begin(self, rows: int, output_device: torch.device) -> _Act:
         self._values, self.grads = (Collected(rows, self._device or output_device) for _ in range(2))
-        return partial(self._act, self._values, self.grads)
-
-    def _act(
-        self, values: Collected, grads: Collected, name: str, x: Tensor, columns: _Columns, frame: Frame
-    ) -> Tensor:
-        if not frame.is_replay:
-            keys = frame.dropout and frame.dropout.copy()
-            values.expect(name)
-            self._keep(values, name, columns, frame, x)
-            if keys is not None:  # Dropout inside `fn` must not move the block's later masks.
-                vars(frame.dropout).update(vars(keys))
-        if self._grad and torch.is_grad_enabled() and x.is_floating_point():
-            # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
-            x = x + scaffold(x.new_zeros(()))
-            if not frame.is_replay:
-                grads.expect(name)
-                x.register_hook(partial(self._keep, grads, name, columns, frame))
-        return x
-
-    def _keep(self, collected: Collected, name: str, columns: _Columns, frame: Frame, x: Tensor) -> None:
-        # Not under recomputation's hooks, which count the tensors that the block saves.
-        with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x), _outside(frame):
-            piece = columns.to_caller(x)
-            if self._function is not None:
-                piece = self._function(piece, columns.rows)
-                if not isinstance(piece, Tensor) or piece.shape[:1] != columns.rows.shape:
-                    raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
-                piece = piece.detach().clone()  # A slice would keep all that it was cut from alive.
-            collected.add(name, columns.places, piece if self._device is None else arrive(piece, self._device))
+        return _Capturing(self._values, self.grads if self.has_gradients else None, self._function, self._device).act
 
     def __getitem__(self, name: str) -> Tensor:
         return self._values[name]
@@ -196,3 +153,49 @@ class Capture(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+
+class _Capturing:
+    """One call's part in a capture."""
+
+    def __init__(
+        self, values: Collected, grads: Collected | None, function: TapFunction | None, device: torch.device | None
+    ) -> None:
+        self._values, self._grads, self._function, self._device = values, grads, function, device
+        self._joiners: dict[tuple[str, int, bool], RowJoiner] = defaultdict(RowJoiner)
+        self._latest: dict[str, np.ndarray | None] = {}  # The rows of the frame in which each module last ran.
+        self._uses: Counter[str] = Counter()  # A block may run one module several times. The last use is kept.
+
+    def act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
+        frame = columns.frame
+        if not frame.is_replay:
+            self._uses[name] = self._uses[name] + 1 if self._latest.get(name) is frame.rows else 0
+            self._latest[name] = frame.rows
+            self._values.expect(name)
+            self._keep(self._values, self._joiners[name, self._uses[name], False], name, columns, x)
+        if self._grads is not None and torch.is_grad_enabled() and x.is_floating_point():
+            # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
+            x = x + scaffold(x.new_zeros(()))
+            if not frame.is_replay:
+                self._grads.expect(name)
+                x.register_hook(
+                    partial(self._keep, self._grads, self._joiners[name, self._uses[name], True], name, columns)
+                )
+        return x
+
+    def _keep(self, collected: Collected, joiner: RowJoiner, name: str, columns: Columns, x: Tensor) -> None:
+        # Not under recomputation's hooks, which count the tensors that the block saves.
+        with (
+            torch.no_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+            _outside(columns.frame),
+        ):
+            if collected is self._grads:
+                columns.frame.check_finite(x)
+            for rows, piece in joiner.add(columns, x):
+                if self._function is not None:
+                    piece = _call(self._function, piece, rows, columns.frame, counts_dropout=False)
+                    if not isinstance(piece, Tensor) or piece.shape[:1] != rows.shape:
+                        raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
+                    piece = piece.detach().clone()  # A slice would keep all that it was cut from alive.
+                collected.add(name, rows, piece if self._device is None else arrive(piece, self._device))

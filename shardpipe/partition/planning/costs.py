@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
+from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.planning.attention import Kernels
-from shardpipe.partition.planning.layout import Demand, MicroBatch
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
 
@@ -62,14 +64,14 @@ class Costs:
         gpu = self.machine.gpu(device)
         return self._trace(Kernels(gpu.capability, autocast_dtype) if gpu and device.type == "cuda" else Kernels())
 
-    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_packed: np.ndarray) -> np.ndarray:
+    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_pack: np.ndarray) -> np.ndarray:
         """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
         terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first piece of a scan was traced; it saves least.
         # A window that the plain trace did not reach needs a mask, as a past does.
-        is_masked = (keys > width) | (is_packed > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
+        is_masked = (keys > width) | (is_pack > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
 
 
@@ -120,29 +122,53 @@ class Load:
 
     demand: Demand
     terms: np.ndarray
-    head_tokens: np.ndarray  # Expected: a demand does not say where its labels are.
+    head_tokens: np.ndarray  # Expected: a demand says only how many labels a leaf has, and where they start.
     most_head_tokens: np.ndarray
+    loss_fn_tokens: np.ndarray  # The most logits that `loss_fn` may read at once.
     is_read: np.ndarray
     late_head: np.ndarray
     lent_head: np.ndarray
 
     @classmethod
-    def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
+    def of(cls, costs: Costs, demand: Demand, pieces: Sequence[MicroBatch]) -> "Load":
         table = [
-            (*each.shape, each.stop, bool(each.rows), each.is_read, each.late_head, each.lent_head, bool(each.packed))
-            for each in micro_batches
+            (*each.shape, each.keys, each.is_pack, len(each.leaves), each.is_read, each.late_head, each.lent_head)
+            for each in pieces
         ]
-        return cls.of_table(costs, demand, table)
+        lines, width, keys, is_pack, leaves, is_read, late_head, lent_head = np.array(table, dtype=float).T
+        expected, most = (lines * width,) * 2 if demand.has_logits else _labels_in(demand, pieces)
+        logits = leaves * demand.loss_fn_columns * (1 - is_read)
+        if not demand.label_counts:  # Then a `loss_fn` has only the logits to read.
+            expected = np.maximum(expected, np.minimum(logits, leaves * keys))
+        logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in pieces])
+        logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
+        return cls(
+            demand, costs.terms(lines, width, keys, is_pack), expected, most, logits, is_read, late_head, lent_head
+        )
 
     @classmethod
-    def of_table(cls, costs: Costs, demand: Demand, table: Sequence[Sequence[float]]) -> "Load":
-        rows, width, keys, is_own, is_read, late_head, lent_head, is_packed = np.array(table, dtype=float).T
-        if demand.has_logits:  # A `loss_fn` is given whole rows, with their last chunk and in the caller's columns.
-            expected = most = rows * (max(demand.lengths) - demand.shared + 1) * (1 - is_read)
-        else:  # The last shared position predicts a token of every row.
-            expected = rows * width * is_own * min(demand.head_positions / demand.own_tokens, 1.0)
-            shared = len(demand.lengths) + width * (not demand.backward)
-            most = np.minimum(
-                np.where(is_own, rows * width + is_packed * len(demand.lengths), shared), demand.head_positions
-            )
-        return cls(demand, costs.terms(rows, width, keys, is_packed), expected, most, is_read, late_head, lent_head)
+    def of_shapes(cls, costs: Costs, demand: Demand, shapes: Sequence[Sequence[float]]) -> "Load":
+        """For times alone, from (lines, width, keys, the share of its slots that need the head) for each."""
+        lines, width, keys, share = np.array(shapes, dtype=float).T
+        heads, none = lines * width * share, np.zeros_like(lines)
+        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none)
+
+
+def _labels_in(demand: Demand, pieces: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:
+    """How many pairs of a slot and a label each micro-batch is expected to have, and can have."""
+    if not demand.label_counts:
+        return np.zeros(len(pieces)), np.zeros(len(pieces))
+    sizes = np.array([len(each.leaves) for each in pieces])
+    leaves = np.fromiter(chain.from_iterable(each.leaves for each in pieces), int)
+    forks = np.fromiter(chain.from_iterable(map(_forks, pieces)), int)
+    starts, stops = np.repeat([(each.start, each.stop) for each in pieces], sizes, axis=0).T
+    lengths, counts, firsts = np.array([demand.tree.lengths, demand.label_counts, demand.label_starts])[:, leaves]
+    # The position before a fork is shared, but predicts a token of each leaf.
+    spans = (np.minimum(stops, lengths) - np.maximum(np.maximum(forks - 1, starts), firsts)).clip(0)
+    by_leaf = spans * counts / (lengths - firsts).clip(1), np.minimum(spans, counts)
+    expected, most = np.add.reduceat(by_leaf, sizes.cumsum() - sizes, axis=1)
+    return expected, most
+
+
+def _forks(piece: MicroBatch) -> Sequence[int]:
+    return piece.forks or [piece.start, *[piece.stop if piece.is_trunk else piece.start] * (len(piece.leaves) - 1)]

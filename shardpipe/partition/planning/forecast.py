@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
-from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES
-from shardpipe.partition.planning.schedule import one_f_one_b
 from shardpipe.partition.planning.simulator import Clock, Outcome, Times, sharing, simulate
 
 Budgets = Mapping[torch.device, int]
@@ -75,9 +76,9 @@ class Forecast:
         return simulate(schedule, times, self.devices, self._is_one_process)
 
     def estimate(self, demand: Demand, table: Sequence[Sequence[float]], *, is_chain: bool = False) -> np.ndarray:
-        """Without simulating, for each (count, rows, width, keys, is not shared): the time of so many micro-batches."""
+        """Without simulating, for each count and shape as in `Load.of_shapes`: the time of so many micro-batches."""
         counts = np.array([[count] for count, *_ in table])
-        times = self.times(Load.of_table(self.costs, demand, [(*shape, 0, 0, 0, 0) for _, *shape in table]))
+        times = self.times(Load.of_shapes(self.costs, demand, [shape for _, *shape in table]))
         stages = times.total.sum(0)
         pace = np.maximum(stages @ self._sharing, times.host.sum((0, 2))[:, None] * self._is_one_process)
         if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.

@@ -7,9 +7,9 @@ import torch
 
 from shardpipe.kernels.cross_entropy import ALIGNMENT, scratch_bytes
 from shardpipe.kernels.softmax_loss import piece_tokens
+from shardpipe.partition.layout.schedule import Action
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.meter import TERMS
-from shardpipe.partition.planning.schedule import Action
 
 _MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
 _BYTES_PER_POSITION = 64  # Ids, labels, positions and losses.
@@ -46,7 +46,7 @@ class Memory:
         """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state."""
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
-        kinds = np.array([[action.kind] for action in actions])
+        kinds = np.array([[action.kind.value] for action in actions])
         is_backward, first = kinds == "B", int((kinds == "B").argmax())
         held, running, borrowing = self._micro_batch_bytes(load)
         after = (held[order] * (kinds == "F") - held[order] * is_backward).cumsum(0)  # [action, option]
@@ -61,7 +61,7 @@ class Memory:
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
             peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * _MARGIN)
-        fixed = _BYTES_PER_POSITION * len(demand.lengths) * max(demand.lengths)
+        fixed = _BYTES_PER_POSITION * len(demand.tree) * max(demand.tree.lengths)
         fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first
         # Each later stage has its own copy of tables such as the rotary one, and so has the head.
         fixed += options.costs.table_bytes * ((not options.is_first) + options.is_last)
@@ -70,7 +70,13 @@ class Memory:
 
     def _micro_batch_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What each holds from forward to backward, what more it needs as it runs, and what its lent head needs."""
-        head_held, head_peak = np.array(self._head_bytes(load)) * self._options.runs_head(load)
+        head_held, head_peak = self._head_bytes(load)
+        if self._options.head is not None:
+            itemsize = self._options.costs.dtype.itemsize
+            head_peak = np.maximum(
+                head_peak, head_held + load.loss_fn_tokens * self._options.head.vocab * (12 + itemsize)
+            )
+        head_held, head_peak = np.array([head_held, head_peak]) * self._options.runs_head(load)
         lent = 2 * load.terms @ self._options.trace.passed * load.lent_head  # A hidden state and its gradient.
         held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept
         running = (load.terms @ self._moments.T).max(1) + self._casts

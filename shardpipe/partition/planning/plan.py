@@ -13,7 +13,7 @@ import torch
 from shardpipe.partition.placement import Placement, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
 
-FORMAT, VERSION = "shardpipe plan", 1
+FORMAT, VERSION = "shardpipe plan", 2  # Version 1 lacks the step's `prefix_len` and `group_size`.
 MAX_PLANNED_ROWS = 2**20  # The planner lays out every row.
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
@@ -41,6 +41,8 @@ class Step:
     prompt_length: int = 0
     labels_per_row: int | None = None  # None: every token.
     optimizer: str | None = "adamw"
+    prefix_len: int = 0  # Each `group_size` rows have their first so many tokens in common.
+    group_size: int | None = None  # None: all rows.
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -51,6 +53,10 @@ class Step:
         check_count("seq_len", self.seq_len)
         check_count("prompt_length", self.prompt_length, least=0)
         check_count("labels_per_row", self.labels_per_row, may_be_none=True)
+        check_count("prefix_len", self.prefix_len, least=0)
+        check_count("group_size", self.group_size, may_be_none=True)
+        if self.prefix_len >= self.seq_len:
+            raise ValueError(f"`prefix_len` is {self.prefix_len}, but must be less than `seq_len`, which includes it.")
         if self.optimizer not in list(OPTIMIZER_COPIES):
             raise ValueError(f"`optimizer` is {self.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
 
@@ -119,7 +125,8 @@ class Plan:
         step = self.step
         prompt = f" after a prompt of {step.prompt_length}" if step.prompt_length else ""
         parts = f"{self.micro_batches} micro-batch{'es' if self.micro_batches != 1 else ''}"
-        shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}"
+        common = f", {step.prefix_len} common to {step.group_size or 'all'} rows" if step.prefix_len else ""
+        shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}{common}"
         return f"{self.model}, {self.dtype}: {shape}, in {parts}{', with recompute' if self.recompute else ''}"
 
     def _bar(self, device: torch.device) -> tuple[str, ...]:
@@ -139,8 +146,8 @@ def _table(rows: list[Any]) -> list[str]:
 def _from_fields(fields: object) -> Plan:
     if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
         raise ValueError(f'its "format" is not "{FORMAT}"')
-    if (version := fields.pop("version")) != VERSION:
-        raise ValueError(f"it has version {version}, and this release of shardpipe reads version {VERSION}")
+    if (version := fields.pop("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"it has version {version}, and this release of shardpipe reads versions 1 to {VERSION}")
     _check_types(fields, stages=list, model=str, dtype=str, step=dict, notes=list)
     stages = tuple(map(_stage_from_fields, fields["stages"]))
     if not stages or not all(stage.blocks for stage in stages):

@@ -35,6 +35,8 @@ def make_plan(
     seq_len: int = 512,
     prompt_length: int = 0,
     labels_per_row: int | None = None,
+    prefix_len: int = 0,
+    group_size: int | None = None,
     dtype: torch.dtype | str | None = None,
     trainable: Trainable = False,
     optimizer: str | None = "adamw",
@@ -47,7 +49,9 @@ def make_plan(
     `labels_per_row=None` means that every token is labelled. A PEFT model's adapters count as trained if their flags
     say so. With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
     """
-    step = Step(batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower())
+    step = Step(
+        batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower(), prefix_len, group_size
+    )
     check_count("micro_batch_size", micro_batch_size, may_be_none=True)
     outline = _outline(model, _as_dtype(dtype), hf_kwargs)
     if trainable is not False or not hasattr(outline, "active_peft_config"):

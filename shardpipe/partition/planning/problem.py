@@ -1,6 +1,7 @@
 """One step of one model on given devices, and the best plan for it."""
 
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,16 +11,19 @@ import numpy as np
 import torch
 
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
+from shardpipe.partition.layout.schedule import one_f_one_b
+from shardpipe.partition.layout.tree import Tree
+from shardpipe.partition.masks import takes_masks
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
 from shardpipe.partition.planning.cuts import best_cuts
 from shardpipe.partition.planning.forecast import Forecast
-from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
-from shardpipe.partition.planning.schedule import one_f_one_b
 from shardpipe.partition.planning.simulator import Clock
 
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
@@ -57,16 +61,23 @@ class Problem:
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
         may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
         may_share = may_pad and costs.any_trace.takes_past
+        length = step.prompt_length + max(step.seq_len - may_pad, 1)  # The last token predicts none.
+        count = min(step.labels_per_row or labels, labels)
+        prompt, group_size = step.prompt_length * may_share, step.group_size or step.batch_size
+        common = min(prompt + step.prefix_len * (may_share and not is_to_inputs), length - 1)
+        forks = (0, *(common if row % group_size else prompt for row in range(1, step.batch_size)))
         return Demand(
-            lengths=(step.prompt_length + max(step.seq_len - may_pad, 1),) * step.batch_size,  # The last predicts none.
-            shared=step.prompt_length * (may_share and step.batch_size > 1),
-            head_positions=step.batch_size * min(step.labels_per_row or labels, labels),
+            tree=Tree((length,) * step.batch_size, forks),
+            label_counts=(count,) * step.batch_size,
+            label_starts=(max(length - count, 0),) * step.batch_size,
+            has_prompt=step.prompt_length > 0,
             inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
             input_bytes=embeds_bytes * is_to_inputs,
             input_gradient_bytes=embeds_bytes * is_to_inputs,
             may_chunk=may_share,
             may_lend=anatomy.is_head_the_embedding,
             may_pad=may_pad,
+            pack_limit=sys.maxsize * (may_share and takes_masks(anatomy)),
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
             else 0,
@@ -127,7 +138,7 @@ class Problem:
         notes = self.notes + self.machine.assumptions(self.devices)
         if failure := self.costs.any_trace.failure:
             notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
-        if max(demand.lengths) > (self.anatomy.max_positions or math.inf):
+        if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
         settings = len(layout.micro_batches), self.recompute, self.micro_batch_size
@@ -136,7 +147,8 @@ class Problem:
     def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
         seconds = self._seconds(layout, self.demand)
         if labels_unknown:  # Least time lost against the best cuts for a full head, and for a light one.
-            light = self._seconds(layout, replace(self.demand, head_positions=self.demand.head_positions // 16))
+            few = tuple(count // 16 for count in self.demand.label_counts)
+            light = self._seconds(layout, replace(self.demand, label_counts=few))
             share = _LIGHT_SHARE_IF_LENDABLE if self.demand.may_lend else _LIGHT_SHARE
             seconds = np.maximum(seconds, self._slowest(seconds) + share * (light - self._slowest(light)))
         return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
@@ -167,11 +179,11 @@ class Problem:
         return table
 
     def _seconds(self, layout: Layout, demand: Demand) -> np.ndarray:
-        load = Load.of(self.costs, demand, layout.micro_batches[:_WEIGHED_MICRO_BATCHES])
+        load = Load.of(self.costs, demand, _weighed(layout))
         return self._table([clock.times(load).total.sum((0, 1)) for _, clock, _ in self._options])
 
     def _memory(self, layout: Layout) -> np.ndarray:
-        micro_batches = layout.micro_batches[:_WEIGHED_MICRO_BATCHES]
+        micro_batches = _weighed(layout)
         load = Load.of(self.costs, self.demand, micro_batches)
         schedule = one_f_one_b(len(self.devices), micro_batches, layout.lookahead)
         return self._table(
@@ -180,3 +192,8 @@ class Problem:
                 for (_, _, memory), actions in zip(self._options, schedule.stages, strict=True)
             ]
         )
+
+
+def _weighed(layout: Layout) -> tuple[MicroBatch, ...]:
+    last = _WEIGHED_MICRO_BATCHES - 1
+    return tuple(each._replace(held_until=min(each.held_until, last)) for each in layout.micro_batches[: last + 1])

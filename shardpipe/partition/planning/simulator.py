@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardpipe.partition.layout.schedule import Action, Schedule
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.machine import is_gpu
 from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
-from shardpipe.partition.planning.schedule import Action, Schedule
 
 
 class Speed(NamedTuple):

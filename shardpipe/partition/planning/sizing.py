@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout
 from shardpipe.partition.planning.costs import Costs, Mode
 from shardpipe.partition.planning.forecast import Forecast
-from shardpipe.partition.planning.layout import Demand, Layout
 from shardpipe.partition.planning.plan import Plan, format_bytes
 
 _REMEMBERED_LAYOUTS = 64
@@ -26,7 +27,7 @@ class Sizer:
         self._layouts: dict[tuple[Demand, bool, bool, bool], Layout] = {}
 
     def layout(self, demand: Demand, *, micro_batch_size: int | None, recompute: bool) -> Layout:
-        if micro_batch_size is not None or not any(demand.lengths):
+        if micro_batch_size is not None:
             return fixed_layout(demand, micro_batch_size)
         is_cast = any(torch.is_autocast_enabled(kind) for kind in {device.type for device in self._devices})
         key = demand, recompute, is_cast, self._anatomy.model.training
@@ -45,8 +46,8 @@ class Sizer:
             layout = replace(layout, recompute=True)
         if not fits and (excess := forecast.excess_bytes(demand, layout, is_training=False)):
             warnings.warn(
-                f"a row of {max(demand.lengths)} tokens is expected to pass the budget of {describe_excess(excess)}: "
-                "use shorter rows, or more memory.",
+                f"a row of {max(demand.tree.lengths)} tokens is expected to pass the budget of "
+                f"{describe_excess(excess)}: use shorter rows, or more memory.",
                 stacklevel=2,
             )
         return layout

@@ -3,12 +3,13 @@
 Probes run on a twin of the model, so they fire no hook, change no mode and leave the generators as they were.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -18,7 +19,7 @@ from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
 from shardpipe.partition.copies import twin
-from shardpipe.partition.packing import packed_inputs
+from shardpipe.partition.masks import Pack, takes_masks
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.probing.generating import generated_logits
@@ -43,6 +44,7 @@ _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
 class Randomness:
     dropout: bool = False
     other: bool = False  # Draws that keyed dropout does not cover, such as LayerDrop or a router's jitter.
+    fits_packs: bool = True  # Every dropout mask is by token.
 
 
 class Probes:
@@ -52,6 +54,7 @@ class Probes:
         self._anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
         self._devices = placement.devices
         self._padding: dict[str, bool] = {}
+        self._packs: dict[int, bool] = {}
         self.may_pad = False  # On the right, with no mask.
         self.may_replay = False
         self.head_form: HeadForm | None = None
@@ -69,7 +72,7 @@ class Probes:
             self.embeds_objection = self.stage_objection and _attempt(self._try_embeds, copy)
             self.stage_objection = self.embeds_objection or self.stage_objection
             self.sharing_objection = self.stage_objection or _attempt(self._try_sharing, copy)
-            self._packs_a_few = not (self.sharing_objection or _attempt(self._try_pack, copy, _LONG, self._expected, 0))
+            self.pack_objection = self.sharing_objection or _attempt(self._try_pack, copy, 0)
             if self.stage_objection is None:
                 self.head_form = find_head_form(copy, self.structure.arities, self._devices[-1], move)
         with self._twin() as copy:
@@ -97,19 +100,19 @@ class Probes:
                 self._padding[padding] = _attempt(self._try_padding, copy, padding) is None
         return self._padding[padding] and (self._precise is None or self._precise.keeps_rows_apart(padding))
 
-    def may_pack(self, slots: int) -> bool:
-        """Whether packs of so many slots are exact, for rows of up to half as many.
-
-        A window, by position or by slot, shows only in a long trial, so that one is made on a narrow model.
-        """
+    def may_pack(self, keys: int) -> bool:
+        """Whether packs are exact up to so many keys. A narrow model is asked if there is one, as it shows more."""
         config = self._anatomy.model.config
-        with _disable_current_modes():  # Such as the caller's count of operations.
-            return self._packs_a_few and _narrow_model_packs(_Config(type(config), repr(vars(config)), config), slots)
+        if keys not in self._packs:
+            with _disable_current_modes():  # Such as the caller's count of operations.
+                narrow = _narrow_model_packs(_Config(type(config), repr(vars(config)), config), keys)
+                is_precise = self._anatomy.dtype not in _TOLERANCE
+                self._packs[keys] = is_precise and self.packs(keys) if narrow is None else narrow
+        return self._packs[keys]
 
-    def packs(self, slots: int) -> bool:
-        long = (*_LONG, *(3 + i * i % 23 for i in range(slots)))[: max(slots - 1, len(_LONG))]
+    def packs(self, keys: int) -> bool:
         with self._twin() as copy:
-            return _attempt(self._try_long_packs, copy, long) is None
+            return (self.pack_objection or _attempt(self._try_pack, copy, keys)) is None
 
     def randomness(self) -> Randomness:
         """What the model draws in its present mode."""
@@ -120,7 +123,7 @@ class Probes:
                 self._direct(copy, input_ids=self._ids(_SHORT))
             has_drawn = not all(map(torch.equal, before, self._generator_states()))
         drops_layers = any(module.training and vars(module).get("layerdrop") for module in copy.model.modules())
-        return Randomness(dropout=mode.was_used, other=has_drawn or drops_layers)
+        return Randomness(dropout=mode.was_used, other=has_drawn or drops_layers, fits_packs=mode.keys.are_by_token)
 
     @contextmanager
     def _twin(self, *, keep_mode: bool = False) -> Iterator[Anatomy]:
@@ -162,11 +165,13 @@ class Probes:
         ids: Tensor,
         pasts: list[Past] | None = None,
         shells: list[Shell] | None = None,
-        placing: Callable[[torch.device], dict[str, Tensor]] = lambda _: {},
+        pack_table: Tensor | None = None,
     ) -> Tensor:
         x = copy.module(copy.embedding)(ids)
         for stage, (device, shell) in enumerate(zip(self._devices, shells or self._shells(copy), strict=True)):
-            x = shell(self._move(x, device), pasts[stage] if pasts else None, **placing(device))
+            pack = None if pack_table is None else Pack(*self._move(pack_table, device))
+            positions = None if pack is None else pack.positions[None, -ids.shape[1] :]
+            x = shell(self._move(x, device), pasts[stage] if pasts else None, pack, position_ids=positions)
         assert copy.head is not None
         after_head = Shell.after_blocks(copy, self.structure.arities, self._devices[-1], self._move, after_head=True)
         return after_head(copy.module(copy.head)(x))
@@ -217,22 +222,27 @@ class Probes:
         """For trials that are made later: by then the weights may have been trained."""
         return [self._direct(copy, input_ids=self._ids(row))[0] for row in rows]
 
-    def _try_long_packs(self, copy: Anatomy, long: tuple[int, ...]) -> str | None:
-        expected = self._alone(copy, long, _SHORT)
-        return self._try_pack(copy, long, expected, 0) or self._try_pack(copy, long, expected, _COMMON)
+    def _try_pack(self, copy: Anatomy, keys: int) -> str | None:
+        """The long row, and the short one from its fork. With `keys`, so many lie before the pack's end.
 
-    def _try_pack(self, copy: Anatomy, long: tuple[int, ...], expected: Sequence[Tensor], start: int) -> str | None:
-        """A long row and then the short one. The first `start` of their common tokens come before the pack."""
+        Those that are added are hidden from it, and put its slots far from its positions: a model that counts in slots,
+        for a window, say, then loses sight of the common tokens.
+        """
+        if not takes_masks(copy):
+            return "this model's attention takes no mask, or its forward no `position_ids`"
+        start, ids = _COMMON if keys else 0, _LONG + _SHORT[_COMMON:]
+        hidden = max(keys - len(ids), 0)
         pasts = [Past(keep=True) for _ in self._devices]
         if start:
-            self._staged(copy, self._ids(long[:start]), pasts)
-            pasts = [Past(start, [past.take()]) for past in pasts]
-        widths = _COMMON - start, len(long) - _COMMON, len(_SHORT) - _COMMON
-        placing = partial(packed_inputs, copy, start, widths, move=self._move)
-        logits = self._staged(copy, self._ids(long[start:] + _SHORT[_COMMON:]), pasts, placing=placing)[0]
-        first, second = logits.split([len(long) - start, widths[2]])
-        agree = self._agree(first, expected[0][start:]) and self._agree(second, expected[1][_COMMON:])
-        return None if agree else "rows differ"
+            self._staged(copy, self._ids(ids[:start]), pasts)
+            pasts = [Past(start + hidden, [_padded(past.take(), hidden)]) for past in pasts]
+        counts = [_COMMON, hidden, len(_LONG) - _COMMON, len(_SHORT) - _COMMON]
+        positions = [*range(_COMMON), *[_COMMON] * hidden, *range(_COMMON, len(_LONG)), *range(_COMMON, len(_SHORT))]
+        table = torch.from_numpy(np.stack([positions, np.repeat(np.cumsum(counts)[[3, 1, 2, 3]], counts)]))
+        logits = self._staged(copy, self._ids(ids[start:]), pasts, pack_table=table)[0]
+        long, short = self._alone(copy, _LONG, _SHORT) if keys else self._expected
+        agree = self._agree(logits[: -counts[3]], long[start:]) and self._agree(logits[-counts[3] :], short[_COMMON:])
+        return None if agree else "this model gives other logits for rows that are laid end to end"
 
     def _try_padding(self, copy: Anatomy, padding: str) -> str | None:
         pads = (8,) * (len(_LONG) - len(_SHORT))
@@ -270,9 +280,14 @@ class _Config:
 
 
 @lru_cache(maxsize=256)
-def _narrow_model_packs(key: _Config, slots: int) -> bool:
+def _narrow_model_packs(key: _Config, keys: int) -> bool | None:
     probes = _narrow_probes(key.config, None, Tensor.to)
-    return probes is not None and probes.packs(slots)
+    return None if probes is None else probes.packs(keys)
+
+
+def _padded(keys_values: KeysValues, tokens: int) -> KeysValues:
+    pad = partial(nn.functional.pad, pad=(0, 0, 0, tokens))
+    return {layer: (pad(keys), pad(values)) for layer, (keys, values) in keys_values.items()}
 
 
 def _narrow_probes(config: Any, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:

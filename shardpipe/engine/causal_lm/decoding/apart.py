@@ -47,8 +47,8 @@ class StepApart:
         new = ids[:, self._input_width :].cpu().numpy()
         with self._forward.tapped(len(ids)) as call:
             parts = torch.cat([group.logits(call, new[group.places]) for group in self._groups])
-        places = upload(np.concatenate([group.places for group in self._groups]), parts.device)
-        return CausalLMOutputWithPast(logits=parts.new_zeros(len(ids), *parts.shape[1:]).index_copy(0, places, parts))
+        index = upload(np.concatenate([group.places for group in self._groups]), parts.device)
+        return CausalLMOutputWithPast(logits=parts.new_zeros(len(ids), *parts.shape[1:]).index_copy(0, index, parts))
 
 
 class _Group:
@@ -64,7 +64,7 @@ class _Group:
         self._ids = self._columns[:, :0] if batch.ids is None else batch.ids[rows[:, None], self._columns]
         self._new: np.ndarray | None = None  # The tokens generated before the last forward.
         self._cache: Any = copy.deepcopy(cache_in(first))  # It is still empty.
-        self._keywords = {name: first[name] for name in ("use_cache", "logits_to_keep") if name in first}
+        self._keywords: Inputs = {name: first[name] for name in ("use_cache", "logits_to_keep") if name in first}
         if keeps_own_state(self._anatomy.model):
             self._cache, self._keywords["use_cache"] = None, False
         if first.get("position_ids") is not None:  # The window replaces it.

@@ -69,8 +69,9 @@ def read_start(
         _check_prompt(anatomy, start, batch, others)
     if tokens is None:
         return start
-    is_plain = isinstance(mask, Tensor) and mask.ndim == 2
-    real = mask.bool().cpu().numpy() if is_plain else np.ones(tokens.shape[:2], dtype=bool)
+    real = np.ones(tokens.shape[:2], dtype=bool)
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        real = mask.bool().cpu().numpy()
     longest = real.shape[1] + (0 if batch is None else batch.prompt_length) + start.new_tokens - 1
     ends_in_padding = bool((real.any(1) & ~real[:, -1]).any())
     is_apart = ends_in_padding or any(must_run_apart(assembly, real, longest, kind) for kind in ("left", "generated"))

@@ -6,20 +6,27 @@ stage 1  .. F0 B0 F1 B1 F2 B2 ..
 
 The first stage also runs the heads that are lent to it:
 
->>> print(one_f_one_b(2, [MicroBatch((i,), 0, 8, lent_head=i == 1) for i in range(4)]))
+>>> print(one_f_one_b(2, [MicroBatch((i,), 0, 8, (1, 8), lent_head=i == 1) for i in range(4)]))
 stage 0  F0 F1 F2 H1 B0 F3 B1 .. B2 B3
 stage 1  .. F0 F1 B0 F2 B1 F3 B2 B3 ..
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
-from shardpipe.partition.planning.layout import MicroBatch
+from shardpipe.partition.layout.micro_batch import MicroBatch
+
+
+class Kind(StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    LENT_HEAD = "H"  # In both directions.
 
 
 class Action(NamedTuple):
-    kind: str  # "F" for forward, "B" for backward, or "H" for a lent head, in both directions.
+    kind: Kind
     micro_batch: int
 
     def __str__(self) -> str:
@@ -42,7 +49,7 @@ class Schedule:
         """When each action would run, given `duration(stage, action)`. Raises if the stages would deadlock."""
         spans: list[list[Span]] = [[] for _ in self.stages]
         finished: dict[tuple[int, Action], float] = {}
-        lent = {action.micro_batch for action in self.stages[0] if action.kind == "H"}
+        lent = {action.micro_batch for action in self.stages[0] if action.kind == Kind.LENT_HEAD}
         while len(finished) < sum(map(len, self.stages)):
             count = len(finished)
             for stage, (actions, done) in enumerate(zip(self.stages, spans, strict=True)):
@@ -62,13 +69,13 @@ class Schedule:
     def awaited(self, stage: int, action: Action, lent: set[int]) -> tuple[int, Action] | None:
         """The stage and action whose message this action needs."""
         last = len(self.stages) - 1
-        if action.kind == "F":
+        if action.kind == Kind.FORWARD:
             return (stage - 1, action) if stage > 0 else None
-        if action.kind == "H":
-            return last, Action("F", action.micro_batch)
+        if action.kind == Kind.LENT_HEAD:
+            return last, Action(Kind.FORWARD, action.micro_batch)
         if stage < last:
             return stage + 1, action
-        return (0, Action("H", action.micro_batch)) if action.micro_batch in lent else None
+        return (0, Action(Kind.LENT_HEAD, action.micro_batch)) if action.micro_batch in lent else None
 
     def __str__(self) -> str:
         timeline = [{int(span.start): str(span.action) for span in spans} for spans in self.timeline()]
@@ -81,24 +88,23 @@ class Schedule:
 def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahead: int = 0) -> Schedule:
     """Each backward as early as it can be, so that a stage holds one micro-batch more than the next stage does.
 
-    A micro-batch whose keys and values others read runs its backward after theirs.
+    A micro-batch that later ones need, for its keys and values or a group's loss, runs its backward after theirs.
     """
-    pieces = [MicroBatch((), 0, 1)] * micro_batches if isinstance(micro_batches, int) else micro_batches
-    reads, lent = [each.reads for each in pieces], {i for i, each in enumerate(pieces) if each.lent_head}
+    pieces = [MicroBatch((), 0, 1, (1, 1))] * micro_batches if isinstance(micro_batches, int) else micro_batches
+    holds, lent = (
+        [max(i, each.held_until) for i, each in enumerate(pieces)],
+        {i for i, x in enumerate(pieces) if x.lent_head},
+    )
     slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
-    last_reader = list(range(len(reads)))
-    for reader, sources in enumerate(reads):
-        for source in sources:
-            last_reader[source] = reader
-    backwards = sorted(range(len(reads)), key=lambda i: (last_reader[i], -i))
+    backwards = sorted(range(len(pieces)), key=lambda i: (holds[i], -i))
     result = []
     for stage in range(stages):
         ahead = slack + (stages - 1 - stage + lookahead if stage < stages - 1 else 0)
         actions: list[Action] = []
         forwards = 0
         for i in backwards:
-            needed = min(last_reader[i] + 1 + ahead, len(reads))
-            actions += [Action("F", j) for j in range(forwards, needed)] + [Action("B", i)]
+            needed = min(holds[i] + 1 + ahead, len(pieces))
+            actions += [Action(Kind.FORWARD, j) for j in range(forwards, needed)] + [Action(Kind.BACKWARD, i)]
             forwards = max(forwards, needed)
         result.append(tuple(actions))
     return Schedule((_with_heads(result[0], result[-1], lent), *result[1:]))
@@ -109,8 +115,8 @@ def _with_heads(first: Sequence[Action], last: Sequence[Action], lent: set[int])
     heads: dict[Action, list[Action]] = {}
     pending: list[Action] = []
     for action in last:
-        if action.kind == "B":
+        if action.kind == Kind.BACKWARD:
             heads[action], pending = pending, []
         elif action.micro_batch in lent:
-            pending.append(Action("H", action.micro_batch))
+            pending.append(Action(Kind.LENT_HEAD, action.micro_batch))
     return tuple(each for action in first for each in (*heads.get(action, ()), action))

@@ -1,0 +1,167 @@
+"""Rows that have starts in common.
+
+python -m benchmarks.trees lora       # a LoRA step on 2 contexts x 8 completions, beside PEFT
+python -m benchmarks.trees few-shot   # scoring 2 contexts x 4 questions x 4 choices, beside one transformers batch
+python -m benchmarks.trees groups     # ten times the groups, in time and memory, on two virtual devices
+python -m benchmarks.trees layout     # laying out 10,000 rows, beside their simulated step on one GPU
+"""
+
+import copy
+import time
+from functools import partial
+
+import click
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks import harness
+from benchmarks.simulated import LLAMA_8B
+from shardpipe import ShardedModel
+
+
+def tree_batch(levels, vocab=20_000):
+    """`levels` are (branches, tokens). The rows are shuffled, and the last level is labelled."""
+    generator, ids = torch.Generator().manual_seed(0), torch.zeros(1, 0, dtype=torch.long)
+    for branches, tokens in levels:
+        ids = ids.repeat_interleave(branches, 0)
+        ids = torch.cat([ids, torch.randint(1000, vocab, (len(ids), tokens), generator=generator)], 1)
+    ids = ids[torch.randperm(len(ids), generator=generator)]
+    return ids, ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - tokens, -100)
+
+
+def peer_losses(model, ids, labelled):
+    """With logits only where there are labels, and one flat cross-entropy."""
+    logits = model(input_ids=ids[:, :-1], logits_to_keep=labelled, use_cache=False).logits
+    return functional.cross_entropy(logits.flatten(0, 1), ids[:, -labelled:].flatten(), reduction="none").view(
+        len(ids), -1
+    )
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    return get_peft_model(copy.deepcopy(model), config).eval()
+
+
+def compare(peer, peer_step, model, step, repeats):
+    """Each step returns the tensor by which it is checked."""
+    expected = peer_step()
+    with model.profile() as profile:
+        error = harness.relative_error(step(), expected)
+    theirs, ours = harness.race({"peer": peer_step, "ours": step}, repeats, warm_up=0).values()
+    rows = [[peer, f"{theirs:.2f}", "1.00x", ""], ["shardpipe", f"{ours:.2f}", f"{theirs / ours:.2f}x", f"{error:.0e}"]]
+    harness.print_table([f"Cut {harness.cut_of(model)}", "Seconds", "Speed", "Error"], rows)
+    print(profile)
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
+@click.option("--repeats", default=5)
+def lora(repeats):
+    harness.start()
+    ids, labels = tree_batch([(2, 192), (8, 32)])
+    gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2)
+    peft, model = with_lora(gpt2), ShardedModel(with_lora(gpt2), stages=harness.TWO_CPU_STAGES)
+
+    def gradient(module, step):
+        module.zero_grad()
+        step()
+        return torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.requires_grad])
+
+    peft_step = partial(gradient, peft, lambda: peer_losses(peft, ids, 32).mean().backward())
+    step = partial(gradient, model, partial(model.forward_backward, ids, labels=labels))
+    compare(f"PEFT, {torch.get_num_threads()} threads", peft_step, model, step, repeats)
+
+
+@main.command("few-shot")
+@click.option("--repeats", default=5)
+def few_shot(repeats):
+    harness.start()
+    ids, labels = tree_batch([(2, 200), (4, 30), (4, 6)])
+    gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
+    model = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
+    batched = torch.no_grad()(lambda: peer_losses(gpt2, ids, 6).sum(1))
+    peer = f"transformers, one batch, {torch.get_num_threads()} threads"
+    compare(peer, batched, model, lambda: model.score(ids, labels=labels).row_losses, repeats)
+
+
+@main.command()
+@click.option("--groups", "count", default=4)
+def groups(count):
+    from tests import virtual
+
+    devices = virtual.install(4)[:2]
+    harness.start()
+    model = ShardedModel(with_lora(AutoModelForCausalLM.from_pretrained(harness.GPT2)), stages=devices)
+    results = []
+    for contexts in (1, count, 10 * count):  # The first warms up.
+        ids, labels = tree_batch([(contexts, 192), (8, 32)])
+        by_context = ids[:, :192].unique(dim=0, return_inverse=True)[1]
+        step = partial(model.forward_backward, ids, labels=labels, loss_fn=relative_loss, groups=by_context)
+        seconds, peaks = harness.seconds_and_peaks(step, devices)
+        results.append((contexts, seconds, ", ".join(f"{peak / 1e6:.0f}" for peak in peaks)))
+    table = [[contexts, f"{seconds:.2f}", f"{seconds / results[1][1]:.2f}x", x] for contexts, seconds, x in results[1:]]
+    harness.print_table(["Groups of 8 rows", "Seconds", "Time", "Peak MB above the weights, by stage"], table)
+
+
+def relative_loss(out, _rows):
+    return out.token_losses.sum(1).view(-1, 8).div(32).log_softmax(1).flatten()
+
+
+@main.command()
+def layout():
+    """All that the host does with the batch, from its checks to each micro-batch's slots."""
+    import numpy as np
+
+    from shardpipe import make_plan
+    from shardpipe.engine.causal_lm.batch import read_batch
+    from shardpipe.engine.causal_lm.readout import predicted_columns
+    from shardpipe.engine.causal_lm.tokens import Tokens
+    from shardpipe.partition.anatomy import find_anatomy
+    from shardpipe.partition.layout.demand import Demand
+    from shardpipe.partition.layout.slots import Slots
+    from shardpipe.partition.layout.tree import grow
+    from shardpipe.partition.planning.candidates import best_layout
+    from shardpipe.partition.planning.costs import Costs, Mode
+    from shardpipe.partition.planning.forecast import Forecast
+
+    harness.start()
+    with torch.device("meta"):
+        config = LlamaConfig(**LLAMA_8B, num_key_value_heads=8, vocab_size=128_256)
+        anatomy = find_anatomy(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False))
+    plan = make_plan(anatomy.model, stages=["cuda:0"], max_memory="80GiB")
+    costs, rows = Costs(anatomy, plan.placement.devices, plan.machine), []
+    trees = {
+        "Nothing in common": [(10_000, 512)],
+        "1,250 contexts of 384 x 8": [(1250, 384), (8, 128)],
+        "Four levels of 10 x 128": [(10, 128)] * 4,
+    }
+    for name, levels in trees.items():
+        ids, labels = tree_batch(levels, config.vocab_size)
+        start = time.perf_counter()
+        tokens = Tokens(batch := read_batch(anatomy, input_ids=ids, labels=labels))
+        counts = (predicted_columns(tokens, batch.labels) >= 0).sum(1)
+        forest = grow(tokens.keys(prompt=True, prefix=True), tokens.lengths - 1)
+        by_leaf = counts[forest.longest_rows(np.arange(len(forest.tree)))]
+        demand = Demand(
+            forest.tree, tuple(by_leaf.tolist()), tuple((511 - by_leaf).tolist()), may_chunk=True, pack_limit=2**20
+        )
+        forecast = Forecast(costs, Mode.of(costs, demand, False), plan.placement, plan.budgets, None)
+        chosen, _ = best_layout(forecast, demand)
+        for piece in chosen.micro_batches:
+            Slots.of(forest, piece)
+        seconds, step = time.perf_counter() - start, forecast.outcome(demand, chosen).seconds
+        rows.append(
+            [name, f"{chosen.slots / forest.tree.tokens:.3f}", f"{seconds:.2f}", f"{step:.0f}", f"{seconds / step:.1%}"]
+        )
+    harness.print_table(["10,000 rows of 512", "Computed / distinct", "Layout, s", "Simulated step, s", "Share"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Which fast paths a call may not take, and why. Every such rule is here.
+
+Two tokens are one node of the tree only if all that decides their values is the same, and so is all that the caller
+can read from them or send back through them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.readout import Readout
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.request import Options
+from shardpipe.partition.probing.probes import Randomness
+
+Declines = dict[str, str]  # The reason, by the name of the field of `FastPaths`.
+SWITCHED_OFF, SIZE_GIVEN = "it is switched off", "`micro_batch_size` is set"
+
+
+class Watching(NamedTuple):
+    """What looks into the model during a call."""
+
+    hooks: bool = False  # Plain ones, which see each micro-batch as it is.
+    captures: bool = False
+    gradients: bool = False  # A capture of gradients, in a call that has them.
+    interventions: bool = False
+    head: bool = False  # Any of these, on the head.
+
+
+def find_declines(
+    assembly: Assembly,
+    batch: Batch,
+    options: Options,
+    readout: Readout,
+    watching: Watching,
+    randomness: Randomness,
+    paths: FastPaths,
+) -> Declines:
+    declines = {name: SWITCHED_OFF for name, is_on in vars(paths).items() if not is_on}
+    for names, reason in _rules(assembly, batch, options, readout, watching, randomness):
+        declines = dict.fromkeys(names.split(), reason) | declines
+    return {name: declines[name] for name in vars(paths) if name in declines}
+
+
+def may_pad(assembly: Assembly, batch: Batch) -> bool:
+    return assembly.probes.may_pad and batch.longest <= (assembly.anatomy.rope_limit or batch.longest)
+
+
+def _rules(
+    assembly: Assembly, batch: Batch, options: Options, readout: Readout, watching: Watching, randomness: Randomness
+) -> Iterator[tuple[str, str]]:
+    """The fast paths that each fact rules out. The first reason for each is the one that is told."""
+    probes, has_gradients = assembly.probes, torch.is_grad_enabled()
+    through_the_past = "share_prompt share_prefix token_chunks"
+    if not may_pad(assembly, batch):
+        reason = "a row is so long that its rotary tables depend on its length"
+        yield f"trim pack {through_the_past}", reason if probes.may_pad else "this model's results change with padding"
+    if probes.sharing_objection is not None:
+        yield f"pack {through_the_past}", f"this model cannot share it: {probes.sharing_objection}"
+    if probes.pack_objection is not None:
+        yield "pack", probes.pack_objection
+    if randomness.dropout:
+        yield f"{through_the_past} replay", "dropout is active, which gives each row its own masks"
+    if not randomness.fits_packs:
+        yield "pack", "a dropout mask of this model cannot be told apart by token"
+    if watching.hooks:
+        yield "share_prefix pack token_chunks replay", "a plain hook must see whole rows"
+    if watching.interventions:
+        yield "share_prefix token_chunks", "`intervene` must be given whole rows, and may change each differently"
+    if watching.gradients:
+        yield "share_prefix", "`capture(grad=True)` needs each row's own gradient"
+    if watching.captures or watching.interventions:
+        yield "replay", "modules are captured or changed"
+    if has_gradients and batch.embeds is not None and batch.embeds.requires_grad:
+        yield "share_prefix", "`inputs_embeds` need a gradient for each row"
+    if options.is_repeat:
+        yield "pack", "a row is not finite"
+    if options.micro_batch_size is not None:
+        yield "pack token_chunks lend_head", SIZE_GIVEN
+    if not probes.may_replay:
+        yield "replay", "this model's code does more than chain its blocks"
+    if watching.head:
+        yield "fused_head lend_head", "the head is watched"
+    if probes.head_form is None:
+        yield "fused_head lend_head", "the head is not a plain linear layer"
+    if not assembly.anatomy.is_head_the_embedding:
+        yield "lend_head", "the head is not tied to the embedding"
+    if readout.logits or readout.loss_fn is not None or (has_gradients and readout.loss_gradient is None):
+        yield "lend_head", "the last stage must keep the head's results"

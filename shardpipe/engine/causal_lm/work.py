@@ -1,0 +1,70 @@
+"""From a checked call to the work of the pipelined path: its tree, its declined fast paths, and its layout."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.declines import Declines, Watching, find_declines
+from shardpipe.engine.causal_lm.demand import find_demand, find_forest, needed_lengths
+from shardpipe.engine.causal_lm.head import Head
+from shardpipe.engine.causal_lm.readout import Reader, Readout
+from shardpipe.engine.causal_lm.tokens import Tokens
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.request import Options
+from shardpipe.engine.runtime.frames import Call
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.tree import Forest
+from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.probing.probes import Randomness
+
+_LEAST_PROBED_KEYS = 16
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A call that has passed its checks."""
+
+    batch: Batch
+    call: Call
+    options: Options
+    groups: np.ndarray | None
+    counts: np.ndarray  # What each row adds to the divisor of the loss.
+    divisor: float
+    output_device: torch.device
+    is_direct: bool
+    watching: Watching
+    randomness: Randomness
+
+
+@dataclass(frozen=True)
+class Work:
+    reader: Reader
+    readout: Readout
+    declines: Declines
+    forest: Forest
+
+    @classmethod
+    def of(cls, assembly: Assembly, prepared: Prepared, readout: Readout, paths: FastPaths) -> "Work":
+        batch, watching = prepared.batch, prepared.watching
+        declines = find_declines(assembly, batch, prepared.options, readout, watching, prepared.randomness, paths)
+        reader = Reader(Tokens(batch), Head(assembly, prepared.call, paths, is_watched=watching.head), readout.labels)
+        lengths = needed_lengths(assembly, reader, readout, watching, declines)
+        return cls(reader, readout, declines, find_forest(reader.tokens, lengths, readout.groups, declines))
+
+    def laid_out(self, assembly: Assembly, sizer: Sizer, prepared: Prepared) -> tuple[Layout, Declines]:
+        """Packs are probed only once they are chosen, and at about their size, which may decline them after all."""
+        demand = find_demand(assembly, self.forest, self.reader, self.readout, prepared.watching, self.declines)
+        declines = self.declines
+        while True:
+            layout = sizer.layout(
+                demand, micro_batch_size=prepared.options.micro_batch_size, recompute=prepared.call.recompute
+            )
+            keys = max((piece.keys for piece in layout.micro_batches if piece.is_pack), default=0)
+            probed = max(1 << (keys - 1).bit_length(), _LEAST_PROBED_KEYS)
+            if not keys or assembly.probes.may_pack(probed):
+                return layout, declines if not keys else self.declines
+            demand = replace(demand, pack_limit=probed // 2 if probed > _LEAST_PROBED_KEYS else 0)
+            declines = declines | {"pack": f"this model gives other logits in a pack of {probed} tokens"}

@@ -1,0 +1,223 @@
+"""Cutting a tree into micro-batches.
+
+First the *trunks* are chosen: paths that enough leaves share to be worth a micro-batch of their own. What hangs on a
+trunk is then packed, or stacked. Only trunks and chunks are ever read, each by its descendants alone, so a stage
+holds no more of them than the tree is deep.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from shardpipe.kernels.sizes import rounded_size
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.layout.tree import Tree
+
+# What a trunk must save, as a share of a micro-batch's tokens. Leaves on different trunks cannot go together, and
+# stacked ones, unlike packed ones, would otherwise have needed no mask.
+_PACKED_SAVING, _STACKED_SAVING = 0.1, 0.25
+_LEAST_SHARE_SAVED = 0.03  # Of the tokens that would read a trunk. A first token that all rows have is not worth one.
+
+Twig = range  # Neighbouring leaves that stay in one micro-batch if they fit: a small subtree, or a group.
+Bundles = list[list[int]]  # The leaves of each of some micro-batches.
+ChunkStarts = Callable[[int, int, bool], Sequence[int]]  # Given a start, a stop, and whether they are a trunk's.
+
+
+@dataclass
+class Branch:
+    """A trunk, which is empty at the root, and what hangs on it."""
+
+    leaves: range
+    start: int
+    stop: int
+    twigs: list[Twig] = field(default_factory=list)
+    branches: list["Branch"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Branch"]:
+        pending = [self]
+        while pending:
+            yield (branch := pending.pop())
+            pending += reversed(branch.branches)
+
+
+class Limits(NamedTuple):
+    """On each micro-batch. A single leaf may pass them."""
+
+    tokens: int  # With padding. It also decides which trunks are worth having.
+    packs: bool = False
+    lines: int | None = None  # Takes the place of `tokens` in stacking.
+
+
+def find_trunks(demand: Demand, limits: Limits) -> Branch:
+    tree = demand.tree
+    # Where neighbours part. Those of one group part half a position later, which makes each group a subtree.
+    partings = [2 * fork for fork in tree.forks]
+    for leaf, (before, own) in enumerate(pairwise(tree.groups), 1):
+        partings[leaf] += before == own
+    root = Branch(range(len(tree)), 0, 0)
+    pending = [(root, root.leaves)]
+    while pending:  # Not recursive: a tree can be thousands of forks deep.
+        branch, leaves = pending.pop()
+        if len(leaves) == 1 or (limits.packs and _fits(demand, limits, leaves, branch.stop)):
+            branch.twigs.append(leaves)
+            continue
+        parting = min(partings[leaves.start + 1 : leaves.stop])
+        depth = min(parting // 2, min(tree.lengths[leaves.start : leaves.stop]) - 1)  # Each leaf keeps a position.
+        is_group = bool(tree.groups) and tree.groups[leaves[0]] == tree.groups[leaves[-1]]
+        has_trunk = _is_worth_a_trunk(demand, limits, leaves, branch.stop, depth)
+        if is_group and not has_trunk and not limits.packs and _fits(demand, limits, leaves, branch.stop):
+            branch.twigs.append(leaves)
+            continue
+        if has_trunk or is_group:  # A large group has its micro-batches to itself, or each would hold up the next.
+            branch.branches.append(Branch(leaves, branch.stop, depth if has_trunk else branch.stop))
+            branch = branch.branches[-1]
+        cuts = [leaf for leaf in leaves[1:] if partings[leaf] == parting]
+        pending += reversed([(branch, range(*ends)) for ends in pairwise([leaves.start, *cuts, leaves.stop])])
+    return root
+
+
+def _packed_tokens(tree: Tree, leaves: range, start: int) -> int:
+    return sum(tree.lengths[leaves.start : leaves.stop]) - sum(tree.forks[leaves.start + 1 : leaves.stop]) - start
+
+
+def _fits(demand: Demand, limits: Limits, leaves: range, start: int) -> bool:
+    if limits.packs:
+        return _packed_tokens(demand.tree, leaves, start) <= min(limits.tokens, demand.pack_limit - start)
+    lengths = demand.tree.lengths[leaves.start : leaves.stop]
+    is_full = len(leaves) > limits.lines if limits.lines else len(leaves) * (max(lengths) - start) > limits.tokens
+    return not is_full and (demand.may_pad or min(lengths) == max(lengths))
+
+
+def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int, stop: int) -> bool:
+    """Without one, each line that needs those positions computes them again."""
+    tree, is_root = demand.tree, len(leaves) == len(demand.tree)
+    if stop <= start or (is_root and demand.has_prompt):
+        return stop > start
+    tokens = _packed_tokens(tree, leaves, stop)
+    room = min(limits.tokens, demand.pack_limit - start) - (stop - start)
+    lines = min(len(leaves), max(-(-tokens // room), 2)) if limits.packs and room > 0 else len(leaves)
+    saved = (lines - 1) * (stop - start)
+    least = limits.tokens * (_PACKED_SAVING if limits.packs else _STACKED_SAVING * (not is_root))
+    return saved >= max(least, _LEAST_SHARE_SAVED * tokens) or (limits.packs and saved > _PACKED_SAVING * tokens)
+
+
+def _stacks(demand: Demand, limits: Limits, twigs: Sequence[Twig], start: int) -> Bundles:
+    """Longest first, so that little is padded."""
+    widths = [max(demand.tree.lengths[twig.start : twig.stop]) - start for twig in twigs]
+    order = sorted(zip(widths, twigs, strict=True), key=lambda each: -each[0])
+
+    def fill(limit: int) -> Bundles:
+        stacks: Bundles = []
+        widest = 0
+        for width, twig in order:
+            lines = len(twig) + (len(stacks[-1]) if stacks else 0)
+            is_full = lines > limits.lines if limits.lines else lines * widest > limit
+            if not stacks or is_full or (not demand.may_pad and width != widest):
+                stacks.append([])
+                widest = width
+            stacks[-1] += twig
+        return stacks
+
+    return fill(0) if limits.lines else _evenly(fill, limits.tokens)
+
+
+def _packs(demand: Demand, limits: Limits, twigs: Sequence[Twig], start: int) -> Bundles:
+    """In the tree's order, so that neighbours share."""
+    tree = demand.tree
+    alone = [_packed_tokens(tree, twig, start) for twig in twigs]
+    shared = [0, *(min(tree.forks[before.stop : own.start + 1]) - start for before, own in pairwise(twigs))]
+
+    def fill(limit: int) -> Bundles:
+        packs: Bundles = []
+        tokens = 0
+        for twig, size, common in zip(twigs, alone, shared, strict=True):
+            tokens += size - common
+            if not packs or tokens > limit:
+                packs.append([])
+                tokens = size
+            packs[-1] += twig
+        return packs
+
+    return _evenly(fill, min(limits.tokens, demand.pack_limit - start))
+
+
+def _evenly(fill: Callable[[int], Bundles], most: int) -> Bundles:
+    """Filled to the lowest limit that makes no more of them than `most` does, so that the last is not a remnant."""
+    fullest = fill(most)
+    if len(fullest) == 1:
+        return fullest
+    return fill(1 + bisect_left(range(1, most), True, key=lambda limit: len(fill(limit)) <= len(fullest)))
+
+
+def rounded_width(width: int, limit: int) -> int:
+    return max(width, min(rounded_size(width), limit))
+
+
+def _whole(start: int, _stop: int, _is_trunk: bool) -> Sequence[int]:
+    return [start]
+
+
+def arrange(
+    demand: Demand, limits: Limits, chunk_starts: ChunkStarts = _whole, *, tapered: bool = False
+) -> tuple[MicroBatch, ...]:
+    """The tree's micro-batches, depth first.
+
+    `chunk_starts` cuts a trunk or a stack into chunks. With `tapered`, a quarter is split off the first and the last
+    stack: other stages wait while those fill and drain the pipeline.
+    """
+    result: list[MicroBatch] = []
+
+    def add_chunks(leaves: Sequence[int], lines: int, start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
+        for begin, end in pairwise([*chunk_starts(start, stop, lines < len(leaves)), stop]):
+            result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
+            reads = (*reads, len(result) - 1)
+        return reads
+
+    pending: list[tuple[Branch, tuple[int, ...]]] = [(find_trunks(demand, limits), ())]
+    while pending:
+        branch, reads = pending.pop()
+        start = branch.stop
+        reads = add_chunks(branch.leaves, 1, branch.start, start, reads) if start > branch.start else reads
+        pending += [(each, reads) for each in reversed(branch.branches)]
+        bundles = (_packs if limits.packs else _stacks)(demand, limits, branch.twigs, start) if branch.twigs else []
+        for leaves in _tapered(bundles) if tapered and len(bundles) > 1 and not demand.tree.groups else bundles:
+            if limits.packs and len(leaves) > 1:
+                result.append(_pack(demand, leaves, start, reads))
+                continue
+            width = max(demand.tree.lengths[leaf] for leaf in leaves) - start
+            add_chunks(
+                tuple(leaves), len(leaves), start, start + rounded_width(width, demand.round_up_to - start), reads
+            )
+            result[-1] = result[-1]._replace(is_read=False)
+    return _with_holds(demand.tree, result)
+
+
+def _tapered(bundles: Bundles) -> Bundles:
+    first, *middle, last = bundles
+    lead, tail = (len(first) + 2) // 4, len(last) - (len(last) + 2) // 4
+    return [leaves for leaves in (first[:lead], first[lead:], *middle, last[:tail], last[tail:]) if leaves]
+
+
+def _pack(demand: Demand, leaves: Sequence[int], start: int, reads: tuple[int, ...]) -> MicroBatch:
+    tree = demand.tree
+    forks = (start, *(min(tree.forks[before + 1 : leaf + 1]) for before, leaf in pairwise(leaves)))
+    lengths = [tree.lengths[leaf] for leaf in leaves]
+    width = rounded_width(sum(lengths) - sum(forks), min(demand.round_up_to, demand.pack_limit) - start)
+    return MicroBatch(tuple(leaves), start, max(lengths), (1, width), forks, reads)
+
+
+def _with_holds(tree: Tree, pieces: Sequence[MicroBatch]) -> tuple[MicroBatch, ...]:
+    """A micro-batch is needed until its readers have run, and until all groups that it has a part in are whole."""
+    holds = list(range(len(pieces)))
+    if tree.groups:
+        last = {tree.groups[leaf]: i for i, each in enumerate(pieces) if not each.is_read for leaf in each.leaves}
+        holds = [
+            i if each.is_read else max(last[tree.groups[leaf]] for leaf in each.leaves) for i, each in enumerate(pieces)
+        ]
+    for i in reversed(range(len(pieces))):
+        for source in pieces[i].reads[-1:]:
+            holds[source] = max(holds[source], holds[i])
+    return tuple(each._replace(held_until=hold) for each, hold in zip(pieces, holds, strict=True))

@@ -1,0 +1,69 @@
+"""What one forward of a stage computes, and a call's list of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class MicroBatch(NamedTuple):
+    """Positions `start` to `stop` of some leaves of the tree. A leaf ends earlier if it is shorter.
+
+    It has one of three forms:
+
+    - *stacked*: a line for each leaf, padded on the right;
+    - a *trunk*: one line, which all its leaves have in common;
+    - a *pack*: one line that holds each leaf from its fork on, with a mask that lets a token see only its ancestors.
+    """
+
+    leaves: Sequence[int]  # In the tree's order, unless it is stacked.
+    start: int
+    stop: int
+    shape: tuple[int, int]  # [lines, slots in each]
+    forks: tuple[int, ...] = ()  # In a pack: the first position that each leaf has for itself.
+    reads: tuple[int, ...] = ()  # The micro-batches that hold the positions before `start`, in order.
+    is_read: bool = False
+    held_until: int = 0  # The last micro-batch that needs this one's results, which thus runs before its backward.
+    late_head: bool = False  # The head runs just before this micro-batch's backward, not in its forward.
+    lent_head: bool = False  # The head runs on the first stage, while the last gets on with other micro-batches.
+
+    @property
+    def is_pack(self) -> bool:
+        return bool(self.forks)
+
+    @property
+    def is_trunk(self) -> bool:
+        return self.shape[0] < len(self.leaves) and not self.forks
+
+    @property
+    def slots(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def keys(self) -> int:
+        """In each line's attention: its own slots, and those that it reads."""
+        return self.start + self.shape[1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    micro_batches: tuple[MicroBatch, ...]  # In forward order.
+    lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
+    recompute: bool = False  # Though it was not asked for: a row is too long for the budgets without it.
+
+    @property
+    def slots(self) -> int:
+        """The tokens that it computes, with their padding."""
+        return sum(each.slots for each in self.micro_batches)
+
+    def __str__(self) -> str:
+        pieces = self.micro_batches
+        largest = max(pieces, key=lambda each: each.slots).shape
+        counts = {
+            "shared start": sum(each.is_trunk for each in pieces),
+            "packed": sum(each.is_pack for each in pieces),
+            "followed by a later chunk": sum(each.is_read and not each.is_trunk for each in pieces),
+            "with a lent head": sum(each.lent_head for each in pieces),
+        }
+        parts = [f"{len(pieces)} micro-batch{'es' * (len(pieces) > 1)} of up to {largest[0]} x {largest[1]}"]
+        parts += [f"{count} {kind}" for kind, count in counts.items() if count]
+        return ", ".join(parts + ["recomputed to fit the budget"] * self.recompute)

@@ -1,0 +1,69 @@
+"""The one map between a micro-batch's slots and the positions of the caller's rows.
+
+Inputs, labels, logits, taps and dropout all go through it, and so need not know a micro-batch's form.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.layout.tree import Forest
+
+
+@dataclass(frozen=True)
+class Slots:
+    """A slot's number counts through the lines, as in a hidden state whose first two axes are flattened."""
+
+    # What each slot holds, [lines, slots in each]. Padding repeats a token of its line.
+    source_rows: np.ndarray
+    source_positions: np.ndarray
+    positions: np.ndarray  # The same, but counting on through a stack's padding. It may have one line for all.
+    # Where each row's positions are. A slot that rows share is listed for each of them.
+    rows: np.ndarray  # Those of the caller's that have a position here.
+    start: int
+    table: np.ndarray  # [rows, positions from `start` on]: the slot, or -1 past the row's end.
+    ends: np.ndarray | None = None  # In a pack: slots `i` to `ends[i] - 1` are those that see slot `i`.
+
+    @classmethod
+    def of(cls, forest: Forest, piece: MicroBatch) -> "Slots":
+        leaves, positions = np.asarray(piece.leaves), np.arange(piece.start, piece.stop)
+        longest = forest.longest_rows(leaves)
+        lengths, ends = forest.lengths[longest], None
+        if piece.is_pack:
+            owners, held, table, ends = _packed(piece, lengths)
+            sources, placed = longest[owners][None], held[None]
+            source_positions = placed
+        else:
+            lines = piece.shape[0]
+            sources, placed = longest[:lines, None], positions[None]
+            source_positions = np.minimum(positions, lengths[:lines, None] - 1)
+            table = np.arange(piece.slots).reshape(piece.shape)
+        rows, owners = forest.rows_of(leaves)
+        is_here = forest.lengths[rows] > piece.start
+        rows, owners = rows[is_here], owners[is_here]
+        table = np.where(positions < forest.lengths[rows, None], table if len(table) == 1 else table[owners], -1)
+        return cls(sources, source_positions, placed, rows, piece.start, table, ends)
+
+    def of_rows(self, values: np.ndarray, missing: int, shift: int = 0) -> np.ndarray:
+        """For each entry of `table`, that of `values`, [all rows, positions], `shift` positions further on."""
+        found = np.full(self.table.shape, missing)
+        part = values[self.rows, self.start + shift : self.start + shift + self.table.shape[1]]
+        found[:, : part.shape[1]] = part
+        found[self.table < 0] = missing
+        return found
+
+
+def _packed(piece: MicroBatch, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each slot's leaf and position, each leaf's slots, and `Slots.ends`."""
+    forks, positions, width = np.array(piece.forks), np.arange(piece.start, piece.stop), piece.shape[1]
+    is_own = (positions >= forks[:, None]) & (positions < lengths[:, None])
+    owners, offsets = np.nonzero(is_own)
+    table = np.full(is_own.shape, -1)
+    table[is_own] = np.arange(len(owners))
+    table = np.maximum.accumulate(table)  # Before its fork, a leaf has the slots of the leaf before it.
+    leaf, offset = np.nonzero(positions < lengths[:, None])
+    ends = np.arange(1, width + 1)
+    np.maximum.at(ends, table[leaf, offset], (lengths - forks).cumsum()[leaf])
+    padding = 0, width - len(owners)
+    return np.pad(owners, padding), np.pad(offsets, padding) + piece.start, table, ends
