@@ -29,7 +29,8 @@ RESULTS = {
     "on_step.step": task.Step,
     "on_eval.evaluation": Evaluation,
 }
-INTERNAL = {"Plan.placement", "Plan.budgets", "profile.call", "profile.span", "read_examples()[i].place"}
+INTERNAL = {"Plan.placement", "Plan.budgets", "profile.add", "profile.call", "profile.span"}
+INTERNAL |= {"read_examples()[i].place"}
 INTERNAL |= {"SoftPrompt.extra_repr", "Transfer.extra_repr"}
 
 

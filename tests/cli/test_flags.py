@@ -10,7 +10,8 @@ DATA = "--data --eval --text-column --target-column --template --labels --no-hea
 DATA += " --header-line --quotes"
 RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --prompt-length --steps --batch-size"
 FLAGS = {
-    "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save",
+    "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save"
+    " --prefix-len --group-size",
     "tune": f"model {RUN} --lr --checkpoint-every --resume",
     "search": f"model {RUN} --candidates --top-k",
     "generate": f"model text {MODEL} --prompt --max-new-tokens --chat",

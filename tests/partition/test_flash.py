@@ -20,7 +20,7 @@ def flash_model(monkeypatch, model_type="llama", **overrides):
 
 def test_a_rank_probes_flash_attention_in_half_precision(monkeypatch):
     model, team = flash_model(monkeypatch), SimpleNamespace(device=torch.device("cpu"), stage=0, stages=2)
-    probes = RankAssembly(model, find_anatomy(model), (range(2), range(2, 4)), team).probes
+    probes = RankAssembly(model, find_anatomy(model), (range(2), range(2, 4)), team, lambda: False).probes
     assert (probes.stage_objection, probes.sharing_objection) == (None, None)
 
 

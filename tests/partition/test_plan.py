@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -29,6 +30,11 @@ SAVED = Plan(
 
 def test_a_plan_of_version_1_always_opens():
     assert Plan.load(FIXTURE) == SAVED
+
+
+def test_a_plan_of_version_2_always_opens():
+    saved = replace(SAVED, step=replace(SAVED.step, prefix_len=40, group_size=4))
+    assert Plan.load(FIXTURE.with_name("plan-v2.json")) == saved
 
 
 def test_a_plan_prints_as_a_table_with_a_bar_for_each_device():
@@ -63,7 +69,7 @@ def test_a_plan_saved_by_another_editor_or_shell_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
+        ('"version": 1', '"version": 3', "version 3"),
         ('"shardpipe plan"', '"other"', "format"),
         ('"stages"', '"stagez"', "lacks 'stages'"),
         ('"start": 2', '"start": 1', "remove block 1"),

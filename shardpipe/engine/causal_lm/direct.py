@@ -125,6 +125,8 @@ class DirectRun:
             **self._placing(rows, columns, splice, is_whole),
         }
         inputs = {name: arrive(x, self._device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        if "labels" in inputs:  # The model's loss would move them itself, even over a link that corrupts data.
+            inputs["labels"] = arrive(batch.keywords["labels"], self._assembly.probes.logits_device)
         if batch.cache is not None:
             inputs[anatomy.cache_keyword] = batch.cache
         elif anatomy.rope_limit is not None:

@@ -63,8 +63,9 @@ class Memory:
             peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * _MARGIN)
         fixed = _BYTES_PER_POSITION * len(demand.tree) * max(demand.tree.lengths)
         fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first
-        # Each later stage has its own copy of tables such as the rotary one, and so has the head.
-        fixed += options.costs.table_bytes * ((not options.is_first) + options.is_last)
+        # Each later stage has its own copy of tables such as the rotary one, and so has a head that makes logits.
+        makes_logits = demand.has_logits or demand.loss_fn_columns > 0 or not (options.head and options.head.is_fused)
+        fixed += options.costs.table_bytes * ((not options.is_first) + (options.is_last and makes_logits))
         fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
         return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes + peak + fixed
 

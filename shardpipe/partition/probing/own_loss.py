@@ -20,8 +20,8 @@ def has_own_loss_function(model: PreTrainedModel) -> bool:
     return getattr(model, "_loss_function", by_type) is not ForCausalLMLoss
 
 
-def try_loss(model: PreTrainedModel, ids: Tensor) -> str | None:
-    """`model` is a twin, which this changes, and `ids` is one row.
+def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> str | None:
+    """`model` is a twin, which this changes, and `ids` is one row. `labels` are on the logits' device.
 
     Some of transformers' own types have their own code for the loss, as BART's decoder does for labels that are shifted
     already. Their users are promised the usual rule.
@@ -36,8 +36,6 @@ def try_loss(model: PreTrainedModel, ids: Tensor) -> str | None:
 
     vars(model)["_loss_function"] = recording
     model.training = True  # Only the outermost module, where a term may be added in training alone.
-    labels = ids.flip(1)
-    labels[0, 2] = -100
     try:
         output = model(input_ids=ids, labels=labels, **logits_only(model))
     except torch.OutOfMemoryError:

@@ -35,6 +35,7 @@ from shardpipe.partition.stage import Move, Shell
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
 _LONG, _SHORT, _COMMON = (5, 9, 4, 12, 7, 13, 6), (5, 9, 4, 11), 3
+_LABELS = (6, 13, -100, 12, 4, 9, 5)
 # Rounding moves logits by less than this share of their norm; a wrong position or mask moves them by far more.
 _TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2}
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
@@ -61,6 +62,7 @@ class Probes:
         with self._twin() as copy, _TopK() as among_long:
             before = read_settings(copy.model, ())
             self.structure, long = trace_structure(copy, self._ids(_LONG))
+            self.logits_device = long.device
             # Such as a count of calls. They are the forward's own notes, and a change in them is no reason to probe.
             self.written_settings = changed_settings(before, read_settings(copy.model, ()))
         with self._twin() as copy:
@@ -79,7 +81,8 @@ class Probes:
             self.no_backward = find_no_backward(copy.model, partial(self._direct, copy, input_ids=self._ids(_SHORT)))
             objects_to = partial(_attempt, self._try_special_ids, copy)
             self.odd_id_fields = set() if self.stage_objection else fields_of_odd_ids(copy, objects_to)
-            self.loss_objection = _attempt(try_loss, copy.model, self._ids(_LONG))
+            labels = torch.tensor([_LABELS], device=self.logits_device).clamp(max=anatomy.vocab_size - 1)
+            self.loss_objection = _attempt(try_loss, copy.model, self._ids(_LONG), labels)
         self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in _TOLERANCE else None
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
