@@ -101,8 +101,8 @@ class ChainRunner(Runner):
         )
         with ExitStack() as stack:
             taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
-            stand_ins = stack.enter_context(self.ties.for_call(self.stages, gradients))
-            call = Call(self.ties, stand_ins, self.recompute, seeds, taps=taps, has_user_code=True)
+            tied_weights = stack.enter_context(self.ties.for_call(self.stages, gradients))
+            call = Call(self.ties, tied_weights, self.recompute, seeds, taps=taps, has_user_code=True)
             job = _ChainJob(self.stages, self.devices, call, layout, x, options, gradients)
             yield job, device
         if not any(keys and keys.draws for keys in job.keys) and torch.get_rng_state().equal(after):
@@ -142,37 +142,37 @@ class _ChainJob:
         self.is_tuple = [isinstance(x, tuple)] * (len(stages) + 1)  # Before each stage, and after the last.
         self._inputs = []
         for whole in x if isinstance(x, tuple) else (x,):
-            order = np.concatenate([piece.leaves for piece in layout.micro_batches])
+            order = np.concatenate([each.leaves for each in layout.micro_batches])
             ordered = whole if (np.diff(order) > 0).all() else whole[upload(order, whole.device)]
-            pieces = ordered.split([len(piece.leaves) for piece in layout.micro_batches])
-            self._inputs.append([piece if gradients is None else gradients.stand_in(piece, piece) for piece in pieces])
-        self.rows = sum(len(piece.leaves) for piece in layout.micro_batches)
+            pieces = ordered.split([len(each.leaves) for each in layout.micro_batches])
+            self._inputs.append([piece if gradients is None else gradients.proxy(piece, piece) for piece in pieces])
+        self.rows = sum(len(each.leaves) for each in layout.micro_batches)
         # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
-        self.keys = [call.dropout_keys(np.array(piece.leaves)) for piece in layout.micro_batches]
+        self.keys = [call.dropout_keys(np.array(each.leaves)) for each in layout.micro_batches]
         self.outputs: list[tuple[Tensor, ...]] = []
         self.losses = Losses((self.rows,), devices[-1])
         self.loss_gradient: Tensor | None = None
 
-    def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        rows = np.array(self.layout.micro_batches[micro_batch].leaves)
+    def forward(self, stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        rows = np.array(self.layout.micro_batches[index].leaves)
         if stage == 0:  # Copies, since a module may change its input in place.
-            inputs = tuple(arrive(pieces[micro_batch], self._devices[0]).clone() for pieces in self._inputs)
-        with Frame(self.call, stage, rows, dropout=self.keys[micro_batch]).entered():
+            inputs = tuple(arrive(pieces[index], self._devices[0]).clone() for pieces in self._inputs)
+        with Frame(self.call, stage, rows, dropout=self.keys[index]).entered():
             output = self._stages[stage](inputs if self.is_tuple[stage] else inputs[0])
         self.is_tuple[stage + 1] = isinstance(output, tuple)
         outputs = _as_tuple(output, f"the output of stage {stage}", len(rows))
         return together(*outputs) if self.gradients is None else outputs
 
-    def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
+    def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
         if self._loss_fn is None:
             self.outputs.append(outputs)
             return []
-        rows = np.array(self.layout.micro_batches[micro_batch].leaves)
+        rows = np.array(self.layout.micro_batches[index].leaves)
         losses = call_loss_fn(self._loss_fn, outputs if self.is_tuple[-1] else outputs[0], rows, self._devices[-1])
         self.losses.add(rows, losses.detach())
         return [] if self.loss_gradient is None else [(losses.sum(), self.loss_gradient.to(losses.dtype))]
 
-    def release(self, stage: int, micro_batch: int) -> Roots:
+    def release(self, stage: int, index: int) -> Roots:
         return []  # No micro-batch reads another.
 
 

@@ -68,7 +68,7 @@ def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: t
     device = hidden.device if outer is not None else runner.output_device(output_device, hidden)
     x = arrive(hidden, runner.devices[last]).to(assembly.anatomy.dtype)
     x = x.reshape(-1, 1, x.shape[-1])
-    with nullcontext() if outer else Frame(Call(assembly.ties, {last: assembly.ties.stand_ins(last)}), last).entered():
+    with nullcontext() if outer else Frame(Call(assembly.ties, {last: assembly.ties.weights_of(last)}), last).entered():
         normed = assembly.shell_after_blocks()(x) if norm else x
         logits = assembly.shell_after_blocks(after_head=True)(
             assembly.anatomy.module(assembly.anatomy.head or "")(normed)

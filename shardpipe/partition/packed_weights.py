@@ -18,7 +18,7 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
-    """The shape that a quantized linear layer's weight has once it is unpacked. None for any other module."""
+    """The shape that a quantized linear layer's weight has once it is dequantized. None for any other module."""
     outputs, inputs = getattr(module, "out_features", None), getattr(module, "in_features", None)
     if not isinstance(outputs, int) or not isinstance(inputs, int) or module._modules:
         return None
@@ -26,7 +26,7 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     return (outputs, inputs) if stored_bytes < 2 * outputs * inputs else None  # Less than half precision would take.
 
 
-def unpack_from_cpu(weight: nn.Parameter) -> None:
+def undo_cpu_order(weight: nn.Parameter) -> None:
     """bitsandbytes reorders a 4-bit weight for some CPUs, and no other device's kernel looks for that."""
     if getattr(state := getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
         from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.packed_weights import is_quantized, keep_deepgemm_to_one_device, move_state, unpack_from_cpu
+from shardpipe.partition.packed_weights import is_quantized, keep_deepgemm_to_one_device, move_state, undo_cpu_order
 
 Move = Callable[[Tensor, torch.device], Tensor]
 _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'
@@ -134,7 +134,7 @@ def _move_own(part: nn.Module, weights: Sequence[nn.Parameter], device: torch.de
         return aliases[0] if aliases else move(x, device)
 
     for weight in (weight for weight in weights if weight.device != device):
-        unpack_from_cpu(weight)
+        undo_cpu_order(weight)
         moved.append((weight.data, move(weight.data, device)))
         weight.data = moved[-1][1]
         if weight.grad is not None:

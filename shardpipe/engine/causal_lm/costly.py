@@ -19,7 +19,7 @@ _MANY_LOGITS = 2**26
 def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: Layout, stages: int) -> Iterator[str]:
     """The warnings. What the caller asked for is not warned of."""
     forced = {name: reason for name, reason in declines.items() if reason not in (SWITCHED_OFF, SIZE_GIVEN)}
-    tokens, tree, pieces = reader.tokens, forest.tree, layout.micro_batches
+    tokens, tree, micro_batches = reader.tokens, forest.tree, layout.micro_batches
     batch = tokens.batch
     if "share_prompt" in forced and batch.prompt is not None and (batch.splice.at == 0).sum() > 1:
         yield f"the prompt is computed for each row, because {forced['share_prompt']}."
@@ -31,10 +31,10 @@ def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: 
         yield f"only rows of equal length run together, because {forced['trim']}."
     if "pack" in forced and _is_much_more(layout.slots, tree.tokens):
         yield f"rows are padded, and short common starts computed for each, because {forced['pack']}."
-    if "token_chunks" in forced and len(pieces) < stages and max(tree.lengths) >= _LONG_ROW:
+    if "token_chunks" in forced and len(micro_batches) < stages and max(tree.lengths) >= _LONG_ROW:
         yield f"stages wait for each other, as the few rows are not cut, because {forced['token_chunks']}."
     if "fused_head" in forced and reader.predicted is not None:
-        labels = min(int((reader.predicted >= 0).sum()), max(piece.slots for piece in pieces))
+        labels = min(int((reader.predicted >= 0).sum()), max(each.slots for each in micro_batches))
         if labels * reader.head.vocab_size > _MANY_LOGITS:
             yield f"the loss is computed from full logits, which takes more memory, because {forced['fused_head']}."
 

@@ -51,7 +51,7 @@ def generate(
         rows = 1 if given is None else len(given)
         forward = Forward(
             runner,
-            Call(assembly.ties, {stage: assembly.ties.stand_ins(stage) for stage in runner.stages}),
+            Call(assembly.ties, {stage: assembly.ties.weights_of(stage) for stage in runner.stages}),
             prompt=None if batch is None else batch.prompt,
             row_count=rows,
             adapter_names=_take_adapter_names(runner, keywords, rows),

@@ -33,7 +33,7 @@ class Inputs:
     def _brought(self, x: Tensor) -> Tensor:
         if self._gradients is None:
             return arrive(x, self._device)
-        return self._gradients.stand_in(x, arrive(x.detach(), self._device))
+        return self._gradients.proxy(x, arrive(x.detach(), self._device))
 
     def embed(self, slots: Slots, frame: Frame) -> Tensor:
         rows = slots.source_rows

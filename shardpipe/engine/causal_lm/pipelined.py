@@ -50,7 +50,7 @@ class PipelinedJob:
             self._loss_fn = LossFnCalls(
                 reader, readout, assembly.last_stage, forest.lengths, prepared.options.micro_batch_size
             )
-        lends = any(piece.lent_head for piece in layout.micro_batches)
+        lends = any(each.lent_head for each in layout.micro_batches)
         ends = {stage: assembly.devices[stage] for stage in (assembly.last_stage, *[0] * lends)}  # Where heads run.
         self._losses = {stage: Losses(batch.shape[: 1 if readout.loss_fn else 2], each) for stage, each in ends.items()}
         self._loss_gradients = {stage: moved(readout.loss_gradient, device) for stage, device in ends.items()}
@@ -58,15 +58,15 @@ class PipelinedJob:
             reader.head.prepare(device)
         self.logits = Logits(batch.shape[0], len(batch.kept))
 
-    def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        piece = self.layout.micro_batches[micro_batch]
-        if micro_batch not in self._slots:
-            self._slots[micro_batch] = Slots.of(self._forest, piece)
-        slots = self._slots[micro_batch]
-        frame = self._frame(stage, slots, piece.shape)
+    def forward(self, stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        micro_batch = self.layout.micro_batches[index]
+        if index not in self._slots:
+            self._slots[index] = Slots.of(self._forest, micro_batch)
+        slots = self._slots[index]
+        frame = self._frame(stage, slots, micro_batch.shape)
         x = inputs[0] if inputs else self.inputs.embed(slots, frame)
-        earlier = [self._keys_values[stage, source] for source in piece.reads]
-        past = self._assembly.past(piece.start, earlier, keep=piece.is_read)
+        earlier = [self._keys_values[stage, source] for source in micro_batch.reads]
+        past = self._assembly.past(micro_batch.start, earlier, keep=micro_batch.is_read)
         pack, position_ids = self._placing(slots, self._assembly.devices[stage])
         try:
             with frame.entered():
@@ -75,43 +75,39 @@ class PipelinedJob:
                 )
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
-        if piece.is_read:
-            share = self._sharing(stage, micro_batch)
-            self._keys_values[stage, micro_batch] = {i: (share(k), share(v)) for i, (k, v) in own.items()}
+        if micro_batch.is_read:
+            share = self._sharing(stage, index)
+            self._keys_values[stage, index] = {i: (share(k), share(v)) for i, (k, v) in own.items()}
         if stage == self._assembly.last_stage:
             frame.check_finite(hidden)
-            if not piece.lent_head:
-                self._frames[micro_batch] = frame
+            if not micro_batch.lent_head:
+                self._frames[index] = frame
         return (hidden,)
 
-    def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
-        piece, slots, gradient = (
-            self.layout.micro_batches[micro_batch],
-            self._slots[micro_batch],
-            self._loss_gradients[stage],
-        )
-        frame = Frame(self.call, stage) if piece.lent_head else self._frames.pop(micro_batch)
+    def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
+        micro_batch, slots, gradient = self.layout.micro_batches[index], self._slots[index], self._loss_gradients[stage]
+        frame = Frame(self.call, stage) if micro_batch.lent_head else self._frames.pop(index)
         # A capture needs each micro-batch's gradient, even one of zeros. Otherwise a trunk without results of its own
         # needs its last block's backward only as far as the keys and values.
-        is_needed = not piece.is_read or frame.rows is not None
+        is_needed = not micro_batch.is_read or frame.rows is not None
         with frame.entered():
             states = self._reader.head.states(outputs[0])
         with Frame(self.call, stage).entered():
             if self._loss_fn is not None:
-                self._run_loss_fn(self._loss_fn, stage, micro_batch, states)
+                self._run_loss_fn(self._loss_fn, stage, index, states)
                 total = states[:0].sum() if frame.rows is not None else None
             else:
                 self._add_logits(slots, states, is_needed)
                 total = self._add_losses(stage, slots, states, is_needed)
         return [] if total is None or gradient is None else [(total, gradient.to(total.dtype))]
 
-    def release(self, stage: int, micro_batch: int) -> Roots:
-        self._keys_values.pop((stage, micro_batch), None)
+    def release(self, stage: int, index: int) -> Roots:
+        self._keys_values.pop((stage, index), None)
         if stage == min(self._stages):  # Its backward is the last in this process.
-            del self._slots[micro_batch]
+            del self._slots[index]
         if stage == self._assembly.last_stage and self._loss_fn is not None:
-            self._loss_fn.release(micro_batch)
-        return self._shared.release((stage, micro_batch))
+            self._loss_fn.release(index)
+        return self._shared.release((stage, index))
 
     def losses(self) -> Tensor:
         """By token or by row, on the last stage's device."""
@@ -121,15 +117,15 @@ class PipelinedJob:
     def are_packs_finite(self) -> bool:
         """A mask does not keep one row's NaN from the others in its pack. With packs, this waits for the devices."""
         checks, embeds = self.call.finite_checks, self.inputs.embeds
-        has_packs = any(piece.is_pack for piece in self.layout.micro_batches)
+        has_packs = any(each.is_pack for each in self.layout.micro_batches)
         if has_packs and self.gradients is not None and embeds is not None and embeds.grad is not None:
             checks.append(embeds.grad.sum(dtype=torch.float32))
         by_device = ([x for x in checks if x.device == device] for device in {x.device for x in checks})
         return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device)
 
-    def _sharing(self, stage: int, micro_batch: int) -> Callable[[Tensor], Tensor]:
-        readers = self.layout.micro_batches[micro_batch].held_until - micro_batch
-        return partial(self._shared.share, (stage, micro_batch), readers)
+    def _sharing(self, stage: int, index: int) -> Callable[[Tensor], Tensor]:
+        readers = self.layout.micro_batches[index].held_until - index
+        return partial(self._shared.share, (stage, index), readers)
 
     def _frame(self, stage: int, slots: Slots, shape: tuple[int, int]) -> Frame:
         call, is_pack = self.call, slots.ends is not None
@@ -172,11 +168,9 @@ class PipelinedJob:
         self._losses[stage].add(wanted.rows * self._tokens.batch.shape[1] + wanted.columns, losses)
         return total
 
-    def _run_loss_fn(self, calls: LossFnCalls, stage: int, micro_batch: int, states: Tensor) -> None:
+    def _run_loss_fn(self, calls: LossFnCalls, stage: int, index: int, states: Tensor) -> None:
         gradient = self._loss_gradients[stage]
-        for rows, losses in calls.losses(
-            micro_batch, self._slots[micro_batch], states, self._sharing(stage, micro_batch)
-        ):
+        for rows, losses in calls.losses(index, self._slots[index], states, self._sharing(stage, index)):
             self._losses[stage].add(rows, losses.detach())
             if self.gradients is not None and losses.requires_grad:
                 self.gradients.backward([(losses.sum(), gradient.to(losses.dtype))], stage, has_user_code=True)

@@ -91,7 +91,7 @@ class LanguageRunner(Runner):
         return Survey(self.model)
 
     def refresh(self) -> Assembly:
-        """Catch up with what the user has changed since the last call. Only with the turn."""
+        """Catch up with what the user has changed since the last call. The caller must be inside `turn()`."""
         if self._survey.is_current():
             self._probings_in_a_row = 0
             return self.assembly
@@ -228,13 +228,13 @@ class LanguageRunner(Runner):
             self.report(Decision(f"direct path, because {reason}"))
         is_direct = reason is not None
         tied = assembly.ties.for_call(self.stages, None if is_direct else gradients)
-        with self.taps(assembly.ties, rows, device, is_nested) as taps, tied as stand_ins:
+        with self.taps(assembly.ties, rows, device, is_nested) as taps, tied as tied_weights:
             call = Call(
                 assembly.ties,
-                stand_ins,
+                tied_weights,
                 recompute=self.recompute and not batch.uses_cache,
                 seeds=options.seeds(rows, randomness.dropout),
-                replays_generators=is_direct,
+                restores_generators=is_direct,
                 taps=taps,
                 has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
             )

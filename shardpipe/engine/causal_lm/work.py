@@ -62,7 +62,7 @@ class Work:
             layout = sizer.layout(
                 demand, micro_batch_size=prepared.options.micro_batch_size, recompute=prepared.call.recompute
             )
-            keys = max((piece.keys for piece in layout.micro_batches if piece.is_pack), default=0)
+            keys = max((each.keys for each in layout.micro_batches if each.is_pack), default=0)
             probed = max(1 << (keys - 1).bit_length(), _LEAST_PROBED_KEYS)
             if not keys or assembly.probes.may_pack(probed):
                 return layout, declines if not keys else self.declines

@@ -183,12 +183,12 @@ class RankRunner(LanguageRunner):
 
 
 def _as_note(layout: Layout, declines: Declines) -> list[object]:
-    pieces = [piece._replace(leaves=tuple(piece.leaves)) for piece in layout.micro_batches]
-    return [pieces, layout.lookahead, layout.recompute, declines]
+    micro_batches = [each._replace(leaves=tuple(each.leaves)) for each in layout.micro_batches]
+    return [micro_batches, layout.lookahead, layout.recompute, declines]
 
 
 def _from_note(note: list[Any]) -> tuple[Layout, Declines]:
     """From JSON, in which tuples have become lists."""
-    pieces, lookahead, recompute, declines = note
-    micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in pieces)
+    listed, lookahead, recompute, declines = note
+    micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in listed)
     return Layout(tuple(micro_batches), lookahead, recompute), declines

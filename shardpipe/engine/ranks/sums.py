@@ -25,7 +25,7 @@ class RankGradients(Gradients):
         leaves = [x for x in leaves_of(sources, stop_at_replicas=False) if x not in weights and not is_scaffold(x)]
         self.set_aside(leaves)
         for tensor in replicated:
-            leaves.append(self.stand_in(tensor, tensor))
+            leaves.append(self.proxy(tensor, tensor))
             for grad in (gathered.pop(tensor) for gathered in self._gathered.values() if tensor in gathered):
                 leaves[-1].grad = arrive(grad, tensor.device).clone()
         return list(dict.fromkeys(leaves))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.runtime.ties import StandIns, Ties
+from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 
@@ -19,10 +19,10 @@ class Call:
     """What holds on every stage throughout one call."""
 
     ties: Ties  # Also tells one model's calls from another's.
-    stand_ins: Mapping[int, StandIns] = field(default_factory=dict)  # By stage.
+    tied_weights: Mapping[int, TiedWeights] = field(default_factory=dict)  # By stage.
     recompute: bool = False
     seeds: Tensor | None = None  # One a row, if dropout is active.
-    replays_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
+    restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
     taps: Sequence[Any] = ()
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
@@ -44,7 +44,7 @@ class Frame:
     columns: np.ndarray | None = None  # [rows, tokens]: the caller's column, or -1 for the prompt and padding.
     caller_width: int = 0
     dropout: DropoutKeys | None = None
-    is_replay: bool = False  # Backward is recomputing a block.
+    is_recomputing: bool = False  # Backward is recomputing a block.
     # Where a module's output is not a line for each row: its shape, and the slot of each entry of `columns`.
     shape: tuple[int, int] | None = None
     slots: np.ndarray | None = None

@@ -1,7 +1,7 @@
 """What the engine does around each call of a block or other part: moves, tied weights, dropout keys, recomputation."""
 
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from shardpipe.engine.runtime.frames import Call, Frame, current_frame
 from shardpipe.engine.runtime.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.engine.runtime.recompute import FirstPass
 from shardpipe.engine.runtime.switches import check_unswitched
-from shardpipe.engine.runtime.ties import StandIns, Ties
+from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.kernels.transforms import active_transform
@@ -60,8 +60,8 @@ class Gate:
                 check_unswitched(writes_state=self._writes_state)
             args, kwargs = moved(args, self._device), moved(kwargs, self._device)
         if frame is None and self._is_block and self._recomputes() and torch.is_grad_enabled():
-            stand_ins = {self._stage: self._ties.stand_ins(self._stage) if self._is_tied else {}}
-            frame = Frame(Call(self._ties, stand_ins, recompute=True, replays_generators=True))
+            tied = {self._stage: self._ties.weights_of(self._stage) if self._is_tied else {}}
+            frame = Frame(Call(self._ties, tied, recompute=True, restores_generators=True))
         run = self._runner(frame)
         if frame is None:
             output = run(*args, **kwargs)
@@ -76,16 +76,17 @@ class Gate:
         real = self._module()
         module = real if earlier is None else earlier
         assert module is not None
-        stand_ins: StandIns = {}
+        swaps: Mapping[Tensor, Tensor] = {}
         if self._is_tied:
-            stand_ins = self._ties.stand_ins(self._stage) if frame is None else frame.call.stand_ins[self._stage]
-        if frame is not None and frame.is_replay and self._site is None:  # Batch norm must not count a batch twice.
+            swaps = self._ties.weights_of(self._stage) if frame is None else frame.call.tied_weights[self._stage]
+        if frame is not None and frame.is_recomputing and self._site is None:
+            # Batch norm must not count a batch twice.
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
-            stand_ins = {**stand_ins} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
-        if stand_ins:
-            module = twin(module, lambda tensor: stand_ins.get(tensor, tensor), keep_hooks=True)
+            swaps = {**swaps} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
+        if swaps:
+            module = twin(module, lambda tensor: swaps.get(tensor, tensor), keep_hooks=True)
         run = module._call_impl
-        if self.inner is not None and not stand_ins:  # Compiled code saves other tensors for backward than plain code.
+        if self.inner is not None and not swaps:  # Compiled code saves other tensors for backward than plain code.
             run = self.inner if module is real else torch.compile(run)
         return partial(run_uncached, module, run) if self._is_parametrized else run
 
@@ -94,7 +95,7 @@ class Gate:
         if keys is not None:
             outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
             keys.site, keys.count = self._site or "", 0
-        recomputes = self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_replay
+        recomputes = self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_recomputing
         if recomputes and active_transform() is None:  # torch cannot checkpoint under one.
             output = self._recomputed(frame, run, args, kwargs)
         else:
@@ -107,7 +108,8 @@ class Gate:
         keys = frame.dropout and frame.dropout.copy()
         call, module = frame.call, self._module()
         assert module is not None
-        given = (*args, *kwargs.values()) if frame.stage != self._stage else ()  # A stage's own cache allows a replay.
+        # A stage's own cache is read-only, so it needs no snapshot.
+        given = (*args, *kwargs.values()) if frame.stage != self._stage else ()
         first = FirstPass(module, [x for x in given if isinstance(x, Cache)])
         has_run = False
 
@@ -118,16 +120,16 @@ class Gate:
                 return run(*args, **kwargs)
             earlier = first.module()  # With the taps' hooks, though backward may come after the user's `with`.
             with ExitStack() as stack:
-                if call.has_user_code and not call.replays_generators:
+                if call.has_user_code and not call.restores_generators:
                     stack.enter_context(_NoRandomDraws())
                 if self._has_rope:
                     reset_rope(earlier)
-                replay = replace(frame, dropout=keys and keys.copy(), is_replay=True)
-                stack.enter_context(replay.entered())
+                again = replace(frame, dropout=keys and keys.copy(), is_recomputing=True)
+                stack.enter_context(again.entered())
                 named = {name: first.argument(x) for name, x in moved(kwargs, self._device).items()}
-                return self._runner(replay, earlier)(*map(first.argument, args), **named)
+                return self._runner(again, earlier)(*map(first.argument, args), **named)
 
-        output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.replays_generators)
+        output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.restores_generators)
         has_run = True
         first.ended()
         return output

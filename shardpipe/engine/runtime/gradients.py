@@ -26,7 +26,7 @@ class Gradients:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._set_aside: dict[Tensor, Tensor | None] = {}
-        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self._proxies: list[tuple[Tensor, Tensor]] = []
         self._gathered: dict[int, dict[Tensor, Tensor]] = {}  # By stage, so that sums come in a fixed order.
         self.has_run = False
 
@@ -41,7 +41,7 @@ class Gradients:
         finally:
             # One call, which Ctrl-C cannot cut short as it could a loop.
             list(map(setattr, self._set_aside, repeat("grad"), self._set_aside.values()))
-            self._set_aside, self._stand_ins, self._gathered = {}, [], {}
+            self._set_aside, self._proxies, self._gathered = {}, [], {}
 
     def set_aside(self, leaves: Iterable[Tensor]) -> None:
         with self._lock:
@@ -50,10 +50,10 @@ class Gradients:
                     self._set_aside[leaf] = leaf.grad
                     leaf.grad = None
 
-    def stand_in(self, tensor: Tensor, value: Tensor) -> Tensor:
+    def proxy(self, tensor: Tensor, value: Tensor) -> Tensor:
         """A leaf holding `value`, whose gradient goes to `tensor` once, at the end."""
         leaf = value.detach().requires_grad_(tensor.requires_grad)
-        self._stand_ins.append((tensor, leaf))
+        self._proxies.append((tensor, leaf))
         return leaf
 
     def backward(self, roots: Sequence[tuple[Tensor, Tensor]], stage: int, *, has_user_code: bool) -> None:
@@ -68,7 +68,7 @@ class Gradients:
             gathered[tensor] = gathered[tensor] + arrive(grad, gathered[tensor].device) if tensor in gathered else grad
 
         leaves = leaves_of(roots, stop_at_replicas=True)
-        known = {leaf for _, leaf in self._stand_ins}
+        known = {leaf for _, leaf in self._proxies}
         self.set_aside(leaf for leaf in leaves if leaf not in known and not is_scaffold(leaf))
         token = _GATHER.set(gather)
         try:
@@ -108,7 +108,7 @@ class Gradients:
             torch._foreach_add_(olds, news)
 
     def _settle(self) -> None:
-        owed = [(tensor, leaf.grad) for tensor, leaf in self._stand_ins if leaf.grad is not None]
+        owed = [(tensor, leaf.grad) for tensor, leaf in self._proxies if leaf.grad is not None]
         owed += [pair for stage in sorted(self._gathered) for pair in self._gathered[stage].items()]
         if owed:
             self.backward_whole([(tensor, arrive(grad, tensor.device)) for tensor, grad in owed])

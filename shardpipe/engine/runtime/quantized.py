@@ -12,10 +12,10 @@ from shardpipe.partition.replay import first_output
 
 
 def keep_differentiable(module: nn.Module) -> None:
-    """On some CPUs, bitsandbytes repacks 4-bit weights for a kernel with no backward at the first no-grad forward."""
+    """On some CPUs, bitsandbytes reorders 4-bit weights for a kernel with no backward at the first no-grad forward."""
     vars(module)["support_avx512bf16_for_cpu"] = False
     if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
-        module.state_dict()  # Its only public way to undo the repacking.
+        module.state_dict()  # Its only public way to undo the reordering.
 
 
 def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:

@@ -168,7 +168,7 @@ class _Capturing:
 
     def act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
         frame = columns.frame
-        if not frame.is_replay:
+        if not frame.is_recomputing:
             self._uses[name] = self._uses[name] + 1 if self._latest.get(name) is frame.rows else 0
             self._latest[name] = frame.rows
             self._values.expect(name)
@@ -176,7 +176,7 @@ class _Capturing:
         if self._grads is not None and torch.is_grad_enabled() and x.is_floating_point():
             # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
             x = x + scaffold(x.new_zeros(()))
-            if not frame.is_replay:
+            if not frame.is_recomputing:
                 self._grads.expect(name)
                 x.register_hook(
                     partial(self._keep, self._grads, self._joiners[name, self._uses[name], True], name, columns)

@@ -11,7 +11,7 @@ from shardpipe.engine.runtime.gradients import Gradients, connected
 from shardpipe.engine.runtime.transfer import Route, route
 from shardpipe.kernels.transforms import active_transform, plain_move
 
-StandIns = Mapping[Tensor, Tensor]
+TiedWeights = Mapping[Tensor, Tensor]  # For each tied weight, the tensor that a stage computes with.
 _Copies = dict[tuple[Tensor, torch.device], Route]  # By weight and target: those that may still be running.
 
 
@@ -33,14 +33,14 @@ class Ties:
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._users
 
-    def stand_ins(self, stage: int) -> StandIns:
+    def weights_of(self, stage: int) -> TiedWeights:
         """What `stage` computes with in place of each tied weight, up to date at once."""
-        with self.for_call([stage]) as stand_ins:
-            return stand_ins[stage]
+        with self.for_call([stage]) as by_stage:
+            return by_stage[stage]
 
     @contextmanager
-    def for_call(self, stages: Iterable[int], gradients: Gradients | None = None) -> Iterator[dict[int, StandIns]]:
-        """Each stage's stand-ins. Replicas are copied meanwhile, and no device waits for one until it is looked up.
+    def for_call(self, stages: Iterable[int], gradients: Gradients | None = None) -> Iterator[dict[int, TiedWeights]]:
+        """Each stage's tied weights. Replicas are copied meanwhile, and no device waits for one until it is looked up.
 
         They are copied every time: a write through `.data` leaves no trace by which to tell that one is stale.
         """
@@ -52,7 +52,7 @@ class Ties:
             while copies:
                 copies.popitem()[1].finish()
 
-    def _values(self, stage: int, gradients: Gradients | None, copies: _Copies) -> StandIns:
+    def _values(self, stage: int, gradients: Gradients | None, copies: _Copies) -> TiedWeights:
         """Each stage sums its own gradient, even on a shared device.
 
         The order in which threads would add to one tensor changes from run to run, and with it the last bits.
@@ -70,7 +70,7 @@ class Ties:
             elif gradients is None:
                 result[weight] = connected(weight, value)
             elif stage != min(stages):
-                result[weight] = gradients.stand_in(weight, value)
+                result[weight] = gradients.proxy(weight, value)
         return {weight: value for weight, value in result.items() if value is not weight}
 
     def _replica(self, weight: Tensor, device: torch.device, copies: _Copies) -> Tensor:
@@ -87,8 +87,8 @@ class Ties:
             copies.pop(key, None)  # Only now: another stage on that device must not get ahead of the wait.
 
 
-class _Arriving(StandIns):
-    def __init__(self, values: StandIns, wait_for: Callable[[Tensor], None]) -> None:
+class _Arriving(TiedWeights):
+    def __init__(self, values: TiedWeights, wait_for: Callable[[Tensor], None]) -> None:
         self._values, self._wait_for = values, wait_for
 
     def __getitem__(self, weight: Tensor) -> Tensor:

@@ -209,15 +209,18 @@ def _pack(demand: Demand, leaves: Sequence[int], start: int, reads: tuple[int, .
     return MicroBatch(tuple(leaves), start, max(lengths), (1, width), forks, reads)
 
 
-def _with_holds(tree: Tree, pieces: Sequence[MicroBatch]) -> tuple[MicroBatch, ...]:
+def _with_holds(tree: Tree, micro_batches: Sequence[MicroBatch]) -> tuple[MicroBatch, ...]:
     """A micro-batch is needed until its readers have run, and until all groups that it has a part in are whole."""
-    holds = list(range(len(pieces)))
+    holds = list(range(len(micro_batches)))
     if tree.groups:
-        last = {tree.groups[leaf]: i for i, each in enumerate(pieces) if not each.is_read for leaf in each.leaves}
+        last = {
+            tree.groups[leaf]: i for i, each in enumerate(micro_batches) if not each.is_read for leaf in each.leaves
+        }
         holds = [
-            i if each.is_read else max(last[tree.groups[leaf]] for leaf in each.leaves) for i, each in enumerate(pieces)
+            i if each.is_read else max(last[tree.groups[leaf]] for leaf in each.leaves)
+            for i, each in enumerate(micro_batches)
         ]
-    for i in reversed(range(len(pieces))):
-        for source in pieces[i].reads[-1:]:
+    for i in reversed(range(len(micro_batches))):
+        for source in micro_batches[i].reads[-1:]:
             holds[source] = max(holds[source], holds[i])
-    return tuple(each._replace(held_until=hold) for each, hold in zip(pieces, holds, strict=True))
+    return tuple(each._replace(held_until=hold) for each, hold in zip(micro_batches, holds, strict=True))

@@ -56,14 +56,15 @@ class Layout:
         return sum(each.slots for each in self.micro_batches)
 
     def __str__(self) -> str:
-        pieces = self.micro_batches
-        largest = max(pieces, key=lambda each: each.slots).shape
+        micro_batches = self.micro_batches
+        largest = max(micro_batches, key=lambda each: each.slots).shape
         counts = {
-            "shared start": sum(each.is_trunk for each in pieces),
-            "packed": sum(each.is_pack for each in pieces),
-            "followed by a later chunk": sum(each.is_read and not each.is_trunk for each in pieces),
-            "with a lent head": sum(each.lent_head for each in pieces),
+            "shared start": sum(each.is_trunk for each in micro_batches),
+            "packed": sum(each.is_pack for each in micro_batches),
+            "followed by a later chunk": sum(each.is_read and not each.is_trunk for each in micro_batches),
+            "with a lent head": sum(each.lent_head for each in micro_batches),
         }
-        parts = [f"{len(pieces)} micro-batch{'es' * (len(pieces) > 1)} of up to {largest[0]} x {largest[1]}"]
+        count = len(micro_batches)
+        parts = [f"{count} micro-batch{'es' * (count > 1)} of up to {largest[0]} x {largest[1]}"]
         parts += [f"{count} {kind}" for kind, count in counts.items() if count]
         return ", ".join(parts + ["recomputed to fit the budget"] * self.recompute)

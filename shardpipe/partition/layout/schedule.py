@@ -90,20 +90,21 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
 
     A micro-batch that later ones need, for its keys and values or a group's loss, runs its backward after theirs.
     """
-    pieces = [MicroBatch((), 0, 1, (1, 1))] * micro_batches if isinstance(micro_batches, int) else micro_batches
+    if isinstance(micro_batches, int):
+        micro_batches = [MicroBatch((), 0, 1, (1, 1))] * micro_batches
     holds, lent = (
-        [max(i, each.held_until) for i, each in enumerate(pieces)],
-        {i for i, x in enumerate(pieces) if x.lent_head},
+        [max(i, each.held_until) for i, each in enumerate(micro_batches)],
+        {i for i, x in enumerate(micro_batches) if x.lent_head},
     )
     slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
-    backwards = sorted(range(len(pieces)), key=lambda i: (holds[i], -i))
+    backwards = sorted(range(len(micro_batches)), key=lambda i: (holds[i], -i))
     result = []
     for stage in range(stages):
         ahead = slack + (stages - 1 - stage + lookahead if stage < stages - 1 else 0)
         actions: list[Action] = []
         forwards = 0
         for i in backwards:
-            needed = min(holds[i] + 1 + ahead, len(pieces))
+            needed = min(holds[i] + 1 + ahead, len(micro_batches))
             actions += [Action(Kind.FORWARD, j) for j in range(forwards, needed)] + [Action(Kind.BACKWARD, i)]
             forwards = max(forwards, needed)
         result.append(tuple(actions))

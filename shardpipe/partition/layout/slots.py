@@ -26,24 +26,24 @@ class Slots:
     ends: np.ndarray | None = None  # In a pack: slots `i` to `ends[i] - 1` are those that see slot `i`.
 
     @classmethod
-    def of(cls, forest: Forest, piece: MicroBatch) -> "Slots":
-        leaves, positions = np.asarray(piece.leaves), np.arange(piece.start, piece.stop)
+    def of(cls, forest: Forest, micro_batch: MicroBatch) -> "Slots":
+        leaves, positions = np.asarray(micro_batch.leaves), np.arange(micro_batch.start, micro_batch.stop)
         longest = forest.longest_rows(leaves)
         lengths, ends = forest.lengths[longest], None
-        if piece.is_pack:
-            owners, held, table, ends = _packed(piece, lengths)
+        if micro_batch.is_pack:
+            owners, held, table, ends = _packed(micro_batch, lengths)
             sources, placed = longest[owners][None], held[None]
             source_positions = placed
         else:
-            lines = piece.shape[0]
+            lines = micro_batch.shape[0]
             sources, placed = longest[:lines, None], positions[None]
             source_positions = np.minimum(positions, lengths[:lines, None] - 1)
-            table = np.arange(piece.slots).reshape(piece.shape)
+            table = np.arange(micro_batch.slots).reshape(micro_batch.shape)
         rows, owners = forest.rows_of(leaves)
-        is_here = forest.lengths[rows] > piece.start
+        is_here = forest.lengths[rows] > micro_batch.start
         rows, owners = rows[is_here], owners[is_here]
         table = np.where(positions < forest.lengths[rows, None], table if len(table) == 1 else table[owners], -1)
-        return cls(sources, source_positions, placed, rows, piece.start, table, ends)
+        return cls(sources, source_positions, placed, rows, micro_batch.start, table, ends)
 
     def of_rows(self, values: np.ndarray, missing: int, shift: int = 0) -> np.ndarray:
         """For each entry of `table`, that of `values`, [all rows, positions], `shift` positions further on."""
@@ -54,9 +54,10 @@ class Slots:
         return found
 
 
-def _packed(piece: MicroBatch, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _packed(micro_batch: MicroBatch, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Each slot's leaf and position, each leaf's slots, and `Slots.ends`."""
-    forks, positions, width = np.array(piece.forks), np.arange(piece.start, piece.stop), piece.shape[1]
+    forks, width = np.array(micro_batch.forks), micro_batch.shape[1]
+    positions = np.arange(micro_batch.start, micro_batch.stop)
     is_own = (positions >= forks[:, None]) & (positions < lengths[:, None])
     owners, offsets = np.nonzero(is_own)
     table = np.full(is_own.shape, -1)
@@ -66,4 +67,4 @@ def _packed(piece: MicroBatch, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     ends = np.arange(1, width + 1)
     np.maximum.at(ends, table[leaf, offset], (lengths - forks).cumsum()[leaf])
     padding = 0, width - len(owners)
-    return np.pad(owners, padding), np.pad(offsets, padding) + piece.start, table, ends
+    return np.pad(owners, padding), np.pad(offsets, padding) + micro_batch.start, table, ends

@@ -13,7 +13,7 @@ from shardpipe.partition.planning.costs import Load
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.meter import FLOPS, SCORES, TERMS, TOKENS
 
-Pieces = tuple[MicroBatch, ...]
+MicroBatches = tuple[MicroBatch, ...]
 
 _GAIN = 1.015  # What a layout must save to be preferred to one that is simpler or holds less.
 _CHUNK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -75,15 +75,17 @@ class _Search:
             basic = [Layout(plain, lookahead) for lookahead in self._lookaheads(stacks > stages > 1)]
             basic += self._chunked()
         basic += [
-            Layout(pieces, lookahead) for pieces in first_packs for lookahead in self._lookaheads(len(pieces) > 1)
+            Layout(micro_batches, lookahead)
+            for micro_batches in first_packs
+            for lookahead in self._lookaheads(len(micro_batches) > 1)
         ]
         yield from basic
         if self._forecast.can_overlap:
             others = chain(packs, self._other_stacks(plain) if may_stack else ())
             tried = (layout.micro_batches for layout in basic if layout.lookahead == 0)
             refined = chain(
-                (each for pieces in tried for each in self._lending(pieces)),
-                (each for pieces in others for each in self._orders(pieces)),
+                (each for micro_batches in tried for each in self._lending(micro_batches)),
+                (each for micro_batches in others for each in self._orders(micro_batches)),
             )
             trial_seconds = _LAYOUT_SECONDS + _ACTION_SECONDS * stages * len(plain)
             yield from islice(refined, int(_SEARCH_SHARE * self._seconds / trial_seconds))
@@ -104,7 +106,7 @@ class _Search:
 
     def _arranged(
         self, limits: Limits, *, trunk_chunk: float | None = None, chunk: float = math.inf, tapered: bool = False
-    ) -> Pieces:
+    ) -> MicroBatches:
         def starts(start: int, stop: int, is_trunk: bool) -> list[int]:
             return self._chunk_starts(start, stop, (trunk_chunk or self._trunk_chunk) if is_trunk else chunk)
 
@@ -114,7 +116,7 @@ class _Search:
         """A trunk's backward makes earlier stages wait, unless they have the next trunk's forwards to get on with."""
         return range(1 + may_gain * (1 + 2 * self._is_bushy))
 
-    def _packs(self) -> Iterator[Pieces]:
+    def _packs(self) -> Iterator[MicroBatches]:
         """The fewest that hold the tree, and then more."""
         demand, tree = self._demand, self._demand.tree
         if not demand.pack_limit or (len(set(tree.lengths)) == 1 and not any(tree.forks)):
@@ -124,12 +126,12 @@ class _Search:
         chunks = [None, most, math.inf] if self._is_bushy and demand.may_chunk else [None]
         seen = set()
         for trunk_chunk, tokens in product(chunks, dict.fromkeys([first, self._tokens, *rest])):
-            pieces = self._arranged(Limits(tokens, packs=True), trunk_chunk=trunk_chunk)
-            if pieces not in seen and any(each.is_pack for each in pieces):
-                seen.add(pieces)
-                yield pieces
+            micro_batches = self._arranged(Limits(tokens, packs=True), trunk_chunk=trunk_chunk)
+            if micro_batches not in seen and any(each.is_pack for each in micro_batches):
+                seen.add(micro_batches)
+                yield micro_batches
 
-    def _other_stacks(self, plain: Pieces) -> Iterator[Pieces]:
+    def _other_stacks(self, plain: MicroBatches) -> Iterator[MicroBatches]:
         """Larger stacks pay for the weights less often, and can be afforded if those at the two ends are small."""
         most, seen = self._forecast.most_tokens, {plain}
         choices: list[tuple[int, float | None, bool]] = [
@@ -141,21 +143,21 @@ class _Search:
             chunks = (None, most // 2, math.inf)
             choices += [(tokens, chunk, False) for tokens in (most, most // 2, most // 4) for chunk in chunks]
         for tokens, trunk_chunk, tapered in choices:
-            pieces = self._arranged(Limits(tokens), trunk_chunk=trunk_chunk, tapered=tapered)
-            if pieces not in seen:
-                seen.add(pieces)
-                yield pieces
+            micro_batches = self._arranged(Limits(tokens), trunk_chunk=trunk_chunk, tapered=tapered)
+            if micro_batches not in seen:
+                seen.add(micro_batches)
+                yield micro_batches
 
-    def _orders(self, pieces: Pieces) -> Iterator[Layout]:
-        yield from (Layout(pieces, lookahead) for lookahead in range(3 + self._is_bushy))
-        yield from self._lending(pieces)
+    def _orders(self, micro_batches: MicroBatches) -> Iterator[Layout]:
+        yield from (Layout(micro_batches, lookahead) for lookahead in range(3 + self._is_bushy))
+        yield from self._lending(micro_batches)
 
-    def _lending(self, pieces: Pieces) -> Iterator[Layout]:
+    def _lending(self, micro_batches: MicroBatches) -> Iterator[Layout]:
         """Ways to lend the first stage enough heads, evenly spread, that it works as long as the last."""
         forecast, demand = self._forecast, self._demand
         if not (demand.may_lend and forecast.can_lend):
             return
-        lent = [each._replace(lent_head=not each.is_trunk, late_head=False) for each in pieces]
+        lent = [each._replace(lent_head=not each.is_trunk, late_head=False) for each in micro_batches]
         times = forecast.times(Load.of(forecast.costs, demand, lent)).total
         heads, blocks = times[2, :, 0], times[:2].sum((0, 1))
         if not heads.any() or (balancing := (blocks[-1] + heads.sum() - blocks[0]) / 2) <= 0:
@@ -165,7 +167,9 @@ class _Search:
             marks = np.floor(heads.cumsum() * (balancing + extra) / heads.sum() / heads.max() + phase)
             choices.append(tuple((np.diff(marks, prepend=0) > 0).tolist()))
         for choice in filter(any, dict.fromkeys(choices)):
-            marked = tuple(new if is_lent else old for old, new, is_lent in zip(pieces, lent, choice, strict=True))
+            marked = tuple(
+                new if is_lent else old for old, new, is_lent in zip(micro_batches, lent, choice, strict=True)
+            )
             yield from (Layout(marked, lookahead) for lookahead in range(2))
 
     def _stack_tokens(self) -> tuple[int, float]:

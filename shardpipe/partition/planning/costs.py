@@ -20,7 +20,7 @@ from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
-class Head(NamedTuple):
+class HeadTraits(NamedTuple):
     vocab: int
     width: int
     is_trained: bool
@@ -58,7 +58,7 @@ class Costs:
             table = max(module.parameters(), key=torch.numel)
             is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
             flags = table.requires_grad, type(module) is nn.Linear, is_capped, anatomy.is_head_the_embedding
-            self.head = Head(len(table), table.shape[-1], *flags)
+            self.head = HeadTraits(len(table), table.shape[-1], *flags)
 
     def trace_on(self, device: torch.device, autocast_dtype: torch.dtype | None = None) -> Trace:
         gpu = self.machine.gpu(device)
@@ -69,7 +69,7 @@ class Costs:
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
-        terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first piece of a scan was traced; it saves least.
+        terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first part of a scan was traced; it saves least.
         # A window that the plain trace did not reach needs a mask, as a past does.
         is_masked = (keys > width) | (is_pack > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
@@ -130,17 +130,17 @@ class Load:
     lent_head: np.ndarray
 
     @classmethod
-    def of(cls, costs: Costs, demand: Demand, pieces: Sequence[MicroBatch]) -> "Load":
+    def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
         table = [
             (*each.shape, each.keys, each.is_pack, len(each.leaves), each.is_read, each.late_head, each.lent_head)
-            for each in pieces
+            for each in micro_batches
         ]
         lines, width, keys, is_pack, leaves, is_read, late_head, lent_head = np.array(table, dtype=float).T
-        expected, most = (lines * width,) * 2 if demand.has_logits else _labels_in(demand, pieces)
+        expected, most = (lines * width,) * 2 if demand.has_logits else _labels_in(demand, micro_batches)
         logits = leaves * demand.loss_fn_columns * (1 - is_read)
         if not demand.label_counts:  # Then a `loss_fn` has only the logits to read.
             expected = np.maximum(expected, np.minimum(logits, leaves * keys))
-        logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in pieces])
+        logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in micro_batches])
         logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
         return cls(
             demand, costs.terms(lines, width, keys, is_pack), expected, most, logits, is_read, late_head, lent_head
@@ -154,14 +154,14 @@ class Load:
         return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none)
 
 
-def _labels_in(demand: Demand, pieces: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:
+def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:
     """How many pairs of a slot and a label each micro-batch is expected to have, and can have."""
     if not demand.label_counts:
-        return np.zeros(len(pieces)), np.zeros(len(pieces))
-    sizes = np.array([len(each.leaves) for each in pieces])
-    leaves = np.fromiter(chain.from_iterable(each.leaves for each in pieces), int)
-    forks = np.fromiter(chain.from_iterable(map(_forks, pieces)), int)
-    starts, stops = np.repeat([(each.start, each.stop) for each in pieces], sizes, axis=0).T
+        return np.zeros(len(micro_batches)), np.zeros(len(micro_batches))
+    sizes = np.array([len(each.leaves) for each in micro_batches])
+    leaves = np.fromiter(chain.from_iterable(each.leaves for each in micro_batches), int)
+    forks = np.fromiter(chain.from_iterable(map(_forks, micro_batches)), int)
+    starts, stops = np.repeat([(each.start, each.stop) for each in micro_batches], sizes, axis=0).T
     lengths, counts, firsts = np.array([demand.tree.lengths, demand.label_counts, demand.label_starts])[:, leaves]
     # The position before a fork is shared, but predicts a token of each leaf.
     spans = (np.minimum(stops, lengths) - np.maximum(np.maximum(forks - 1, starts), firsts)).clip(0)
@@ -170,5 +170,6 @@ def _labels_in(demand: Demand, pieces: Sequence[MicroBatch]) -> tuple[np.ndarray
     return expected, most
 
 
-def _forks(piece: MicroBatch) -> Sequence[int]:
-    return piece.forks or [piece.start, *[piece.stop if piece.is_trunk else piece.start] * (len(piece.leaves) - 1)]
+def _forks(micro_batch: MicroBatch) -> Sequence[int]:
+    fork = micro_batch.stop if micro_batch.is_trunk else micro_batch.start
+    return micro_batch.forks or [micro_batch.start, *[fork] * (len(micro_batch.leaves) - 1)]

@@ -27,7 +27,7 @@ def replace_quantized(outline: nn.Module) -> None:
     """In a copy on `meta`, keep quantizers' code from running at all: it loads kernels, and shares the real state."""
     for module in outline.modules():
         if shape := linear_shape(module):
-            vars(module)["forward"] = partial(_unpack_and_multiply, shape)
+            vars(module)["forward"] = partial(_dequantize_and_multiply, shape)
         elif is_quantized(module) and not isinstance(module, nn.Embedding):
             vars(module)["forward"] = partial(_refuse, type(module).__name__)
 
@@ -36,12 +36,12 @@ def _refuse(name: str, /, *_args: object, **_kwargs: object) -> NoReturn:
     raise ValueError(f"{name} is quantized")
 
 
-def _unpack_and_multiply(shape: tuple[int, int], x: Tensor) -> Tensor:
-    return _PackedLinear.apply(x, shape)
+def _dequantize_and_multiply(shape: tuple[int, int], x: Tensor) -> Tensor:
+    return _QuantizedLinear.apply(x, shape)
 
 
-class _PackedLinear(torch.autograd.Function):
-    """Costs what a quantized layer does at worst: its weight is unpacked for each product, and never kept."""
+class _QuantizedLinear(torch.autograd.Function):
+    """Costs what a quantized layer does at worst: its weight is dequantized for each product, and never kept."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, x: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -246,7 +246,7 @@ def _summits(levels: Sequence[np.ndarray]) -> np.ndarray:
     return np.array(summits)
 
 
-def _unpacked_shapes(module: nn.Module) -> list[tuple[int, ...]]:
+def _dequantized_shapes(module: nn.Module) -> list[tuple[int, ...]]:
     shape = linear_shape(module)
     return [shape] if shape else [tuple(x.shape) for x in module.parameters(recurse=False)]
 
@@ -259,7 +259,7 @@ def _estimate(anatomy: Anatomy) -> Trace:
     saved[[0, -1]] = 2 * passed
     for part, name in enumerate(anatomy.blocks, 1):
         weights = list(anatomy.module(name).parameters())
-        shapes = [shape for module in anatomy.module(name).modules() for shape in _unpacked_shapes(module)]
+        shapes = [shape for module in anatomy.module(name).modules() for shape in _dequantized_shapes(module)]
         work[:, FLOPS, part, TOKENS] = 2 * sum(map(math.prod, shapes))
         work[:, READ_BYTES, part, 0] = sum(x.nbytes for x in weights)
         work[:, OPS, part, 0] = 8 * len(weights)
