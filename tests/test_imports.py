@@ -12,7 +12,7 @@ import pytest
 import shardpipe
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "prompts", "engine", "partition", "kernels"]  # Each may import those after it.
+LAYERS = ["cli", "prompts", "engine", "partition", "kernels", "compat"]  # Each may import those after it.
 PUBLIC = {f"shardpipe.{name}" for name in [*shardpipe.__all__, "__version__"]}
 
 
@@ -40,7 +40,7 @@ def test_every_folder_is_a_layer():
     assert {file.parent.name for file in (ROOT / "shardpipe").glob("*/__init__.py")} == set(LAYERS)
 
 
-@pytest.mark.parametrize("layer", ["engine", "partition", "kernels"])
+@pytest.mark.parametrize("layer", ["engine", "partition", "kernels", "compat"])
 def test_the_core_imports_only_downwards(layer):
     allowed = [f"shardpipe.{lower}" for lower in LAYERS[LAYERS.index(layer) :]]
     own = [(file, name) for file, name in imports_under(f"shardpipe/{layer}") if is_within(name, "shardpipe")]

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.ops import is_batch_norm
+from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.request import Options, loss_output
@@ -20,7 +22,6 @@ from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
-from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.placement import as_device, check_present, place
 
@@ -109,7 +110,7 @@ class ChainRunner(Runner):
             torch.set_rng_state(before)
 
     def _micro_batch_size(self, rows: int, options: Options, has_hooks: bool) -> int:
-        mixes_rows = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
+        mixes_rows = any(is_batch_norm(module) and module.training for module in self.model.modules())
         if (mixes_rows or has_hooks) and not options.sets_micro_batch_size:
             reason = "batch norm in train mode mixes rows" if mixes_rows else "a module has a plain hook"
             self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.kernels.transforms import active_transform
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 

@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardpipe.compat.transforms import needs_plain_ops
 from shardpipe.kernels.self_check import Kernel, fastest_kernel
 from shardpipe.kernels.sizes import rounded_size
 from shardpipe.kernels.softmax_loss import piece_tokens, precise_dtype, softmax_loss_
-from shardpipe.kernels.transforms import needs_plain_ops
 
 # Forward cannot know a GradScaler's scale, and fp16 flushes small probabilities to zero. So they are lifted by what
 # a scale of 65,536 gives a mean over 256 tokens. The product with the head stays finite for weights up to 128.

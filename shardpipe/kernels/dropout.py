@@ -7,13 +7,14 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from shardpipe.compat.ops import multi_head_attention_in_modes, safe_softmax
 
 
 def _mix(h: Tensor) -> Tensor:
@@ -102,10 +103,8 @@ class KeyedDropout(TorchFunctionMode):
             # Models draw this for LayerDrop even at rate 0, which would move the generator that seeds later rows.
             return self.keys.uniform()
         elif func is functional.multi_head_attention_forward:
-            # torch runs it with this mode off, hiding its dropout. This copy of it does not ask for modes.
-            names = func.__globals__ | {"has_torch_function": lambda _: False}
             with self:
-                return FunctionType(func.__code__, names, argdefs=func.__defaults__)(*args, **kwargs)
+                return multi_head_attention_in_modes()(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _dropout(
@@ -137,6 +136,5 @@ class KeyedDropout(TorchFunctionMode):
             attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
         if attn_mask is not None:
             scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        # Unlike softmax, this gives 0 and not NaN for padding that attends to nothing.
-        weights = torch._safe_softmax(scores, -1, torch.promote_types(scores.dtype, torch.float32))
+        weights = safe_softmax(scores, torch.promote_types(scores.dtype, torch.float32))
         return self._dropout(weights.to(value.dtype), dropout_p) @ value

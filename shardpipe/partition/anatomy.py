@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from shardpipe.partition.copies import StandIn, twin, with_parts
+from shardpipe.compat.copies import StandIn, twin, with_parts
 from shardpipe.partition.rope import rope_limit
 
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")

@@ -5,7 +5,6 @@ the tokens' true positions, and joined with "is an ancestor", that rule is the t
 modules that make masks are told to use this builder: the blocks keep their config, and so their attention function.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionMaskInterface, PreTrainedConfig
 
+from shardpipe.compat.pretrained import register_mask_builder, with_attention
 from shardpipe.partition.anatomy import Anatomy
 
 _BUILDER = "shardpipe_pack"
-_IMPLEMENTATION = "_attn_implementation_internal"
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # Of a line, a head, a query and a key.
 
 
@@ -44,13 +43,12 @@ def takes_masks(anatomy: Anatomy) -> bool:
 @contextmanager
 def masking(modules: Iterable[nn.Module], pack: Pack) -> Iterator[None]:
     """Meanwhile `modules`, which must be the caller's own copies, make the mask of `pack`."""
-    if _BUILDER not in AttentionMaskInterface._global_mapping:
-        AttentionMaskInterface.register(_BUILDER, _build)
+    register_mask_builder(_BUILDER, _build)
     configs = [(vars(module), vars(module)["config"]) for module in modules if "config" in vars(module)]
     try:
         for state, config in configs:
-            state["config"] = copy.copy(config)
-            vars(state["config"]).update({_IMPLEMENTATION: _BUILDER, _BUILDER: (pack, config)})
+            state["config"] = with_attention(config, _BUILDER)
+            vars(state["config"])[_BUILDER] = (pack, config)
         yield
     finally:
         for state, config in configs:

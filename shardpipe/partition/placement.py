@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.quantizers import is_quantized, keep_deepgemm_to_one_device, move_state, undo_cpu_order
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.packed_weights import is_quantized, keep_deepgemm_to_one_device, move_state, undo_cpu_order
 
 Move = Callable[[Tensor, torch.device], Tensor]
 _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.copies import StandIn, twin, with_parts
 from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
-from shardpipe.partition.copies import StandIn, twin, with_parts
 from shardpipe.partition.flash import row_bounds, takes_row_bounds
 from shardpipe.partition.masks import Pack, masking
 from shardpipe.partition.past import Past

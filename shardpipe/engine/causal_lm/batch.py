@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
+from shardpipe.compat.transforms import outside_transforms, untransformed
 from shardpipe.engine.causal_lm.caches import CACHE_NAMES, after_cache, cached_columns, prompt_first
 from shardpipe.engine.causal_lm.splice import Splice
-from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.copies import shallow_copy
+from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
 from shardpipe.engine.causal_lm.decoding.start import Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
 from shardpipe.engine.causal_lm.runner import LanguageRunner
-from shardpipe.engine.runtime.adapters import adapter_objection, is_peft, outer_prompt
+from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.copies import shallow_copy
 from shardpipe.partition.rope import reset_rope
 
 Step = Callable[[Inputs], ModelOutput]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch
 from shardpipe.engine.outputs import cross_entropies
 from shardpipe.engine.runtime.frames import upload

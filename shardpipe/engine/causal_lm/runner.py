@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.calls import has_forward_hooks
+from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.transforms import active_transform, outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
 from shardpipe.engine.causal_lm.costly import costly_declines
@@ -30,7 +33,7 @@ from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
-from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, is_peft, outer_prompt
+from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.frames import Call, upload
@@ -39,7 +42,6 @@ from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.kernels.transforms import active_transform, outside_transforms
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.plan import Plan
@@ -258,7 +260,7 @@ class LanguageRunner(Runner):
             self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
 
     def _has_stage_hooks(self) -> bool:
-        return any(stage._forward_hooks or stage._forward_pre_hooks for stage in self.stages.values())
+        return any(map(has_forward_hooks, self.stages.values()))
 
     def _needs_own_loss(self, batch: Batch, options: Options) -> bool:
         return self.assembly.loss_objection is not None and batch.labels is not None and options.loss_fn is None

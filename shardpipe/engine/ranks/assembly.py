@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.assembly import Assembly, random_settings
 from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.runtime.adapters import is_peft
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy

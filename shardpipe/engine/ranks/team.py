@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardpipe.compat.distributed import read_job_timeout
 from shardpipe.partition.placement import as_device
 
 # Tags on the control group. The last two also name the kinds of link: to the next stage, and between the two ends.
@@ -52,7 +53,7 @@ class Team:
         self.replica, self.stage = next((i, row.index(self.rank)) for i, row in enumerate(grid) if self.rank in row)
         self.grid, self.pipeline = grid, grid[self.replica]
         self.peers = [row[self.stage] for row in grid]  # The ranks with this stage.
-        job_timeout, is_chosen = _job_timeout()
+        job_timeout, is_chosen = read_job_timeout()
         self.timeout = job_timeout if is_chosen else default_pg_timeout
         # On the host, so that reading a note or a shape never waits for a GPU.
         self.control = dist.new_group(timeout=self.timeout, backend="gloo")
@@ -182,16 +183,6 @@ def _in_contact() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise RankError(f"a rank stopped answering: see the others' output for the cause ({error}).") from error
-
-
-def _job_timeout() -> tuple[timedelta, bool]:
-    """That of `init_process_group`, which new groups do not inherit, and whether it differs from the default.
-
-    Torch has no public way to read it.
-    """
-    world = dist.distributed_c10d._get_default_group()
-    timeout = world._get_backend(world._device_types[0]).options._timeout
-    return timeout, timeout != (default_pg_nccl_timeout if dist.get_backend() == "nccl" else default_pg_timeout)
 
 
 def _read_mesh(mesh: DeviceMesh) -> list[list[int]]:

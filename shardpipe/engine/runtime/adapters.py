@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-
-def is_peft(model: Any) -> bool:
-    """Without importing PEFT, which is optional and slow to import."""
-    return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
+from shardpipe.compat.peft_models import is_peft
 
 
 def has_own_prompt(model: Any) -> bool:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from shardpipe.compat.calls import running_modules
+
 _REMEDY = (
     "To use less memory, pass a smaller `micro_batch_size`, set `recompute=True`, or give this stage fewer blocks "
     "(`stages` or `max_memory`). `model(...)` keeps every activation; `forward_backward` and `score` do not."
@@ -16,10 +18,7 @@ _REMEDY = (
 def explain(error: Exception, model: nn.Module, place: Callable[[str | None], str | None]) -> None:
     """Add the innermost module in the traceback, and `place(its name)`, to `error`."""
     names = {module: name for name, module in model.named_modules() if name}
-    # Only these frames are read: Python keeps a copy of the locals read, and one that held `error` would be a cycle.
-    calls = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl")
-    owners = (frame.f_locals.get("self") for frame in calls)
-    module = [None, *(names[owner] for owner in owners if isinstance(owner, nn.Module) and owner in names)][-1]
+    module = [None, *(names[each] for each in running_modules(error.__traceback__) if each in names)][-1]
     where = place(module)
     if where is not None:
         error.add_note(f"shardpipe: raised on {where}" + (f", in {module}." if module else "."))

@@ -9,20 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
+from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
+from shardpipe.compat.copies import twin
+from shardpipe.compat.modes import TorchDispatchMode
+from shardpipe.compat.ops import argument_names
+from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
+from shardpipe.compat.pytrees import tree_map_only
+from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import Call, Frame, current_frame
-from shardpipe.engine.runtime.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.engine.runtime.recompute import FirstPass
 from shardpipe.engine.runtime.switches import check_unswitched
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
-from shardpipe.kernels.transforms import active_transform
-from shardpipe.partition.copies import twin
 from shardpipe.partition.rope import reset_rope, rope_limit
 
 
@@ -48,9 +50,9 @@ class Gate:
         self._is_tied = any(weight in ties for weight in module.parameters())
         self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
-        earlier = module._compiled_call_impl
+        earlier = wrapper_of(module)
         self.inner: Callable[..., Any] | None = earlier.inner if isinstance(earlier, Gate) else earlier  # If compiled.
-        module._compiled_call_impl = self
+        set_wrapper(module, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         frame = current_frame(self._ties)
@@ -85,7 +87,7 @@ class Gate:
             swaps = {**swaps} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
         if swaps:
             module = twin(module, lambda tensor: swaps.get(tensor, tensor), keep_hooks=True)
-        run = module._call_impl
+        run = unwrapped(module)
         if self.inner is not None and not swaps:  # Compiled code saves other tensors for backward than plain code.
             run = self.inner if module is real else torch.compile(run)
         return partial(run_uncached, module, run) if self._is_parametrized else run
@@ -153,7 +155,7 @@ class _NoRandomDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        names = [argument.name for argument in func._schema.arguments]
+        names = argument_names(func)
         given = dict(zip(names, args, strict=False)) | kwargs
         has_no_rate = "dropout_p" in names and not given.get("dropout_p")
         if torch.Tag.nondeterministic_seeded in func.tags and not has_no_rate and given.get("generator") is None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardpipe.compat.ops import add_all_
+from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.modes import without_autocast
 from shardpipe.engine.runtime.transfer import arrive, transfer
-from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.placement import as_device
 
 _MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
@@ -105,7 +106,7 @@ class Gradients:
                 news.append(new)
         self._set_aside = sums
         if olds:
-            torch._foreach_add_(olds, news)
+            add_all_(olds, news)
 
     def _settle(self) -> None:
         owed = [(tensor, leaf.grad) for tensor, leaf in self._proxies if leaf.grad is not None]

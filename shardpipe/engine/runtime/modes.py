@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils import _python_dispatch
+
+from shardpipe.compat.modes import ModeStacks
 
 
 class Modes:
@@ -16,9 +16,7 @@ class Modes:
         self._grad = torch.is_grad_enabled()
         self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in _autocast_kinds()}
         self._autocast_cache = torch.is_autocast_cache_enabled()
-        self._function_modes = _get_current_function_mode_stack()
-        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
-        self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        self._stacks = ModeStacks()
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
@@ -34,15 +32,7 @@ class Modes:
             # Entered once a call: autocast keeps a copy of each trained weight every time.
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._autocast_cache))
-            if self._saved_tensor_hooks is not None:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks))
-            # Pushed and not entered: entering resets some modes, such as torch's counter of operations.
-            for function_mode in self._function_modes:
-                _push_mode(function_mode)
-                stack.callback(_pop_mode)
-            for dispatch_mode in self._dispatch_modes:
-                _python_dispatch._push_mode(dispatch_mode)
-                stack.callback(_python_dispatch._pop_mode, getattr(dispatch_mode, "_mode_key", None))
+            self._stacks.apply(stack)
             yield
 
 

@@ -1,4 +1,4 @@
-"""Keeping gradients through quantized weights right, or refusing them."""
+"""Refusing a backward through quantized layers that would pass on no gradient, or a wrong one."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -7,21 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
 from shardpipe.engine.runtime.gates import Gate
 from shardpipe.partition.replay import first_output
-
-
-def keep_differentiable(module: nn.Module) -> None:
-    """On some CPUs, bitsandbytes reorders 4-bit weights for a kernel with no backward at the first no-grad forward."""
-    vars(module)["support_avx512bf16_for_cpu"] = False
-    if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
-        module.state_dict()  # Its only public way to undo the reordering.
 
 
 def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
     """Make a backward that reaches one of the named modules raise, and free all others."""
     for name, module in model.named_modules():
-        gate = module._compiled_call_impl
+        gate = wrapper_of(module)
         inner = gate.inner if isinstance(gate, Gate) else gate
         if name not in reasons and not isinstance(inner, _Barrier):
             continue
@@ -35,7 +29,7 @@ def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
         if isinstance(gate, Gate):
             gate.inner = inner
         else:
-            module._compiled_call_impl = inner
+            set_wrapper(module, inner)
 
 
 class _Barrier:
@@ -47,7 +41,7 @@ class _Barrier:
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self._module()
         assert module is not None
-        output = (self.inner or module._call_impl)(*args, **kwargs)
+        output = (self.inner or unwrapped(module))(*args, **kwargs)
         sources = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.requires_grad]
         if not sources or not torch.is_grad_enabled():
             return output

@@ -9,7 +9,8 @@ from typing import cast
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from shardpipe.partition.copies import HOOK_TABLES, call_for
+from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper
+from shardpipe.compat.copies import call_for
 
 Container = dict[object, object] | list[object] | set[object]
 _CONTAINERS = (dict, list, set)
@@ -78,8 +79,8 @@ class Snapshot(Watch):
         if _is_holder(value):
             copy = copies[id(value)] = object.__new__(type(value))
             vars(copy).update(self._restored(vars(value), copies))  # type: ignore[call-overload]
-            if isinstance(value, nn.Module):
-                vars(copy).pop("_compiled_call_impl", None)  # It would call the original.
+            if isinstance(value, nn.Module) and isinstance(copy, nn.Module):
+                drop_wrapper(copy)
                 for hooks in (vars(copy)[table] for table in HOOK_TABLES):
                     hooks.update({key: partial(call_for, value, hook) for key, hook in hooks.items()})
             return copy

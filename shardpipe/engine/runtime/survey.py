@@ -5,12 +5,11 @@ from functools import partial
 from operator import attrgetter
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from shardpipe.engine.runtime.adapters import is_peft
-from shardpipe.engine.runtime.quantized import keep_differentiable
+from shardpipe.compat.calls import HOOK_TABLES, as_registered, global_hook_tables, wrapper_of
+from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.quantizers import keep_differentiable
 from shardpipe.engine.runtime.snapshots import Watch, containers_of
-from shardpipe.partition.copies import HOOK_TABLES
 
 _LIBRARIES = {"transformers", "peft", "accelerate", "torch", "shardpipe"}
 _BY_ROW = {"adapter_names", "alora_offsets"}
@@ -28,7 +27,7 @@ class Survey:
         self.user_hooked: set[nn.Module] = set()
         self.has_row_hooks = False  # PEFT's, which hold a value for each of the caller's rows.
         self._weights: list[nn.Parameter] = []  # `structure` knows them by id, which must not be reused.
-        global_hooks = [getattr(torch_module, f"_global{table}") for table in HOOK_TABLES]
+        global_hooks = global_hook_tables()
         has_global_hooks = any(_any_is_users(table.values()) for table in global_hooks)
         for module in self.modules:
             self._look_at(module, has_global_hooks)
@@ -47,7 +46,7 @@ class Survey:
         if state.get("support_avx512bf16_for_cpu"):
             keep_differentiable(module)
         patched = None if "forward" not in state or is_peft(module) else state["forward"]  # PEFT swaps its own.
-        self.structure.append((module, state.get("_compiled_call_impl"), patched))
+        self.structure.append((module, wrapper_of(module), patched))
         weights = [weight for weight in module._parameters.values() if weight is not None]
         self._weights += weights
         # A set, because PEFT's `target_parameters` takes weights out and puts them back in another order.
@@ -61,9 +60,7 @@ class Survey:
 
 
 def _any_is_users(hooks: Iterable[object]) -> bool:
-    for hook in hooks:
-        if isinstance(hook, torch_module._WrappedHook):
-            hook = hook.hook
+    for hook in map(as_registered, hooks):
         while isinstance(hook, partial):
             hook = hook.func
         if (getattr(hook, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.transforms import active_transform, plain_move
 from shardpipe.engine.runtime.gradients import Gradients, connected
 from shardpipe.engine.runtime.transfer import Route, route
-from shardpipe.kernels.transforms import active_transform, plain_move
 
 TiedWeights = Mapping[Tensor, Tensor]  # For each tied weight, the tensor that a stage computes with.
 _Copies = dict[tuple[Tensor, torch.device], Route]  # By weight and target: those that may still be running.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from shardpipe.compat.transforms import needs_plain_ops, plain_move
 from shardpipe.engine.fast_paths import SlowPathWarning
-from shardpipe.kernels.transforms import needs_plain_ops, plain_move
 from shardpipe.partition.placement import as_device, check_present
 
 _CHECKING = threading.Lock()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from shardpipe.compat.peft_models import train_only_adapters
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
 from shardpipe.partition.checkpoints.reading import Move, outlines_in, read_model, stored_dtype
 from shardpipe.partition.checkpoints.sources import Source, find_file, find_source
@@ -36,8 +37,7 @@ def set_trainable(model: Any, trainable: Trainable) -> None:
     elif trainable is True and model.active_peft_config.is_prompt_learning:
         modules = [model.prompt_encoder]
     elif trainable is True:
-        model.base_model._mark_only_adapters_as_trainable(model.get_base_model())  # The biases that it trains.
-        model.set_requires_grad(model.active_adapters)
+        train_only_adapters(model)
     for weight in chain.from_iterable(module.parameters() for module in modules):
         weight.requires_grad_(weight.is_floating_point())
 

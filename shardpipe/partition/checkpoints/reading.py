@@ -1,7 +1,7 @@
 """Reading a checkpoint through transformers, one tensor at a time, each straight to its device.
 
 transformers' own `device_map` needs accelerate, leaves hooks behind, and keeps every file mapped to the end, so that
-the whole model counts as resident. We replace one private step of `from_pretrained`, here and nowhere else.
+the whole model counts as resident. So the step of `from_pretrained` that reads the weights is ours.
 """
 
 import copy
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
+from shardpipe.compat.pretrained import drop_ignored_keys, load_with
 from shardpipe.partition.anatomy import Reached
 from shardpipe.partition.checkpoints.sources import Source, clear_hub_errors
 
@@ -97,7 +98,6 @@ def read_model(model_class: Any, source: Source, config: Any, devices: dict[str,
         return report, offloaded
 
     model = _from_pretrained(model_class, source, config, config.dtype, read_weights)
-    model.__class__ = model_class
     model.tie_weights(recompute_mapping=False)  # transformers leaves a pair untied if both are on `meta`.
     return model
 
@@ -115,14 +115,8 @@ def stored_dtype(model_class: Any, source: Source, config: Any) -> torch.dtype:
 
 
 def _from_pretrained(model_class: Any, source: Source, config: Any, dtype: torch.dtype, read_weights: Any) -> Any:
-    changes = {
-        "_load_pretrained_model": staticmethod(read_weights),
-        "load_adapter": lambda *_, **__: None,  # PEFT loads it afterwards.
-        "__module__": model_class.__module__,  # transformers reads the module's source to see what it supports.
-    }
-    reader: Any = type(model_class.__name__, (model_class,), changes)
     with clear_hub_errors(source.name):
-        return reader.from_pretrained(source.name, config=config, dtype=dtype, **source.options)
+        return load_with(model_class, read_weights, source.name, config=config, dtype=dtype, **source.options)
 
 
 def _check_complete(model: Any, name: str, report: Any) -> None:
@@ -130,7 +124,7 @@ def _check_complete(model: Any, name: str, report: Any) -> None:
     if report.conversion_errors:
         key, reason = min(report.conversion_errors.items())
         raise ValueError(f"{name!r} has an incomplete or misshapen set of weights for {key}:\n{reason}")
-    model._adjust_missing_and_unexpected_keys(report)
+    drop_ignored_keys(model, report)
     tied = model.all_tied_weights_keys
     present = {tied.get(key, key) for key in (*tied, *tied.values()) if key not in report.missing_keys}
     if missing := sorted(key for key in report.missing_keys if tied.get(key, key) not in present):

@@ -8,15 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from shardpipe.partition.packed_weights import is_quantized, linear_shape
+from shardpipe.compat.quantizers import is_quantized, linear_shape
 
 _REFUSAL = "Cannot access data pointer"  # How torch's error starts.
-
-
-def forbid_address(x: Tensor) -> Tensor:
-    """Asking where `x` or a view of it lies now raises, in Python and in C++. Every launch must first ask that."""
-    torch._C._set_throw_on_mutable_data_ptr(x)
-    return x
 
 
 def describe_failure(error: Exception) -> str:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardpipe.partition.planning.foreign import forbid_address
+from shardpipe.compat.modes import TorchDispatchMode
+from shardpipe.compat.ops import forbid_address, makes_one_result
 
 TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
 TOKENS, SCORES = 0b011, 0b111
@@ -103,7 +103,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         left, right, offsets = args[:3]
         is_gradient = left.ndim == right.ndim == 2
         return left.new_empty(*[len(offsets)] * is_gradient, left.shape[-2], right.shape[-1])
-    is_simple = torch.Tag.pointwise in func.tags and len(func._schema.returns) == 1 and not func._schema.is_mutable
+    is_simple = torch.Tag.pointwise in func.tags and makes_one_result(func)
     if is_simple and not kwargs and all(x.is_meta for x in args if isinstance(x, Tensor)):
         return _pointwise(func, *(_Spec.of(x) if isinstance(x, Tensor) else x for x in args)).empty()
     return func(*args, **kwargs)

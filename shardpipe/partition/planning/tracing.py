@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.copies import StandIn, twin, with_parts
+from shardpipe.compat.ops import forbid_address
+from shardpipe.compat.quantizers import linear_shape
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
-from shardpipe.partition.copies import StandIn, twin, with_parts
-from shardpipe.partition.packed_weights import linear_shape
 from shardpipe.partition.past import Past, joined
 from shardpipe.partition.planning.attention import FusedAttention, Kernels
-from shardpipe.partition.planning.foreign import describe_failure, forbid_address, replace_quantized
+from shardpipe.partition.planning.foreign import describe_failure, replace_quantized
 from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
 from shardpipe.partition.stage import hidden_of
 

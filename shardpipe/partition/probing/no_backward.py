@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shardpipe.partition.copies import twin
+from shardpipe.compat.copies import twin
 from shardpipe.partition.replay import first_output
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.loss.loss_utils import ForCausalLMLoss
 
+from shardpipe.compat.pretrained import loss_function_of, set_loss_function
 from shardpipe.partition.anatomy import logits_only
 
 _TOLERANCE = 1e-5  # Both losses come from the same logits, so only the order of one sum differs.
@@ -15,9 +16,7 @@ def has_own_loss_function(model: PreTrainedModel) -> bool:
     """No trial could clear one: it may weigh only some tokens differently."""
     if type(model).loss_function is not PreTrainedModel.loss_function:
         return True
-    # Not through the property, which logs a warning for each type that names no loss.
-    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
-    return getattr(model, "_loss_function", by_type) is not ForCausalLMLoss
+    return loss_function_of(model) is not ForCausalLMLoss
 
 
 def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> str | None:
@@ -34,7 +33,7 @@ def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> str | None:
         made.append((loss, loss._version))
         return loss
 
-    vars(model)["_loss_function"] = recording
+    set_loss_function(model, recording)
     model.training = True  # Only the outermost module, where a term may be added in training alone.
     try:
         output = model(input_ids=ids, labels=labels, **logits_only(model))

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from shardpipe.compat.copies import twin
+from shardpipe.compat.modes import outside_dispatch_modes
+from shardpipe.compat.transforms import outside_transforms, untransformed
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.kernels.transforms import outside_transforms, untransformed
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
-from shardpipe.partition.copies import twin
 from shardpipe.partition.masks import Pack, takes_masks
 from shardpipe.partition.past import KeysValues, Past
 from shardpipe.partition.placement import Placement
@@ -107,7 +107,7 @@ class Probes:
         """Whether packs are exact up to so many keys. A narrow model is asked if there is one, as it shows more."""
         config = self._anatomy.model.config
         if keys not in self._packs:
-            with _disable_current_modes():  # Such as the caller's count of operations.
+            with outside_dispatch_modes():  # Such as the caller's count of operations.
                 narrow = _narrow_model_packs(_Config(type(config), repr(vars(config)), config), keys)
                 is_precise = self._anatomy.dtype not in _TOLERANCE
                 self._packs[keys] = is_precise and self.packs(keys) if narrow is None else narrow

@@ -5,11 +5,13 @@ from collections.abc import Collection, Hashable
 from torch import nn
 from transformers import PreTrainedConfig
 
+from shardpipe.compat.calls import WRAPPER_SLOT
+
 Settings = dict[str, object]  # By dotted name.
 
 _PLAIN = (bool, int, float, str, type(None))
 # torch's own tables, the mode and the gate, which are all followed elsewhere, and a copy of `forward` that PEFT swaps.
-_NOT_SETTINGS = {*vars(nn.Module()), "_compiled_call_impl", "forward", "prepare_inputs_for_generation"}
+_NOT_SETTINGS = {*vars(nn.Module()), WRAPPER_SLOT, "forward", "prepare_inputs_for_generation"}
 
 
 def read_settings(model: nn.Module, blocks: Collection[str]) -> Settings:

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from shardpipe.compat.copies import StandIn, with_parts
+from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.partition.anatomy import Anatomy, logits_only
-from shardpipe.partition.copies import StandIn, with_parts
 from shardpipe.partition.replay import first_output
 from shardpipe.partition.stage import hidden_of
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
+from shardpipe.compat.pretrained import read_generation_config
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, read_batch, read_prompt
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
@@ -47,7 +48,7 @@ def read_start(
     assembly: Assembly, ids: Tensor | None, prompt: object, prompt_at: int | Tensor, keywords: Mapping[str, object]
 ) -> Start:
     anatomy = assembly.anatomy
-    config, others = anatomy.model._prepare_generation_config(**{"generation_config": None, **keywords})
+    config, others = read_generation_config(anatomy.model, keywords)
     embeds, cache = others.get("inputs_embeds"), cache_in(others)
     tokens = ids if embeds is None else embeds
     mask = others.get("attention_mask")

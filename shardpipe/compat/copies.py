@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper
 
 
 class StandIn:
@@ -27,7 +27,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     """A copy without hooks whose children and tensors can be replaced."""
     result = object.__new__(type(module))  # Not `copy.copy`, which parametrized modules refuse.
     vars(result).update(vars(module))
-    vars(result).pop("_compiled_call_impl", None)  # It would call the original.
+    drop_wrapper(result)
     for table in ("_modules", "_parameters", "_buffers"):
         vars(result)[table] = dict(vars(module)[table])
     for table in HOOK_TABLES:

@@ -26,6 +26,13 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     return (outputs, inputs) if stored_bytes < 2 * outputs * inputs else None  # Less than half precision would take.
 
 
+def keep_differentiable(module: nn.Module) -> None:
+    """On some CPUs, bitsandbytes reorders 4-bit weights for a kernel with no backward at the first no-grad forward."""
+    vars(module)["support_avx512bf16_for_cpu"] = False
+    if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+        module.state_dict()  # Its only public way to undo the reordering.
+
+
 def undo_cpu_order(weight: nn.Parameter) -> None:
     """bitsandbytes reorders a 4-bit weight for some CPUs, and no other device's kernel looks for that."""
     if getattr(state := getattr(weight, "quant_state", None), "packing_format_for_cpu", False):

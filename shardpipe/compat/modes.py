@@ -1,0 +1,35 @@
+"""torch's thread-local stacks of modes and hooks, which no public API reads or carries to another thread."""
+
+from contextlib import AbstractContextManager, ExitStack
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["ModeStacks", "TorchDispatchMode", "outside_dispatch_modes"]
+
+
+class ModeStacks:
+    """The function modes, dispatch modes and saved-tensor hooks of the thread that makes it."""
+
+    def __init__(self) -> None:
+        self._function_modes = _get_current_function_mode_stack()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+        self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+    def apply(self, stack: ExitStack) -> None:
+        """Make them hold in this thread, until `stack` is closed."""
+        if self._saved_tensor_hooks is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks))
+        # Pushed and not entered: entering resets some modes, such as torch's counter of operations.
+        for function_mode in self._function_modes:
+            _push_mode(function_mode)
+            stack.callback(_pop_mode)
+        for dispatch_mode in self._dispatch_modes:
+            _python_dispatch._push_mode(dispatch_mode)
+            stack.callback(_python_dispatch._pop_mode, getattr(dispatch_mode, "_mode_key", None))
+
+
+def outside_dispatch_modes() -> AbstractContextManager[object]:
+    return _python_dispatch._disable_current_modes()

@@ -1,0 +1,45 @@
+"""Recognising a PEFT model, and finding one that has handed a call on without naming itself."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Method = Callable[..., object]
+
+
+def is_peft(model: object) -> "TypeGuard[PeftModel]":
+    """Without importing PEFT, which is optional and slow to import."""
+    return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
+
+
+def train_only_adapters(model: "PeftModel") -> None:
+    """Unfreeze the active adapters, and the biases that their config trains."""
+    model.base_model._mark_only_adapters_as_trainable(model.get_base_model())
+    model.set_requires_grad(model.active_adapters)
+
+
+class ThroughPeft:
+    """A method that can tell when it was looked up through a PEFT model. It is then `adapt(that model, method)`."""
+
+    def __init__(self, method: Method, adapt: "Callable[[PeftModel, Method], Method]") -> None:
+        self._method, self._adapt = method, adapt
+
+    @torch.compiler.disable  # It would hide the stack.
+    def __get__(self, model: nn.Module | None, owner: type) -> Method:
+        if model is not None and torch.compiler.is_compiling():  # Compiled code would skip the PEFT model's lookup.
+            raise torch._dynamo.exc.Unsupported("a sharded model's methods are looked up in plain Python")
+        method = self._method.__get__(model, owner)
+        # The only trace of the PEFT model is its `__getattr__` on the stack, with its tuner's in between.
+        frame: FrameType | None = sys._getframe(2)  # Past the decorator.
+        while frame is not None and frame.f_code.co_name == "__getattr__":
+            if is_peft(wrapper := frame.f_locals.get("self")):
+                return self._adapt(wrapper, method)
+            frame = frame.f_back
+        return method
