@@ -1,7 +1,7 @@
 """Split a language model across devices, keep them all busy, and get the unsplit model's results."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
@@ -50,7 +50,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardpipe' has no attribute {name!r}")
     return getattr(import_module(f"shardpipe.{_HOMES[name]}"), name)

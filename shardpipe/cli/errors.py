@@ -17,7 +17,7 @@ _SIGNAL_EXIT_BASE = 128
 class OneLineErrors(click.Group):
     """Other exceptions are faults of ours, and keep their traceback. So does every one with SHARDPIPE_TRACEBACK=1."""
 
-    def main(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def main(self, *args: Any, **kwargs: Any) -> NoReturn:  # noqa: ANN401 (click's own arguments)
         if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks a character must not end a run
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
@@ -34,7 +34,7 @@ class OneLineErrors(click.Group):
                 raise
             _fail(" ".join([_describe(error), *getattr(error, "__notes__", [])]), 1)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as stop:  # click would drop what the run says about its checkpoint
@@ -62,7 +62,7 @@ def _fail(message: str, exit_code: int) -> NoReturn:
     sys.exit(exit_code)
 
 
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
     click.echo(f"Warning: {_one_line(str(message))}", err=True)
 
 

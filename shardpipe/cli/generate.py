@@ -1,12 +1,12 @@
 """shardpipe generate"""
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import click
 
 from shardpipe.cli import job
-from shardpipe.cli.options import COUNT, PATH, model_options, unescape
+from shardpipe.cli.options import COUNT, PATH, ModelFlags, model_options, unescape
 
 
 @model_options
@@ -16,7 +16,9 @@ from shardpipe.cli.options import COUNT, PATH, model_options, unescape
 @click.option("--prompt", "folder", type=PATH, metavar="DIR", help="A folder saved by tune, search or PEFT.")
 @click.option("--max-new-tokens", type=COUNT, default=20, metavar="N", help="Stop after this many.")
 @click.option("--chat", is_flag=True, help="Make TEXT a user's turn in the model's chat template.")
-def generate(model: str, text: str, folder: Path | None, max_new_tokens: int, chat: bool, **loading: Any) -> None:
+def generate(
+    model: str, text: str, folder: Path | None, max_new_tokens: int, chat: bool, **loading: Unpack[ModelFlags]
+) -> None:
     """Print MODEL's greedy continuation of TEXT, in which \\n is a line break."""
     from shardpipe.prompts.generation import continue_text, load_prompt
 

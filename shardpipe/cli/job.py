@@ -2,14 +2,21 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import click
 
+from shardpipe.cli.options import ModelFlags
 from shardpipe.cli.placement import Stages, budgets_and_stages
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from transformers import PreTrainedTokenizerBase
+
+    from shardpipe import ShardedModel
 
 T = TypeVar("T")
 
@@ -37,7 +44,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def device_mesh(dp: int, stages: Stages | None) -> Iterator[Any]:
+def device_mesh(dp: int, stages: Stages | None) -> Iterator["DeviceMesh | None"]:
     """The mesh of a torchrun job, or None in one process."""
     world = world_size()
     if world % dp:
@@ -59,7 +66,9 @@ def device_mesh(dp: int, stages: Stages | None) -> Iterator[Any]:
     torch.distributed.destroy_process_group()
 
 
-def load(name: str, mesh: Any, *, stages: Stages | None, max_memory: Any, dtype: str | None, **options: Any) -> Any:
+def load(
+    name: str, mesh: "DeviceMesh | None", step: Mapping[str, int] | None = None, **flags: Unpack[ModelFlags]
+) -> tuple["ShardedModel", "PreTrainedTokenizerBase"]:
     """The sharded model and its tokenizer."""
     import torch
     import transformers
@@ -68,12 +77,16 @@ def load(name: str, mesh: Any, *, stages: Stages | None, max_memory: Any, dtype:
 
     if rank() != 0 or not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
-    if mesh is not None:
-        options["mesh"] = mesh
-    if dtype is not None:
-        options["dtype"] = getattr(torch, dtype)
-    options |= on_first_rank(lambda: budgets_and_stages(max_memory, stages))
-    model = ShardedModel.from_pretrained(name, **options)
+    placing = on_first_rank(lambda: budgets_and_stages(flags["max_memory"], flags["stages"]))
+    model = ShardedModel.from_pretrained(
+        name,
+        mesh=mesh,
+        step=step,
+        micro_batch_size=flags["micro_batch_size"],
+        recompute=flags["recompute"],
+        **placing,
+        **{} if flags["dtype"] is None else {"dtype": getattr(torch, flags["dtype"])},
+    )
     # An adapter's folder seldom has a tokenizer, and the model then goes by its base model's name.
     source = name if (Path(name) / "tokenizer_config.json").is_file() else model.name_or_path
     try:

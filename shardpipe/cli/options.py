@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypedDict, TypeVar, cast
 
 import click
 
-from shardpipe.cli.placement import parse_max_memory, parse_stages
+from shardpipe.cli.placement import Stages, parse_max_memory, parse_stages
 from shardpipe.prompts.limits import LR_RANGE, MAX_PROMPT_LENGTH, MAX_STEPS
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -19,9 +19,48 @@ PATH = click.Path(path_type=Path)
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_Flags = TypeVar("_Flags")
+_Value = TypeVar("_Value")
 
 
-class OptionGroup:
+class ModelFlags(TypedDict):
+    stages: Stages | None
+    dtype: str | None
+    max_memory: str | dict[str, str] | None
+    micro_batch_size: int | None
+    recompute: bool
+
+
+class FileFlags(TypedDict):
+    text_column: str
+    target_column: str
+    template: str
+    labels: dict[str, str] | None
+    no_header: bool
+    header_line: int | None
+    quotes: bool | None
+    delimiter: str | None
+    encoding: str
+
+
+class RunFlags(ModelFlags, FileFlags):
+    """The flags that `tune` and `search` both have."""
+
+    data: Path | None
+    eval: Path | None
+    out: Path | None
+    overwrite: bool
+    seed: int
+    init_text: str | None
+    chat: bool
+    eos: bool
+    dp: int
+    prompt_length: int
+    steps: int
+    batch_size: int
+
+
+class OptionGroup(Generic[_Flags]):
     """Flags that are added to a command together, and taken out of its keywords together."""
 
     def __init__(self, *options: click.Option) -> None:
@@ -31,15 +70,15 @@ class OptionGroup:
         command.params.extend(self._options)
         return command
 
-    def take(self, flags: dict[str, Any]) -> dict[str, Any]:
-        return {option.name: flags.pop(option.name) for option in self._options if option.name}
+    def take(self, flags: Mapping[str, object]) -> _Flags:
+        return cast(_Flags, {option.name: flags[option.name] for option in self._options if option.name})
 
 
-def option(*names: str, **settings: Any) -> click.Option:
+def option(*names: str, **settings: Any) -> click.Option:  # noqa: ANN401 (click's own keywords)
     return click.Option(names, **settings)
 
 
-def _parser(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def _parser(parse: Callable[[_Value], object]) -> Callable[[click.Context, click.Parameter, _Value | None], object]:
     return lambda ctx, param, value: None if value is None else parse(value)
 
 
@@ -83,7 +122,7 @@ def _encoding(value: str) -> str:
     return "utf-8-sig" if codecs.lookup(value).name == "utf-8" else value
 
 
-model_options = OptionGroup(
+model_options = OptionGroup[ModelFlags](
     option(
         "--stages",
         callback=parse_stages,
@@ -108,7 +147,7 @@ model_options = OptionGroup(
     option("--recompute", is_flag=True, help="Trade time for activation memory."),
 )
 
-file_options = OptionGroup(
+file_options = OptionGroup[FileFlags](
     option("--text-column", default="text", metavar="NAME", help="Without a header, its number from 1."),
     option("--target-column", default="target", metavar="NAME", help="Without a header, its number from 1."),
     option("--template", default="{text}", callback=unescape, help='Such as "Review: {text}\\nSentiment:".'),
@@ -120,7 +159,7 @@ file_options = OptionGroup(
     option("--encoding", default="utf-8", callback=_encoding, metavar="NAME", help="Of the data files."),
 )
 
-run_options = OptionGroup(
+run_options: OptionGroup[object] = OptionGroup(
     option("--data", type=PATH, metavar="FILE", help="JSON Lines, JSON, CSV or TSV. By default a built-in task."),
     option("--eval", type=PATH, metavar="FILE", help="Held-out examples, scored before and after."),
     option("--out", type=PATH, metavar="DIR", help="Receives the results. By default a new folder under out/."),

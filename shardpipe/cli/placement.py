@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import click
+
+if TYPE_CHECKING:
+    from shardpipe import Plan
 
 Stages = list[str] | list[tuple[str, range]] | Path  # devices, devices with their blocks, or a saved plan
 
@@ -39,7 +42,12 @@ def parse_max_memory(ctx: click.Context, param: click.Parameter, value: str | No
     return dict(pairs)
 
 
-def budgets_and_stages(max_memory: str | dict[str, str] | None, stages: Stages | None) -> dict[str, Any]:
+class Placing(TypedDict):
+    max_memory: str | dict[str, str] | None
+    stages: "list[str] | list[tuple[str, range]] | Plan | None"
+
+
+def budgets_and_stages(max_memory: str | dict[str, str] | None, stages: Stages | None) -> Placing:
     """The two flags as the keywords `max_memory` and `stages`."""
     if isinstance(stages, Path):
         from shardpipe import Plan

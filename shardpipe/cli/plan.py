@@ -1,11 +1,11 @@
 """shardpipe plan"""
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import click
 
-from shardpipe.cli.options import COUNT, PATH, model_options
+from shardpipe.cli.options import COUNT, PATH, ModelFlags, model_options
 from shardpipe.cli.placement import budgets_and_stages
 
 
@@ -21,9 +21,20 @@ from shardpipe.cli.placement import budgets_and_stages
 @click.option("--optimizer", default="adamw", metavar="NAME", help="Whose state to count for trainable weights.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @click.option("--save", type=PATH, metavar="FILE", help="Write the plan to a file that --stages accepts.")
-def plan(model: str, trainable: str | None, dtype: str | None, as_json: bool, save: Path | None, **flags: Any) -> None:
+def plan(
+    model: str,
+    trainable: str | None,
+    optimizer: str,
+    as_json: bool,
+    save: Path | None,
+    batch_size: int,
+    seq_len: int,
+    prompt_length: int,
+    prefix_len: int,
+    group_size: int | None,
+    **flags: Unpack[ModelFlags],
+) -> None:
     """Plan MODEL's stages from its config alone. With --max-memory, the devices need not be on this machine."""
-    import torch
 
     from shardpipe import Plan, make_plan
 
@@ -32,10 +43,21 @@ def plan(model: str, trainable: str | None, dtype: str | None, as_json: bool, sa
             Plan.load(save)
         except ValueError:
             raise FileExistsError(f"{save} is a file of the model, and not a plan: choose another --save.") from None
-    flags |= budgets_and_stages(flags["max_memory"], flags["stages"])
-    flags["optimizer"] = None if flags["optimizer"].lower() == "none" else flags["optimizer"]
     patterns = [pattern.strip() for pattern in trainable.split(",")] if trainable else False
-    planned = make_plan(model, trainable=trainable == "all" or patterns, dtype=dtype and getattr(torch, dtype), **flags)
+    planned = make_plan(
+        model,
+        batch_size=batch_size,
+        seq_len=seq_len,
+        prompt_length=prompt_length,
+        prefix_len=prefix_len,
+        group_size=group_size,
+        dtype=flags["dtype"],
+        trainable=trainable == "all" or patterns,
+        optimizer=None if optimizer.lower() == "none" else optimizer,
+        recompute=flags["recompute"],
+        micro_batch_size=flags["micro_batch_size"],
+        **budgets_and_stages(flags["max_memory"], flags["stages"]),
+    )
     click.echo(planned.to_json() if as_json else str(planned))
     if save is not None:
         planned.save(save)

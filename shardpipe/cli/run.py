@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 import click
 
 from shardpipe.cli import job
-from shardpipe.cli.options import file_options, model_options
+from shardpipe.cli.options import FileFlags, RunFlags, file_options, model_options
 from shardpipe.cli.report import Report
 from shardpipe.prompts import out_folder
 from shardpipe.prompts.data.examples import Example, builtin_task, label_counts, read_examples
@@ -21,28 +21,66 @@ from shardpipe.prompts.data.rows import shorten
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from shardpipe import ShardedModel
+    from shardpipe.prompts.task import OnEval, OnStep
+
 _DEFAULT_ROOT = Path("out")
 _SAMPLED_EXAMPLES, _CHARACTERS_A_TOKEN = 1000, 4
 
 
+class RunArguments(TypedDict):
+    """The keywords that `tune_prompt` and `search_prompt` both take."""
+
+    model: "ShardedModel"
+    tokenizer: "PreTrainedTokenizerBase"
+    examples: list[Example]
+    eval: list[Example] | None
+    prompt_length: int
+    steps: int
+    batch_size: int
+    seed: int
+    init_text: str | None
+    chat: bool
+    eos: bool
+    out: Path
+    overwrite: bool
+    on_step: "OnStep"
+    on_eval: "OnEval"
+
+
 @contextmanager
-def prepared_run(command: str, name: str, flags: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = False) -> Iterator[RunArguments]:
     """Gives the keywords for `tune_prompt` or `search_prompt`. On success, shows how to use the prompt."""
     loading, reading = model_options.take(flags), file_options.take(flags)
-    data, held_out_data, out = flags.pop("data"), flags.pop("eval"), flags.pop("out")
-    with job.device_mesh(flags.pop("dp"), loading["stages"]) as mesh:
+    data, held_out_data, out = flags["data"], flags["eval"], flags["out"]
+    with job.device_mesh(flags["dp"], loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
         sources = [Path(name), *(each for each in (data, held_out_data, loading["stages"]) if isinstance(each, Path))]
         with (
-            _folder(command, out, sources, flags.get("resume", False), flags["overwrite"]) as folder,
+            _folder(command, out, sources, resume, flags["overwrite"]) as folder,
             Report(len(held_out or ())) as report,
         ):
             model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), **loading)
             _warn_of_control_tokens(reading["template"], tokenizer)
             job.say(f"\n{model.plan}\n")
             report.scoring()
-            inputs = {"model": model, "tokenizer": tokenizer, "examples": examples, "eval": held_out}
-            yield inputs | flags | {"out": folder, "on_step": report.step, "on_eval": report.evaluation}
+            yield RunArguments(
+                model=model,
+                tokenizer=tokenizer,
+                examples=examples,
+                eval=held_out,
+                prompt_length=flags["prompt_length"],
+                steps=flags["steps"],
+                batch_size=flags["batch_size"],
+                seed=flags["seed"],
+                init_text=flags["init_text"],
+                chat=flags["chat"],
+                eos=flags["eos"],
+                out=folder,
+                overwrite=flags["overwrite"],
+                on_step=report.step,
+                on_eval=report.evaluation,
+            )
     job.say(f"Saved in {folder}. Try it:")
     job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags["chat"]))
 
@@ -55,7 +93,7 @@ def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase")
         warnings.warn(message, stacklevel=2)
 
 
-def _usual_step(examples: list[Example], flags: dict[str, Any]) -> dict[str, int]:
+def _usual_step(examples: list[Example], flags: RunFlags) -> dict[str, int]:
     """For the planner, which runs before the tokenizer is known. Few labels make the head light, and move the cuts."""
     sample = examples[:: len(examples) // _SAMPLED_EXAMPLES + 1]
     text, target = (math.ceil(fmean(len(str(each[i])) for each in sample) / _CHARACTERS_A_TOKEN) for i in (0, 1))
@@ -71,7 +109,7 @@ def _generate_command(name: str, text: str, folder: Path, chat: bool) -> str:
 
 
 def _read(
-    data: Path | None, held_out_data: Path | None, reading: dict[str, Any]
+    data: Path | None, held_out_data: Path | None, reading: FileFlags
 ) -> tuple[list[Example], list[Example] | None]:
     if data is None:
         _refuse_without_data(["eval", *reading])
@@ -88,7 +126,7 @@ def _refuse_without_data(names: list[str]) -> None:
             raise click.UsageError(f"--{name.replace('_', '-')} is for your own data: pass --data too.")
 
 
-def _read_file(path: Path, reading: dict[str, Any]) -> list[Example]:
+def _read_file(path: Path, reading: FileFlags) -> list[Example]:
     examples = read_examples(path, **reading)
     first, last = examples[0], examples[-1]
     text = first.text if len(first.text) <= 70 else f"{first.text[:40]} ... {first.text[-25:]}"

@@ -1,11 +1,20 @@
 """shardpipe search"""
 
-from typing import Any
+from typing import Unpack
 
 import click
 
 from shardpipe.cli.job import say
-from shardpipe.cli.options import COUNT, DEFAULT_MODEL, PROMPT_LENGTH, STEPS, file_options, model_options, run_options
+from shardpipe.cli.options import (
+    COUNT,
+    DEFAULT_MODEL,
+    PROMPT_LENGTH,
+    STEPS,
+    RunFlags,
+    file_options,
+    model_options,
+    run_options,
+)
 from shardpipe.cli.run import prepared_run
 
 
@@ -21,9 +30,9 @@ from shardpipe.cli.run import prepared_run
 @click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Examples per step.")
 @click.option("--candidates", type=COUNT, default=12, metavar="N", help="Swaps scored per step.")
 @click.option("--top-k", type=COUNT, default=32, metavar="N", help="Tokens per position that swaps are drawn from.")
-def search(model: str, **flags: Any) -> None:
+def search(model: str, candidates: int, top_k: int, **flags: Unpack[RunFlags]) -> None:
     """Search for readable tokens that make MODEL (by default GPT-2) give each text's target."""
     with prepared_run("search", model, flags) as arguments:
         from shardpipe import search_prompt
 
-        say(f"Prompt: {search_prompt(**arguments).text!r}")
+        say(f"Prompt: {search_prompt(**arguments, candidates=candidates, top_k=top_k).text!r}")

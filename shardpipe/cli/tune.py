@@ -1,6 +1,6 @@
 """shardpipe tune"""
 
-from typing import Any
+from typing import Unpack
 
 import click
 
@@ -9,6 +9,7 @@ from shardpipe.cli.options import (
     DEFAULT_MODEL,
     PROMPT_LENGTH,
     STEPS,
+    RunFlags,
     file_options,
     learning_rate,
     model_options,
@@ -28,9 +29,9 @@ from shardpipe.cli.run import prepared_run
 @click.option("--lr", default=0.02, callback=learning_rate, metavar="X", help="Adam's learning rate, before it decays.")
 @click.option("--checkpoint-every", type=COUNT, default=20, metavar="N", help="Steps between checkpoints.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest under out/.")
-def tune(model: str, **flags: Any) -> None:
+def tune(model: str, lr: float, checkpoint_every: int, resume: bool, **flags: Unpack[RunFlags]) -> None:
     """Tune a soft prompt that makes MODEL (by default GPT-2) give each text's target, and save it in PEFT's format."""
-    with prepared_run("tune", model, flags) as arguments:
+    with prepared_run("tune", model, flags, resume=resume) as arguments:
         from shardpipe import tune_prompt
 
-        tune_prompt(**arguments)
+        tune_prompt(**arguments, lr=lr, checkpoint_every=checkpoint_every, resume=resume)

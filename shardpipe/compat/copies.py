@@ -1,8 +1,7 @@
 """Copies of modules that share the real weights, so that parts can be swapped without touching the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,15 +11,18 @@ from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper
 class StandIn:
     """Takes a module's place: has its attributes, but a call goes to `function`."""
 
-    def __init__(self, real: nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(self, real: nn.Module, function: Callable[..., object]) -> None:
         self._real = real
         self._function = function
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._function(*args, **kwargs)
+
+
+Part = nn.Module | StandIn
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
@@ -51,13 +53,13 @@ def twin(module: nn.Module, swap: Callable[[Tensor], Tensor] | None = None, *, k
     return result
 
 
-def call_for(real: nn.Module, hook: Callable[..., Any], _copy: nn.Module, *args: Any) -> Any:
+def call_for(real: nn.Module, hook: Callable[..., object], _copy: nn.Module, *args: object) -> object:
     """A hook is told of the module it was put on, which users look up by identity."""
     return hook(real, *args)
 
 
 def with_parts(
-    model: nn.Module, parts: Mapping[str, Any], swap_buffer: Callable[[Tensor], Tensor] | None = None
+    model: nn.Module, parts: Mapping[str, Part | Sequence[Part]], swap_buffer: Callable[[Tensor], Tensor] | None = None
 ) -> nn.Module:
     """A copy of `model` with the named submodules replaced. Only their ancestors are copied."""
     ancestors = {"": shallow_copy(model)}
@@ -72,7 +74,7 @@ def with_parts(
             del parent._modules[path[-1]]
             vars(parent)[path[-1]] = part
         else:
-            parent._modules[path[-1]] = part
+            vars(parent)["_modules"][path[-1]] = part
     if swap_buffer is not None:
         for copied in ancestors.values():
             copied._buffers.update({key: swap_buffer(b) for key, b in copied._buffers.items() if b is not None})

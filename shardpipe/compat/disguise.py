@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardpipe.compat.calls import WRAPPER_SLOT
@@ -25,7 +25,7 @@ class Disguise(PreTrainedModel):
         if "name_or_path" in vars(module):
             self.__dict__["name_or_path"] = module.name_or_path
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         defined = {name for base in cls.__mro__ if issubclass(base, Disguise) for name in vars(base)}
         for name in _INHERITED - (defined - {"config_class"}) - {"_abc_impl"}:
@@ -41,19 +41,19 @@ class Disguise(PreTrainedModel):
         return sorted({*dir(type(self)), *dir(self.module)})
 
     @property
-    def name_or_path(self) -> Any:
+    def name_or_path(self) -> str:
         return self.module.name_or_path
 
     @name_or_path.setter
-    def name_or_path(self, value: Any) -> None:
+    def name_or_path(self, value: str) -> None:
         self.module.name_or_path = self.__dict__["name_or_path"] = value  # PEFT looks for it there.
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401 (each model has attributes of its own)
         if "module" not in vars(self) or name[:2] == "__":
             raise AttributeError(name)
         return getattr(vars(self)["module"], name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # accelerate puts its own `forward` on what it is given, which must not reach the wrapped model.
         is_own = name in self._OWN or name in vars(self) or name in ("forward", "_original_forward", WRAPPER_SLOT)
         if "module" not in vars(self) or is_own:
@@ -82,10 +82,10 @@ class Disguise(PreTrainedModel):
     def eval(self) -> Self:
         return self.train(False)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, *args: object, **kwargs: object) -> tuple[list[str], list[str]]:
         return self.module.load_state_dict(*args, **kwargs)
 
 
@@ -93,5 +93,5 @@ class _Forwarded:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, wrapper: Disguise | None, owner: type) -> Any:
+    def __get__(self, wrapper: Disguise | None, owner: type) -> object:
         return getattr(PreTrainedModel if wrapper is None else wrapper.module, self._name)

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardpipe.engine.causal_lm.runner import LanguageRunner
-from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.chain import ChainRunner, is_chain
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
 from shardpipe.engine.ranks.runner import RankRunner
@@ -17,34 +18,37 @@ from shardpipe.engine.request import check_micro_batch_size
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.checkpoints.loading import load_model
-from shardpipe.partition.placement import Placement, as_device, check_present
-from shardpipe.partition.planning.plan import Plan, Step
-from shardpipe.partition.planning.planner import plan_for
+from shardpipe.partition.placement import Device, Placement, Stages, as_device, check_present
+from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, StepFields
+from shardpipe.partition.planning.planner import Planning, plan_for
 
 
 def planning(
-    stages: Any,
-    max_memory: Any,
-    step: Mapping[str, Any] | None,
+    stages: Stages | Plan | None,
+    max_memory: MaxMemory | None,
+    step: StepFields | Mapping[str, int] | None,
     micro_batch_size: int | None,
     recompute: bool,
-    output_device: Any,
-) -> dict[str, Any]:
+    output_device: Device | None,
+) -> Planning:
     """The keywords for `plan_for`, checked before any weight is read or moved."""
     check_micro_batch_size(micro_batch_size)
     check_present([] if output_device is None else [as_device(output_device)])
     return {
         "stages": stages,
         "max_memory": max_memory,
-        "step": None if step is None else Step(**step),
+        "step": None if step is None else Step(**cast(StepFields, step)),
         "recompute": recompute,
         "micro_batch_size": micro_batch_size,
     }
 
 
-def wrap(model: nn.Module | None, planning: dict[str, Any], fast_paths: FastPaths) -> LanguageRunner | ChainRunner:
+def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> LanguageRunner | ChainRunner:
     if model is None:
-        return ChainRunner(planning["stages"], fast_paths)
+        stages = planning["stages"]
+        if not is_chain(stages):
+            raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
+        return ChainRunner(stages, fast_paths)
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
     if any(isinstance(module, WrappedModel) for module in model.modules()):
@@ -57,7 +61,11 @@ def wrap(model: nn.Module | None, planning: dict[str, Any], fast_paths: FastPath
 
 
 def load(
-    name: str | os.PathLike[str], mesh: Any, planning: dict[str, Any], loading: dict[str, Any], fast_paths: FastPaths
+    name: str | os.PathLike[str],
+    mesh: DeviceMesh | None,
+    planning: Planning,
+    loading: dict[str, Any],
+    fast_paths: FastPaths,
 ) -> LanguageRunner:
     if isinstance(planning["stages"], Plan) and not loading.keys() & {"dtype", "torch_dtype"}:
         loading = loading | {"dtype": planning["stages"].dtype}

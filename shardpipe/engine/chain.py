@@ -1,8 +1,8 @@
 """Calls on hand-built stages: any modules, chained, with rows on axis 0."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardpipe.compat.ops import is_batch_norm
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.outputs import Losses, LossOutput, call_loss_fn, rows_by_group, whole_groups
+from shardpipe.engine.outputs import Losses, LossOutput, Value, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.executor import Roots
@@ -23,17 +23,20 @@ from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
-from shardpipe.partition.placement import as_device, check_present, place
+from shardpipe.partition.placement import Device, as_device, check_present, place
 
-Value = Tensor | tuple[Tensor, ...]
+ChainStages = Sequence[tuple[Device, nn.Module]]
 _MICRO_BATCHES_A_STAGE = 4  # Nothing is known of these modules' costs. This keeps the stages at least 80% busy.
 
 
+def is_chain(stages: object) -> TypeGuard[ChainStages]:
+    given = list(stages) if isinstance(stages, Collection) else []
+    is_pair = [isinstance(each, tuple | list) and len(each) == 2 for each in given]
+    return bool(given) and all(is_pair) and all(isinstance(module, nn.Module) for _, module in given)
+
+
 class ChainRunner(Runner):
-    def __init__(self, stages: Any, fast_paths: FastPaths) -> None:
-        is_pair = [isinstance(each, tuple | list) and len(each) == 2 for each in stages or ()]
-        if not is_pair or not all(is_pair) or not all(isinstance(module, nn.Module) for _, module in stages):
-            raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
+    def __init__(self, stages: ChainStages, fast_paths: FastPaths) -> None:
         self.stages: dict[int, nn.Module] = {i: module for i, (_, module) in enumerate(stages)}
         if len(set(self.stages.values())) < len(stages):
             raise ValueError("one module is given as two stages: wrap each use in its own `nn.Sequential`.")
@@ -54,13 +57,13 @@ class ChainRunner(Runner):
     def stage_of(self, name: str) -> int | None:
         return int(name.partition(".")[0])
 
-    def forward(self, inputs: dict[str, Any], options: Options) -> Value:
+    def forward(self, inputs: dict[str, object], options: Options) -> Value:
         with self.turn() as is_nested, self._job(inputs, options, is_nested, None) as (job, device):
             self._run(job, is_nested)
             joined = tuple(arrive(torch.cat(pieces), device) for pieces in zip(*job.outputs, strict=True))
             return joined if job.is_tuple[-1] else joined[0]
 
-    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         if options.loss_fn is None:
             raise ValueError("hand-built stages have no built-in loss: pass a `loss_fn`.")
         with (
@@ -77,7 +80,7 @@ class ChainRunner(Runner):
 
     @contextmanager
     def _job(
-        self, inputs: dict[str, Any], options: Options, is_nested: bool, gradients: Gradients | None
+        self, inputs: dict[str, object], options: Options, is_nested: bool, gradients: Gradients | None
     ) -> Iterator[tuple["_ChainJob", torch.device]]:
         x = inputs.pop("input_ids")
         for name in (name for name, value in inputs.items() if isinstance(value, Tensor) or value):
@@ -104,7 +107,9 @@ class ChainRunner(Runner):
             taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
             tied_weights = stack.enter_context(self.ties.for_call(self.stages, gradients))
             call = Call(self.ties, tied_weights, self.recompute, seeds, taps=taps, has_user_code=True)
-            job = _ChainJob(self.stages, self.devices, call, layout, x, options, gradients)
+            job = _ChainJob(
+                self.stages, self.devices, call, layout, x if isinstance(x, Tensor) else tensors, options, gradients
+            )
             yield job, device
         if not any(keys and keys.draws for keys in job.keys) and torch.get_rng_state().equal(after):
             torch.set_rng_state(before)
@@ -183,7 +188,7 @@ def _layout(rows: int, size: int, groups: np.ndarray | None) -> Layout:
     return Layout(tuple(MicroBatch(tuple(stack), 0, 1, (len(stack), 1)) for stack in stacks))
 
 
-def _as_tuple(value: Any, what: str, rows: int | None) -> tuple[Tensor, ...]:
+def _as_tuple(value: object, what: str, rows: int | None) -> tuple[Tensor, ...]:
     tensors = value if isinstance(value, tuple) else (value,)
     if not tensors or not all(isinstance(x, Tensor) for x in tensors):
         raise TypeError(f"{what} is {type(value).__name__}, but must be a tensor or a tuple of tensors.")

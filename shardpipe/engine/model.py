@@ -1,22 +1,26 @@
 """`ShardedModel`: the front. The work is done by a runner."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.utils import ModelOutput
 
 from shardpipe.engine import building, inspection
 from shardpipe.engine.causal_lm.batch import as_tensors
+from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.generation import generate
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
-from shardpipe.engine.outputs import LossFunction, LossOutput
+from shardpipe.engine.outputs import LossFunction, LossOutput, Value
 from shardpipe.engine.ranks.generation import generate_across
 from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.weights import norms_across, save_stages
@@ -28,10 +32,13 @@ from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.taps import Capture, Intervention, TapFunction
 from shardpipe.partition.checkpoints.saving import save_model
-from shardpipe.partition.placement import as_device
-from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.placement import Device, Stages, as_device
+from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
 
-Device = torch.device | str | int
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+_Entry = TypeVar("_Entry")
 
 
 class ShardedModel(WrappedModel):
@@ -48,9 +55,9 @@ class ShardedModel(WrappedModel):
         self,
         model: nn.Module | None = None,
         *,
-        stages: Any = None,
-        max_memory: Any = None,
-        step: Mapping[str, Any] | None = None,
+        stages: Stages | Plan | None = None,
+        max_memory: MaxMemory | None = None,
+        step: StepFields | Mapping[str, int] | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
@@ -62,7 +69,12 @@ class ShardedModel(WrappedModel):
         self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
 
     def _adopt(
-        self, runner: Runner, micro_batch_size: int | None, recompute: bool, output_device: Any, return_logits: bool
+        self,
+        runner: Runner,
+        micro_batch_size: int | None,
+        recompute: bool,
+        output_device: Device | None,
+        return_logits: bool,
     ) -> None:
         super().__init__(runner.model)
         object.__setattr__(self, "_runner", runner)
@@ -77,17 +89,17 @@ class ShardedModel(WrappedModel):
         name_or_path: str | os.PathLike[str],
         *,
         trainable: bool | str | Iterable[str] = False,
-        peft_config: Any = None,
-        mesh: Any = None,
-        stages: Any = None,
-        max_memory: Any = None,
-        step: Mapping[str, Any] | None = None,
+        peft_config: "PeftConfig | None" = None,
+        mesh: DeviceMesh | None = None,
+        stages: Stages | Plan | None = None,
+        max_memory: MaxMemory | None = None,
+        step: StepFields | Mapping[str, int] | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008
-        **hf_kwargs: Any,
+        **hf_kwargs: object,
     ) -> "ShardedModel":
         """Load each weight straight onto its stage. The model is in eval mode, and frozen but for `trainable`.
 
@@ -105,7 +117,7 @@ class ShardedModel(WrappedModel):
 
     def forward(
         self,
-        input_ids: Any = None,
+        input_ids: Value | None = None,
         *,
         attention_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
@@ -118,8 +130,8 @@ class ShardedModel(WrappedModel):
         num_items_in_batch: float | Tensor | None = None,
         micro_batch_size: int | None = None,
         row_seeds: Tensor | None = None,
-        **hf_kwargs: Any,
-    ) -> Any:
+        **hf_kwargs: object,
+    ) -> ModelOutput | Value:
         """Logits, and with `labels` also `loss` and `row_losses`, as one connected autograd graph."""
         as_tuple = hf_kwargs.pop("return_dict", None) is False
         inputs = {
@@ -138,7 +150,12 @@ class ShardedModel(WrappedModel):
         return output.to_tuple() if as_tuple else output
 
     def forward_backward(
-        self, input_ids: Any = None, *, loss_fn: LossFunction | None = None, grad_scaler: Any = None, **arguments: Any
+        self,
+        input_ids: Value | None = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        grad_scaler: GradScaler | None = None,
+        **arguments: Any,  # noqa: ANN401
     ) -> LossOutput:
         """Forward and backward in bounded memory, adding to `.grad`. If it raises, no `.grad` has changed.
 
@@ -147,7 +164,13 @@ class ShardedModel(WrappedModel):
         """
         return self._losses(input_ids, loss_fn, grad_scaler, True, **arguments)
 
-    def score(self, input_ids: Any = None, *, loss_fn: LossFunction | None = None, **arguments: Any) -> LossOutput:
+    def score(
+        self,
+        input_ids: Value | None = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        **arguments: Any,  # noqa: ANN401
+    ) -> LossOutput:
         """`forward_backward` without gradients. Leading tokens common to all rows are computed once."""
         return self._losses(input_ids, loss_fn, None, False, **arguments)
 
@@ -157,14 +180,14 @@ class ShardedModel(WrappedModel):
         *,
         prompt_embeds: Tensor | nn.Module | None = None,
         prompt_at: int | Tensor = 0,
-        **hf_generate_kwargs: Any,
-    ) -> Any:
+        **hf_generate_kwargs: object,
+    ) -> Tensor | ModelOutput:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt.
 
         `prompt_embeds` is a soft prompt, and `prompt_at` says how many of each row's own tokens come before it.
         """
         given = hf_generate_kwargs.pop("inputs", input_ids)
-        options = as_tensors(hf_generate_kwargs | {"input_ids": given})
+        options: Inputs = as_tensors(hf_generate_kwargs | {"input_ids": given})
         arguments = (options.pop("input_ids"), prompt_embeds, prompt_at, self._output_device, options)
         if isinstance(self._runner, RankRunner):
             return generate_across(self._runner, *arguments)
@@ -172,19 +195,19 @@ class ShardedModel(WrappedModel):
 
     def _losses(
         self,
-        input_ids: Any,
+        input_ids: Value | None,
         loss_fn: LossFunction | None,
-        grad_scaler: Any,
+        grad_scaler: GradScaler | None,
         backward: bool,
         /,
         *,
         micro_batch_size: int | None = None,
         return_logits: bool | None = None,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: float | Tensor | None = None,
         row_seeds: Tensor | None = None,
         groups: Tensor | None = None,
         return_dict: bool | None = None,
-        **inputs: Any,
+        **inputs: object,
     ) -> LossOutput:
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         options = replace(options, loss_fn=loss_fn, grad_scaler=grad_scaler, groups=groups)
@@ -192,7 +215,13 @@ class ShardedModel(WrappedModel):
             losses = partial(self._runner.losses, options=options, backward=backward)
             return self._runner.run(lambda: losses({"input_ids": input_ids, **inputs}))
 
-    def _options(self, micro_batch_size: int | None, return_logits: bool | None, items: Any, seeds: Any) -> Options:
+    def _options(
+        self,
+        micro_batch_size: int | None,
+        return_logits: bool | None,
+        items: float | Tensor | None,
+        seeds: Tensor | None,
+    ) -> Options:
         size = self.micro_batch_size if micro_batch_size is None else micro_batch_size
         check_micro_batch_size(size)
         return Options(
@@ -297,7 +326,7 @@ class ShardedModel(WrappedModel):
 
     # transformers' checkpointing drops the cache and does nothing in eval mode, so ours takes its place.
 
-    def gradient_checkpointing_enable(self, *_args: Any, **_kwargs: Any) -> None:
+    def gradient_checkpointing_enable(self, *_args: object, **_kwargs: object) -> None:
         self.recompute = True
 
     def gradient_checkpointing_disable(self) -> None:
@@ -317,7 +346,7 @@ class ShardedModel(WrappedModel):
         )
         return clip_(self.parameters(), norms, max_norm, norm_type, self.device)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **hf_kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **hf_kwargs: Any) -> None:  # noqa: ANN401
         """Write safetensors that transformers, or PEFT, loads. If it fails, the earlier files are whole."""
         if isinstance(self._runner, RankRunner):
             save_stages(self._runner, save_directory, **hf_kwargs)
@@ -332,7 +361,7 @@ class ShardedModel(WrappedModel):
     def __repr__(self) -> str:
         return f"ShardedModel({self.module!r})" + ("" if self.plan is None else f"\n{self.plan}")
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., object], tuple[object, ...]]:
         """A copy is sharded anew from a copy of the wrapped model."""
         if isinstance(self._runner, RankRunner):
             raise TypeError("a model that spans ranks cannot be copied or pickled: use `save_pretrained`.")
@@ -341,12 +370,12 @@ class ShardedModel(WrappedModel):
         return _rebuilt, (None if self.plan is None else self.module, stages, options)
 
 
-def _rebuilt(model: nn.Module | None, stages: Any, options: dict[str, Any]) -> ShardedModel:
+def _rebuilt(model: nn.Module | None, stages: Stages | Plan | None, options: dict[str, Any]) -> ShardedModel:
     return ShardedModel(model, stages=stages, **options)
 
 
 @contextmanager
-def _listed(entries: list[Any], entry: Any) -> Iterator[Any]:
+def _listed(entries: list[_Entry], entry: _Entry) -> Iterator[_Entry]:
     entries.append(entry)
     try:
         yield entry

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional
+from transformers.utils import ModelOutput
 
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
 
-LossFunction = Callable[[Any, Tensor], Tensor]
+Value = Tensor | tuple[Tensor, ...]  # What a hand-built stage takes and gives.
+LossFunction = Callable[[ModelOutput, Tensor], Tensor] | Callable[[Value, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
     )
 
 
-def call_loss_fn(loss_fn: LossFunction, out: Any, rows: np.ndarray, device: torch.device) -> Tensor:
+def call_loss_fn(
+    loss_fn: Callable[..., object], out: ModelOutput | Value, rows: np.ndarray, device: torch.device
+) -> Tensor:
     losses = loss_fn(out, torch.from_numpy(rows.copy()))
     if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
@@ -106,15 +110,19 @@ def _index_copy(flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
     return flat.index_copy(0, places, rows)
 
 
+class _Context(FunctionCtx):
+    places: Tensor
+
+
 class _Write(torch.autograd.Function):
     """`index_copy_` into rows that held nothing, whose backward thus need not copy the whole gradient to clear them."""
 
     @staticmethod
-    def forward(ctx: Any, flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    def forward(ctx: _Context, flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
         ctx.places = places
         ctx.mark_dirty(flat)
         return flat.index_copy_(0, places, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         return grad, None, grad.index_select(0, ctx.places)

@@ -1,11 +1,11 @@
 """What a call is asked to produce."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from shardpipe.engine.causal_lm.batch import IGNORED, read_by_row
 from shardpipe.engine.outputs import LossFunction, LossOutput
@@ -20,10 +20,10 @@ class Options:
     sets_micro_batch_size: bool = False  # The call did, and so agrees to plain hooks firing for each micro-batch.
     output_device: torch.device | None = None
     return_logits: bool = True
-    num_items_in_batch: Any = None
-    row_seeds: Any = None
+    num_items_in_batch: float | Tensor | None = None
+    row_seeds: Tensor | None = None
     loss_fn: LossFunction | None = None
-    grad_scaler: Any = None
+    grad_scaler: GradScaler | None = None
     groups: Tensor | None = None
     is_repeat: bool = False  # A first try found a NaN in a pack.
 
@@ -68,7 +68,7 @@ class Options:
         return gradient if self.grad_scaler is None else self.grad_scaler.scale(gradient)
 
 
-def check_micro_batch_size(size: Any) -> None:
+def check_micro_batch_size(size: object) -> None:
     if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
         raise ValueError(f"`micro_batch_size` is {size!r}: give a number of rows from 1 up, or None to have it chosen.")
 

@@ -11,13 +11,13 @@ vector while it has the logits, and backward only scales it. Matrix products per
 Every product writes to a buffer of ours (`out=`), which also keeps autocast from changing its dtype.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.transforms import needs_plain_ops
 from shardpipe.kernels.self_check import Kernel, fastest_kernel
@@ -221,10 +221,18 @@ def _sweep(
     return losses
 
 
+class _Context(FunctionCtx):
+    save_for_backward: Callable[..., None]  # It takes None too.
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None]
+    recipe: _Recipe
+    head: _HeadGradients | None
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, recipe: _Recipe
+        ctx: _Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, recipe: _Recipe
     ) -> tuple[Tensor, ...]:
         for_hidden, for_weight, for_bias = (recipe.grad_enabled and need for need in ctx.needs_input_grad[:3])
         hidden_gradient = _empty_rows(hidden, recipe.dtype) if for_hidden else None
@@ -244,7 +252,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, hidden_gradient = ctx.saved_tensors
         inputs, recipe = (hidden, weight, bias, targets), ctx.recipe
         _for_hidden, for_weight, for_bias = needs = ctx.needs_input_grad[:3]

@@ -5,9 +5,8 @@ torch's own dropout is the plain twin: the two agree in distribution.
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,13 +91,19 @@ class KeyedDropout(TorchFunctionMode):
         self.keys = keys
         self.was_used = False
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func is functional.dropout or func is torch.dropout:
-            return self._dropout(*args, **kwargs)
-        if func is functional.scaled_dot_product_attention:
+            func = self._dropout
+        elif func is functional.scaled_dot_product_attention:
             if kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
-                return self._attention(*args, **kwargs)
+                func = self._attention
         elif func is torch.rand and args == ([],) and not kwargs:
             # Models draw this for LayerDrop even at rate 0, which would move the generator that seeds later rows.
             return self.keys.uniform()
@@ -108,7 +113,7 @@ class KeyedDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _dropout(
-        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **kw: Any
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **kw: object
     ) -> Tensor:
         self.keys.count += 1
         if not kw.get("train", training) or p == 0:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from shardpipe.compat.copies import StandIn, twin, with_parts
+from shardpipe.compat.copies import Part, StandIn, twin, with_parts
 from shardpipe.partition.rope import rope_limit
 
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -22,7 +22,7 @@ _TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for pos
 
 
 class Reached(Exception):  # Not an error: it ends a model's forward early.
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: Any = None) -> None:  # noqa: ANN401 (an `except` cannot name a type parameter)
         self.value = value
 
 
@@ -30,7 +30,7 @@ class Reached(Exception):  # Not an error: it ends a model's forward early.
 class Anatomy:
     """Module names are those of `model`. Finding them reads no weights, so `model` may be on `meta`."""
 
-    model: Any  # The PreTrainedModel, without any PEFT wrapper.
+    model: PreTrainedModel  # Without any PEFT wrapper.
     block_list: str
     blocks: tuple[str, ...]
     prelude: tuple[str, ...]  # With the first stage.
@@ -74,18 +74,18 @@ class Anatomy:
         return self.model.get_submodule(name)
 
 
-def extra_outputs(model: Any) -> list[str]:
+def extra_outputs(model: PreTrainedModel) -> list[str]:
     """The keywords for outputs beside the logits that the model's config switches on."""
     config = model.config.get_text_config()
     return [name for name in EXTRA_OUTPUTS if getattr(config, name, False)]
 
 
-def logits_only(model: Any) -> dict[str, Any]:
+def logits_only(model: PreTrainedModel) -> dict[str, object]:
     """Keywords for a forward that makes no cache and collects nothing, whatever the config says."""
     return {"use_cache": False, "return_dict": True, **dict.fromkeys(extra_outputs(model), False)}
 
 
-def base_model(model: nn.Module) -> Any:
+def base_model(model: nn.Module) -> PreTrainedModel:
     """The transformers model itself, given it or a PEFT model over it."""
     base = model if isinstance(model, PreTrainedModel) else getattr(model, "get_base_model", lambda: model)()
     if not isinstance(base, PreTrainedModel):
@@ -126,7 +126,7 @@ def find_anatomy(model: nn.Module) -> Anatomy:
     )
 
 
-def _find_block_list(model: Any) -> str:
+def _find_block_list(model: PreTrainedModel) -> str:
     lists = {
         name: module
         for name, module in model.named_modules()
@@ -158,21 +158,30 @@ class _PositionTables(TorchFunctionMode):
         super().__init__()
         self.sizes: list[int] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is functional.embedding:
+            assert isinstance(args[0], Tensor) and isinstance(args[1], Tensor)
             indices, table = args[0].flatten(), args[1]
             if len(indices) == len(_TRACED_IDS) and bool((indices.diff() == 1).all()):
                 self.sizes.append(len(table) - int(indices[0]))
         return func(*args, **(kwargs or {}))
 
 
-def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str) -> tuple[set[str], int, int | None]:
+def _trace_prelude(
+    model: PreTrainedModel, outer: list[str], block_list: str, embedding: str
+) -> tuple[set[str], int, int | None]:
     """Run up to the first block, on weights that take no memory, to see which modules come first."""
 
     def hollow(tensor: Tensor) -> Tensor:
         return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
-    def stop(*_args: Any, **_kwargs: Any) -> None:
+    def stop(*_args: object, **_kwargs: object) -> None:
         raise Reached
 
     def hollow_weight(tensor: Tensor) -> Tensor:
@@ -180,17 +189,17 @@ def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str
 
     hollowed = twin(model, hollow).eval()
     called = {embedding}
-    parts: dict[str, Any] = {name: twin(model.get_submodule(name), hollow_weight).eval() for name in outer}
+    copies = {name: twin(model.get_submodule(name), hollow_weight).eval() for name in outer}
     for name in outer:
-        for module in parts[name].modules():
+        for module in copies[name].modules():
             module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
-    parts[block_list] = [StandIn(block, stop) for block in hollowed.get_submodule(block_list).children()]
+    blocks: list[Part] = [StandIn(block, stop) for block in hollowed.get_submodule(block_list).children()]
     with torch.no_grad(), torch.device("cpu"), _PositionTables() as tables:
         ids = torch.tensor([_TRACED_IDS])
         try:
-            width = parts[embedding](ids).shape[-1]
+            width = copies[embedding](ids).shape[-1]
             with suppress(Reached):
-                with_parts(hollowed, parts)(input_ids=ids, **logits_only(model))
+                with_parts(hollowed, {**copies, block_list: blocks})(input_ids=ids, **logits_only(model))
         except Exception as error:
             writes = "written-to tensor" in str(error)  # Probes share the real weights, and would change them too.
             reason = "its forward changes its own weights" if writes else f"it fails on plain ids ({error})"
@@ -198,7 +207,7 @@ def _trace_prelude(model: Any, outer: list[str], block_list: str, embedding: str
     return called, width, min(tables.sizes, default=None)
 
 
-def _buffered_positions(model: Any) -> int | None:
+def _buffered_positions(model: PreTrainedModel) -> int | None:
     """GPT-J and its kin keep a fixed table of sines, one row a position."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     tables = (buffer for name, buffer in model.named_buffers() if buffer.ndim == 2 and "pos" in name)

@@ -1,7 +1,6 @@
 """The cache through which a micro-batch attends to the keys and values of earlier ones."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,9 @@ class Past(Cache):
         kept, self._kept, self._keep = self._kept, {}, False
         return kept
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: object, **_kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         if self._keep:
             self._kept[layer_idx] = (key_states, value_states)
         if not self._earlier:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from shardpipe.compat.quantizers import is_quantized, keep_deepgemm_to_one_device, move_state, undo_cpu_order
 from shardpipe.partition.anatomy import Anatomy
 
+Device = torch.device | str | int
+Blocks = Sequence[int] | Sequence[nn.Module] | nn.Module  # A range, a slice of the model's list, or a hand-built stage.
+Stages = Sequence[Device | tuple[Device, Blocks]]
 Move = Callable[[Tensor, torch.device], Tensor]
 _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'
 
@@ -29,10 +32,10 @@ class Placement:
         return stages
 
 
-def as_device(name: Any) -> torch.device:
+def as_device(name: object) -> torch.device:
     """A device in the form that tensors report, so that `==` works. It need not exist on this machine."""
     try:
-        device = torch.device(name)
+        device = torch.device(cast(Device, name))
     except (RuntimeError, TypeError) as error:
         raise ValueError(f'{name!r} is not a device: write it like "cuda:0" or "cpu".') from error
     if device.type == "cpu":
@@ -52,7 +55,7 @@ def _accelerators() -> list[torch.device]:
     return [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())] if kind else []
 
 
-def read_stages(stages: Any, anatomy: Anatomy) -> tuple[tuple[torch.device, ...], tuple[range, ...] | None]:
+def read_stages(stages: Stages | None, anatomy: Anatomy) -> tuple[tuple[torch.device, ...], tuple[range, ...] | None]:
     """The devices, and the blocks of each unless they are left to the planner."""
     count = len(anatomy.blocks)
     if stages is None:
@@ -66,12 +69,13 @@ def read_stages(stages: Any, anatomy: Anatomy) -> tuple[tuple[torch.device, ...]
         return tuple(map(as_device, stages)), None
     if not all(is_pair):
         raise ValueError(f"stage {is_pair.index(False)} has no blocks, while others have: `stages` must be {_FORMS}.")
-    ranges = tuple(_as_range(i, blocks, anatomy) for i, (_, blocks) in enumerate(stages))
+    pairs = [stage for stage in stages if isinstance(stage, tuple | list)]
+    ranges = tuple(_as_range(i, blocks, anatomy) for i, (_, blocks) in enumerate(pairs))
     check_ranges(ranges, count)
-    return tuple(as_device(device) for device, _ in stages), ranges
+    return tuple(as_device(device) for device, _ in pairs), ranges
 
 
-def _as_range(stage: int, blocks: Any, anatomy: Anatomy) -> range:
+def _as_range(stage: int, blocks: object, anatomy: Anatomy) -> range:
     if isinstance(blocks, range) and blocks and blocks.step == 1:  # Not listed, since it may be of any length.
         return blocks
     numbers = {anatomy.module(name): i for i, name in enumerate(anatomy.blocks)}

@@ -3,16 +3,18 @@
 That code makes masks and rotary tables, which depend on the shape alone, and takes about as much host time as a block.
 """
 
+from collections.abc import Hashable
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, nn
+
+from shardpipe.partition.past import Past
 
 _PAST = object()  # Where each micro-batch's own cache goes.
 _KIND = attrgetter("dtype", "requires_grad")
 
 
-def first_output(output: Any) -> Any:
+def first_output(output: object) -> object:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
@@ -21,15 +23,15 @@ class Replay:
 
     def __init__(self) -> None:
         self.is_chain = True
-        self.key: Any = None  # What the recorded calls hold for.
-        self._calls: list[tuple[nn.Module, list[Any], dict[str, Any]]] = []
-        self._latest: tuple[Any, int] | None = None
-        self._past: Any = None
+        self.key: Hashable = None  # What the recorded calls hold for.
+        self._calls: list[tuple[nn.Module, list[object], dict[str, object]]] = []
+        self._latest: tuple[object, int] | None = None
+        self._past: Past | None = None
 
-    def begin(self, x: Tensor, past: Any) -> None:
+    def begin(self, x: Tensor, past: Past | None) -> None:
         self.key, self._calls, self._latest, self._past = None, [], (x, x._version), past
 
-    def record(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def record(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if self._latest is None:
             return module(*args, **kwargs)
         rest, named = [self._kept(x) for x in args[1:]], {name: self._kept(x) for name, x in kwargs.items()}
@@ -39,38 +41,42 @@ class Replay:
         self._latest = (first_output(output), getattr(first_output(output), "_version", 0))
         return output
 
-    def end(self, key: Any, result: Tensor | None) -> None:
+    def end(self, key: Hashable, result: Tensor | None) -> None:
         """`result` is None if the stage raised."""
         self._check_follows(result)
         self.key, self._latest, self._past = key if self.is_chain else None, None, None
         if not self.is_chain:
             self._calls = []
 
-    def run(self, x: Tensor, past: Any) -> Tensor:
+    def run(self, x: Tensor, past: Past | None) -> Tensor:
         for module, rest, named in self._calls:
             kwargs = {name: past if value is _PAST else value for name, value in named.items()}
-            x = first_output(module(x, *[past if value is _PAST else value for value in rest], **kwargs))
+            hidden = first_output(module(x, *[past if value is _PAST else value for value in rest], **kwargs))
+            assert isinstance(hidden, Tensor)
+            x = hidden
         return x
 
-    def _check_follows(self, x: Any) -> None:
+    def _check_follows(self, x: object) -> None:
         latest = self._latest
-        self.is_chain &= latest is not None and _is_alias(x, latest[0]) and x._version == latest[1]
+        self.is_chain &= (
+            isinstance(x, Tensor) and latest is not None and _is_alias(x, latest[0]) and x._version == latest[1]
+        )
 
-    def _kept(self, value: Any) -> Any:
+    def _kept(self, value: object) -> object:
         if value is self._past and value is not None:
             return _PAST
         self.is_chain &= _is_constant(value)
         return value
 
 
-def _is_alias(x: Any, y: Any) -> bool:
+def _is_alias(x: Tensor, y: object) -> bool:
     """Models often take a view that changes nothing, such as a slice of all columns."""
-    if not isinstance(x, Tensor) or not isinstance(y, Tensor):
+    if not isinstance(y, Tensor):
         return False
     return x is y or all(get(x) == get(y) for get in (Tensor.data_ptr, Tensor.size, Tensor.stride, _KIND))
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
     return not value.requires_grad if isinstance(value, Tensor) else isinstance(value, bool | int | float | str | None)

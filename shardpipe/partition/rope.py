@@ -1,18 +1,24 @@
 """Rotary tables that depend on the length of a call: dynamic and long RoPE."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol, cast
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 
-def _scaled_tables(model: nn.Module) -> Iterator[tuple[Any, str, str]]:
+class _Rotary(Protocol):
+    config: PreTrainedConfig
+    original_max_seq_len: int
+
+
+def _scaled_tables(model: nn.Module) -> Iterator[tuple[_Rotary, str, str]]:
     """(module, layer type or "", RoPE type) for each such table."""
     for module in model.modules():
         kinds = vars(module).get("rope_type", {})
         for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [("", kinds)]:
             if hasattr(module, "original_max_seq_len") and ("dynamic" in kind or kind == "longrope"):
-                yield module, layer_type, kind
+                yield cast(_Rotary, module), layer_type, kind
 
 
 def rope_limit(model: nn.Module) -> int | None:

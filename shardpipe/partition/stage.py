@@ -6,12 +6,11 @@ Masks and rotary tables are thus made on each stage by the model's own code, and
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.copies import StandIn, twin, with_parts
+from shardpipe.compat.copies import Part, StandIn, twin, with_parts
 from shardpipe.partition.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.flash import row_bounds, takes_row_bounds
 from shardpipe.partition.masks import Pack, masking
@@ -23,7 +22,7 @@ Move = Callable[[Tensor, torch.device], Tensor]
 Arities = Sequence[int | None]  # For each block, the length of the tuple it returns; None for a bare tensor.
 
 
-def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def hidden_of(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return args[0] if args else kwargs.get("hidden_states")
 
 
@@ -56,15 +55,15 @@ class Shell:
         self._nan = torch.full((), math.nan, dtype=anatomy.dtype, device=device)
         is_last = blocks.stop == len(anatomy.blocks) and not after_head
         owned = {*(anatomy.prelude if self._is_first else ()), *(anatomy.epilogue if is_last else ())}
-        parts: dict[str, Any] = {anatomy.block_list: self._block_list(arities, blocks, after_head)}
+        parts: dict[str, Part | list[Part]] = {anatomy.block_list: self._block_list(arities, blocks, after_head)}
         self._rotary = [anatomy.module(name) for name in (*owned, *anatomy.blocks[blocks.start : blocks.stop])]
         for name in {*anatomy.prelude, *anatomy.epilogue} - owned:
             module = anatomy.module(name)
             if next(module.parameters(), None) is not None:
                 parts[name] = StandIn(module, partial(_skip_part, self._nan))
             else:
-                parts[name] = twin(module, lambda buffer: move(buffer, device).clone()).eval()
-                self._rotary.append(parts[name])
+                parts[name] = copy = twin(module, lambda buffer: move(buffer, device).clone()).eval()
+                self._rotary.append(copy)
         for name in anatomy.epilogue if is_last else ():
             parts[name] = self._recorded(anatomy.module(name))
         if anatomy.head is not None:
@@ -83,10 +82,11 @@ class Shell:
         count = len(anatomy.blocks)
         return cls(anatomy, arities, range(count, count), device, move, after_head=after_head)
 
-    def _block_list(self, arities: Arities, blocks: range, after_head: bool) -> list[Any]:
+    def _block_list(self, arities: Arities, blocks: range, after_head: bool) -> list[Part]:
         """A plain list: models slice theirs on every call, which is slow for a ModuleList."""
-        result: list[Any] = list(self._anatomy.model.get_submodule(self._anatomy.block_list))
-        for i, block in enumerate(result):
+        own: list[nn.Module] = list(self._anatomy.model.get_submodule(self._anatomy.block_list))
+        result: list[Part] = [*own]
+        for i, block in enumerate(own):
             if i >= blocks.stop:
                 result[i] = StandIn(block, _stop)
             elif i < blocks.start:
@@ -99,7 +99,7 @@ class Shell:
                 result[i] = self._recorded(block)
         return result
 
-    def _recorded(self, module: nn.Module) -> Any:
+    def _recorded(self, module: nn.Module) -> Part:
         return module if self._replay is None else StandIn(module, partial(self._replay.record, module))
 
     def __call__(
@@ -143,29 +143,29 @@ class Shell:
             self._incoming.clear()
 
 
-def _as_output(hidden: Tensor, arity: int | None) -> Any:
+def _as_output(hidden: object, arity: int | None) -> object:
     return hidden if arity is None else (hidden, *[None] * (arity - 1))
 
 
-def _skip_block(arity: int | None, /, *args: Any, **kwargs: Any) -> Any:
+def _skip_block(arity: int | None, /, *args: object, **kwargs: object) -> object:
     return _as_output(hidden_of(args, kwargs), arity)
 
 
-def _give(incoming: list[Tensor], arity: int | None, /, *_args: Any, **_kwargs: Any) -> Any:
+def _give(incoming: list[Tensor], arity: int | None, /, *_args: object, **_kwargs: object) -> object:
     return _as_output(incoming[0], arity)
 
 
-def _enter(incoming: list[Tensor], block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _enter(incoming: list[Tensor], block: Part, /, *args: object, **kwargs: object) -> object:
     if args:
         return block(incoming[0], *args[1:], **kwargs)
     return block(**{**kwargs, "hidden_states": incoming[0]})
 
 
-def _stop(*args: Any, **kwargs: Any) -> None:
+def _stop(*args: object, **kwargs: object) -> None:
     raise Reached(hidden_of(args, kwargs))
 
 
-def _skip_part(nan: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def _skip_part(nan: Tensor, /, *args: object, **kwargs: object) -> Tensor:
     """Stands for a module with weights on another stage. Keeps the shape of a hidden state; a lookup gives NaN."""
     candidates = (*args, *kwargs.values())
     return next((x for x in candidates if isinstance(x, Tensor) and x.is_floating_point() and x.ndim >= 3), nan)
@@ -179,5 +179,13 @@ class Stage(nn.Module):
         self.parts = nn.ModuleList(parts)
         self.make_shell = make_shell
 
-    def forward(self, x: Tensor, *, shell: Shell | None = None, **kwargs: Any) -> Tensor:
-        return (shell or self.make_shell())(x, **kwargs)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        shell: Shell | None = None,
+        past: Past | None = None,
+        pack: Pack | None = None,
+        **placing: Tensor | None,
+    ) -> Tensor:
+        return (shell or self.make_shell())(x, past, pack, **placing)

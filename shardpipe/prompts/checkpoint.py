@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict
 
 import safetensors.torch
 import torch
@@ -20,11 +20,28 @@ _METADATA_KEY = "shardpipe_checkpoint"
 _ZEROS_IN_A_ROW = 4  # A trained value may be zero by chance, but not so many neighbours.
 
 
+class Settings(TypedDict):
+    """What a resumed run must have in common with the one that was saved. Stages change only rounding."""
+
+    model: str
+    dtype: str
+    data: str  # a digest of the examples
+    eval: str | None
+    prompt_length: int
+    steps: int
+    batch_size: int
+    lr: float
+    seed: int
+    init_text: str | None
+    chat: bool
+    eos: bool
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A run after `len(losses)` steps. Batches and learning rates follow from the step, so no generator is saved."""
 
-    settings: dict[str, Any]
+    settings: Settings
     prompt: Tensor
     exp_avg: Tensor  # Adam's two moments
     exp_avg_sq: Tensor
@@ -99,7 +116,7 @@ class Checkpoint:
                 "its adapter differ. Restore them, or start a run in another --out."
             )
 
-    def check_settings(self, settings: dict[str, Any]) -> None:
+    def check_settings(self, settings: Settings) -> None:
         """Raise, naming each difference, unless this run has the settings that the checkpoint's had."""
         differences = [
             f"{name.replace('_', '-')} was {saved!r} and is now {settings.get(name)!r}"

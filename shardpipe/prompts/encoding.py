@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -76,7 +77,13 @@ class Encoder:
         return text if bare.endswith("\n") else bare
 
 
-def collate(rows: Sequence[Encoded]) -> dict[str, Tensor]:
+class Collated(TypedDict):
+    input_ids: Tensor
+    attention_mask: Tensor
+    labels: Tensor
+
+
+def collate(rows: Sequence[Encoded]) -> Collated:
     """Right-padded `input_ids`, `attention_mask`, and `labels` at the targets only."""
     input_ids = torch.zeros(len(rows), max(len(row.ids) for row in rows), dtype=torch.long)
     attention_mask = torch.zeros_like(input_ids)

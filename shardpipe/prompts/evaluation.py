@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
+from shardpipe import ShardedModel
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate
 
@@ -19,7 +20,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
+    model: ShardedModel,
     encoder: Encoder,
     examples: Sequence[Example],
     choices: list[str],
@@ -51,7 +52,7 @@ def evaluation_metrics(before: Evaluation | None, after: Evaluation | None) -> d
 
 
 def _score_choices(
-    model: Any, encoder: Encoder, batch: Sequence[Example], choices: list[str], prompt_embeds: Tensor | None
+    model: ShardedModel, encoder: Encoder, batch: Sequence[Example], choices: list[str], prompt_embeds: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = [encoder.encode(example._replace(target=choice)) for example in batch for choice in choices]
     result = model.score(**collate(rows), prompt_embeds=prompt_embeds)
@@ -75,16 +76,21 @@ def _likeliest(rows: Sequence[Encoded], losses: Tensor) -> int:
 
 
 def _score_exact_match(
-    model: Any, encoder: Encoder, batch: Sequence[Example], prompt_embeds: Tensor | None
+    model: ShardedModel, encoder: Encoder, batch: Sequence[Example], prompt_embeds: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs = collate([encoder.encode(example) for example in batch])
     result = model.score(**inputs, prompt_embeds=prompt_embeds)
-    labels = inputs.pop("labels")
+    labels = inputs["labels"]
 
     # Greedy decoding gives the target exactly when each of its tokens is the likeliest after those before it.
-    def count_misses(out: Any, rows: Tensor) -> Tensor:
+    def count_misses(out: ModelOutput, rows: Tensor) -> Tensor:
         wanted = labels[rows, 1:].to(out.logits.device)
         return ((out.logits[:, :-1].argmax(dim=-1) != wanted) & (wanted != IGNORED)).sum(dim=1).float()
 
-    misses = model.score(**inputs, prompt_embeds=prompt_embeds, loss_fn=count_misses).row_losses
+    misses = model.score(
+        input_ids=inputs["input_ids"],
+        attention_mask=inputs["attention_mask"],
+        prompt_embeds=prompt_embeds,
+        loss_fn=count_misses,
+    ).row_losses
     return result.row_losses.cpu(), result.row_counts.cpu(), misses.cpu() == 0

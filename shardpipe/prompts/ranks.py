@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -15,13 +15,13 @@ def _world_size() -> int:
 
 
 @lru_cache(maxsize=1)
-def _gloo_group(_world: Any) -> Any:
+def _gloo_group(_world: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
     """Unlike NCCL, gloo sees at once that a rank is gone."""
     return dist.new_group(backend="gloo")
 
 
 @contextmanager
-def _on_the_host() -> Iterator[Any]:
+def _on_the_host() -> Iterator["dist.ProcessGroup"]:
     try:
         yield _gloo_group(dist.group.WORLD)
     except RuntimeError as error:
@@ -32,17 +32,19 @@ def on_first_rank(work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone, since hosts may not share a disk. Every rank gets its result or its error."""
     if _world_size() == 1:
         return work()
-    outcome: list[Any] = [None, None]
+    outcome: list[tuple[T] | Exception | None] = [None]
     if dist.get_rank() == 0:
         try:
-            outcome[0] = work()
+            outcome[0] = (work(),)
         except Exception as error:
-            outcome[1] = error
+            outcome[0] = error
     with _on_the_host() as group:
         dist.broadcast_object_list(outcome, src=0, group=group)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    (result,) = outcome
+    if isinstance(result, Exception):
+        raise result
+    assert result is not None
+    return result[0]
 
 
 def largest(value: int) -> int:

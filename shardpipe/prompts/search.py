@@ -8,16 +8,17 @@ and the best is kept if it beats the current prompt.
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
-from shardpipe.prompts.data.examples import Example, as_examples
+from shardpipe.prompts.data.examples import Example, Examples, as_examples
 from shardpipe.prompts.encoding import Encoded, Encoder, collate
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
 from shardpipe.prompts.ranks import on_first_rank
@@ -38,11 +39,11 @@ class SearchResult:
 
 
 def search_prompt(
-    model: Any,
-    tokenizer: Any,
-    examples: Iterable[Any],
+    model: ShardedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Examples,
     *,
-    eval: Iterable[Any] | None = None,
+    eval: Examples | None = None,
     prompt_length: int = 8,
     steps: int = 12,
     batch_size: int = 8,

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self, TypedDict
 
 import safetensors.torch
 import torch
@@ -14,6 +14,11 @@ from shardpipe.prompts import limits
 from shardpipe.prompts.atomic import Files, write_together
 from shardpipe.prompts.out_folder import PROMPT_CONFIG, PROMPT_WEIGHTS, other_adapter
 from shardpipe.prompts.ranks import on_first_rank
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from shardpipe import ShardedModel
 
 _KEY = "prompt_embeddings"
 
@@ -32,7 +37,7 @@ class SoftPrompt(nn.Module):
         self.base_model = base_model
 
     @classmethod
-    def from_vocab(cls, model: Any, length: int, *, seed: int | None = None) -> Self:
+    def from_vocab(cls, model: "ShardedModel", length: int, *, seed: int | None = None) -> Self:
         """The embeddings of random tokens, drawn with `seed` or else from torch's generator (on rank 0)."""
         length = limits.count("prompt_length", length)
         generator = None if seed is None else torch.Generator().manual_seed(limits.seed(seed))
@@ -40,7 +45,9 @@ class SoftPrompt(nn.Module):
         return cls._from_ids(model, on_first_rank(lambda: torch.randint(vocab_size, (length,), generator=generator)))
 
     @classmethod
-    def from_text(cls, model: Any, tokenizer: Any, text: str, length: int | None = None) -> Self:
+    def from_text(
+        cls, model: "ShardedModel", tokenizer: "PreTrainedTokenizerBase", text: str, length: int | None = None
+    ) -> Self:
         """The embeddings of a text's tokens. As in PEFT, they are repeated or cut to make up `length`."""
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
         if not ids:
@@ -50,7 +57,7 @@ class SoftPrompt(nn.Module):
         return cls._from_ids(model, torch.tensor(ids))
 
     @classmethod
-    def _from_ids(cls, model: Any, ids: Tensor) -> Self:
+    def _from_ids(cls, model: "ShardedModel", ids: Tensor) -> Self:
         with torch.no_grad():
             return cls(model.embed(ids[None])[0], base_model=model.name_or_path or None)
 
@@ -107,7 +114,14 @@ def prompt_files(prompt: SoftPrompt) -> Files:
     }
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+class _Config(TypedDict, total=False):
+    """What is read from PEFT's config."""
+
+    base_model_name_or_path: str | None
+    num_virtual_tokens: int
+
+
+def _read_config(folder: Path) -> _Config:
     path = folder / PROMPT_CONFIG
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a saved prompt: there is no {path}.")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from shardpipe import ShardedModel
 from shardpipe.prompts.batch_order import BatchOrder
 from shardpipe.prompts.data.examples import Example, label_counts, spelt_alike
 from shardpipe.prompts.encoding import Encoder
@@ -32,7 +32,13 @@ class Task:
     """A model, the examples to learn from, and those held out."""
 
     def __init__(
-        self, model: Any, encoder: Encoder, examples: list[Example], held_out: list[Example], batch_size: int, seed: int
+        self,
+        model: ShardedModel,
+        encoder: Encoder,
+        examples: list[Example],
+        held_out: list[Example],
+        batch_size: int,
+        seed: int,
     ) -> None:
         self.model = model
         self.encoder = encoder
@@ -60,7 +66,7 @@ class Task:
 
 
 @contextmanager
-def frozen(model: Any) -> Iterator[None]:
+def frozen(model: ShardedModel) -> Iterator[None]:
     """Eval mode and no weight gradients, whatever the caller's model was set to; both are put back afterwards."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     was_training = model.training

@@ -3,18 +3,19 @@
 import math
 import os
 import time
-from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
-from shardpipe.prompts.checkpoint import Checkpoint
-from shardpipe.prompts.data.examples import as_examples, digest
-from shardpipe.prompts.encoding import Encoder, collate
+from shardpipe.prompts.checkpoint import Checkpoint, Settings
+from shardpipe.prompts.data.examples import Examples, as_examples, digest
+from shardpipe.prompts.encoding import Collated, Encoder, collate
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
 from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
@@ -36,11 +37,11 @@ class TuneResult:
 
 
 def tune_prompt(
-    model: Any,
-    tokenizer: Any,
-    examples: Iterable[Any],
+    model: ShardedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Examples,
     *,
-    eval: Iterable[Any] | None = None,
+    eval: Examples | None = None,
     prompt_length: int = 20,
     steps: int = 50,
     batch_size: int = 16,
@@ -69,8 +70,21 @@ def tune_prompt(
     held_out = [] if eval is None else as_examples(eval)
     task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
     task.check_lengths(steps, prompt_length)
-    settings = _identity(task) | {"prompt_length": prompt_length, "steps": steps, "batch_size": batch_size, "lr": lr}
-    settings |= {"seed": seed, "init_text": init_text, "chat": chat, "eos": eos}
+    name = model.name_or_path
+    settings = Settings(
+        model=os.path.realpath(name) if os.path.isdir(name) else name,
+        dtype=str(model.dtype).removeprefix("torch."),
+        data=digest(task.examples),
+        eval=digest(task.held_out) if task.held_out else None,
+        prompt_length=prompt_length,
+        steps=steps,
+        batch_size=batch_size,
+        lr=lr,
+        seed=seed,
+        init_text=init_text,
+        chat=chat,
+        eos=eos,
+    )
     with RunFolder(out, task.inputs, resume=resume, overwrite=overwrite) as folder, frozen(model):
         if checkpoint := folder.checkpoint():
             checkpoint.check_settings(settings)
@@ -87,24 +101,15 @@ def tune_prompt(
     return result
 
 
-def _identity(task: Task) -> dict[str, Any]:
-    """The model and the data, as a checkpoint records them. Stages are left out: they change only rounding."""
-    name = task.model.name_or_path
-    return {
-        "model": os.path.realpath(name) if os.path.isdir(name) else name,
-        "dtype": str(task.model.dtype).removeprefix("torch."),
-        "data": digest(task.examples),
-        "eval": digest(task.held_out) if task.held_out else None,
-    }
-
-
-def _signature(model: Any) -> list[float]:
+def _signature(model: ShardedModel) -> list[float]:
     """The losses of a few fixed tokens. Unlike a name they change with the weights, on any split."""
     ids = torch.arange(3, 11)[None] % model.config.get_text_config().vocab_size
-    return model.score(input_ids=ids, labels=ids).token_losses[0].tolist()
+    losses = model.score(input_ids=ids, labels=ids).token_losses
+    assert losses is not None
+    return losses[0].tolist()
 
 
-def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
+def _first_checkpoint(task: Task, settings: Settings) -> Checkpoint:
     if settings["init_text"] is None:
         prompt = SoftPrompt.from_vocab(task.model, settings["prompt_length"], seed=settings["seed"])
     else:
@@ -118,6 +123,13 @@ def _first_checkpoint(task: Task, settings: dict[str, Any]) -> Checkpoint:
     return Checkpoint(
         settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before, _signature(task.model)
     )
+
+
+class _State(NamedTuple):
+    step: int
+    prompt: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class _Run:
@@ -160,7 +172,7 @@ class _Run:
         self._save_results(self._checkpoint(self._state()), after)
         return TuneResult(self._prompt, self._losses, self._start.before, after)
 
-    def _step(self, batch: dict[str, Tensor]) -> float:
+    def _step(self, batch: Collated) -> float:
         with torch.enable_grad():
             loss = self._task.model.forward_backward(**batch, prompt_embeds=self._prompt).loss.item()
         if not math.isfinite(loss):
@@ -176,15 +188,15 @@ class _Run:
         self._losses.append(loss)
         return loss
 
-    def _state(self) -> tuple[int, dict[str, Any]]:
+    def _state(self) -> _State:
         """The step and a copy of the tensors. Taken every step, so it leaves out the growing list of losses."""
         moments = self._optimizer.state[self._prompt.weight]
-        tensors = {"prompt": self._prompt.weight, "exp_avg": moments["exp_avg"], "exp_avg_sq": moments["exp_avg_sq"]}
-        return len(self._losses), {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        tensors = self._prompt.weight, moments["exp_avg"], moments["exp_avg_sq"]
+        return _State(len(self._losses), *(tensor.detach().clone() for tensor in tensors))
 
-    def _checkpoint(self, state: tuple[int, dict[str, Any]]) -> Checkpoint:
-        step, tensors = state
-        return replace(self._start, losses=self._losses[:step], **tensors)
+    def _checkpoint(self, state: _State) -> Checkpoint:
+        step, prompt, exp_avg, exp_avg_sq = state
+        return replace(self._start, losses=self._losses[:step], prompt=prompt, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
 
     def _save_results(self, checkpoint: Checkpoint, after: Evaluation | None = None) -> None:
         prompt = SoftPrompt(checkpoint.prompt, base_model=self._prompt.base_model)

@@ -3,11 +3,12 @@
 import difflib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.utils import TransformersKwargs
 
 from shardpipe.compat.transforms import outside_transforms, untransformed
@@ -18,6 +19,7 @@ from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 IGNORED = -100
 _Given = TypeVar("_Given")
 _ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels")
+_OWN_KEYWORDS = ("prompt_embeds", "prompt_at", "groups", "return_logits", "micro_batch_size", "row_seeds", "loss_fn")
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
 
 
@@ -29,13 +31,13 @@ class Batch:
     embeds: Tensor | None
     prompt: Tensor | None
     splice: Splice  # Where the prompt goes.
-    mask: Any  # As given, but with columns for a prompt that the cache holds.
+    mask: object  # As given, but with columns for a prompt that the cache holds.
     real: np.ndarray  # False at padding.
     positions: np.ndarray | None  # `position_ids`.
     labels: np.ndarray | None  # IGNORED wherever the one rule ignores them.
     kept: np.ndarray  # The columns whose logits are wanted.
-    keywords: dict[str, Any]  # What else is for the model; only the direct path passes these on.
-    cache: Any
+    keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
+    cache: Cache | None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,8 +73,13 @@ class Batch:
         return bool((self.real & (self.predictors >= 0) & (steps != 1)).any())
 
     @property
+    def plain_mask(self) -> Tensor | None:
+        """The mask, if it is [rows, tokens]."""
+        return self.mask if isinstance(self.mask, Tensor) and self.mask.ndim == 2 else None
+
+    @property
     def has_custom_mask(self) -> bool:
-        return self.mask is not None and not (isinstance(self.mask, Tensor) and self.mask.ndim == 2)
+        return self.mask is not None and self.plain_mask is None
 
     @property
     def uses_cache(self) -> bool:
@@ -82,8 +89,9 @@ class Batch:
     def longest(self) -> int:
         """One more than the last position in any row."""
         if self.positions is None and self.cache is not None:
-            is_counted = self.mask is not None and not self.has_custom_mask
-            return int(self.mask.long().sum(1).max()) if is_counted else cached_columns(self.cache) + self.shape[1]
+            if self.plain_mask is not None:
+                return int(self.plain_mask.long().sum(1).max())
+            return cached_columns(self.cache) + self.shape[1]
         if self.positions is None:
             return self.prompt_length + int(self.counts.max())
         return self.prompt_length + int(self.positions[self.real].max()) + 1
@@ -117,15 +125,15 @@ def previous_real(real: np.ndarray) -> np.ndarray:
 def read_batch(
     anatomy: Anatomy,
     *,
-    input_ids: Any = None,
-    attention_mask: Any = None,
-    inputs_embeds: Any = None,
-    position_ids: Any = None,
-    labels: Any = None,
-    prompt_embeds: Any = None,
-    prompt_at: int | Tensor = 0,
-    logits_to_keep: Any = 0,
-    **hf_kwargs: Any,
+    input_ids: object = None,
+    attention_mask: object = None,
+    inputs_embeds: object = None,
+    position_ids: object = None,
+    labels: object = None,
+    prompt_embeds: object = None,
+    prompt_at: object = 0,
+    logits_to_keep: object = 0,
+    **hf_kwargs: object,
 ) -> Batch:
     keywords = _read_keywords(anatomy, hf_kwargs)
     cache = next((keywords.pop(name) for name in CACHE_NAMES if name in keywords), None)
@@ -152,28 +160,21 @@ def read_batch(
         head = anatomy.module(anatomy.head or anatomy.embedding)
         _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
     kept = _read_kept(logits_to_keep, shape[1])
-    batch = Batch(ids, inputs_embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
+    embeds = inputs_embeds if isinstance(inputs_embeds, Tensor) else None
+    batch = Batch(ids, embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
     if prompt is not None:
         _check_prompt(batch)
     _check_positions(anatomy, batch)
     return batch
 
 
-def _read_keywords(anatomy: Anatomy, given: dict[str, Any]) -> dict[str, Any]:
+def _read_keywords(anatomy: Anatomy, given: dict[str, object]) -> dict[str, object]:
     """Those that ask for something. transformers would swallow a misspelt one."""
     known = anatomy.keywords | _ALWAYS_KNOWN
     for name in given.keys() - known:
-        options = [
-            *known,
-            "prompt_embeds",
-            "prompt_at",
-            "groups",
-            "return_logits",
-            "micro_batch_size",
-            "row_seeds",
-            "loss_fn",
-        ]
-        near = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, options, 1))
+        near = "".join(
+            f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, [*known, *_OWN_KEYWORDS], 1)
+        )
         raise TypeError(f"`{name}` is not an argument of this call or of {type(anatomy.model).__name__}.{near}")
     defaults = dict.fromkeys(extra_outputs(anatomy.model), True)
     keywords = defaults | {name: value for name, value in given.items() if value is not None}
@@ -181,7 +182,7 @@ def _read_keywords(anatomy: Anatomy, given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name not in is_idle}
 
 
-def read_prompt(anatomy: Anatomy, prompt: Any) -> Tensor | None:
+def read_prompt(anatomy: Anatomy, prompt: object) -> Tensor | None:
     if prompt is None:
         return None
     weight = getattr(prompt, "weight", None) if isinstance(prompt, nn.Module) else prompt
@@ -197,7 +198,7 @@ def read_prompt(anatomy: Anatomy, prompt: Any) -> Tensor | None:
     return weight if len(weight) else None
 
 
-def read_splice(at: int | Tensor, real: np.ndarray, given: object, prompt: Tensor | None) -> Splice:
+def read_splice(at: object, real: np.ndarray, given: object, prompt: Tensor | None) -> Splice:
     """`given` is `prompt_embeds`, and `prompt` what was read from it: None also for a prompt of no tokens."""
     counts = real.sum(1)
     if isinstance(at, int | np.integer) and not isinstance(at, bool):
@@ -229,7 +230,7 @@ def read_by_row(name: str, given: object, rows: int) -> np.ndarray:
     return read_integers(name, given, (rows,))
 
 
-def _read_shape(anatomy: Anatomy, ids: Any, embeds: Any) -> tuple[int, int]:
+def _read_shape(anatomy: Anatomy, ids: object, embeds: object) -> tuple[int, int]:
     if (ids is None) == (embeds is None):
         raise ValueError("pass exactly one of `input_ids` and `inputs_embeds`.")
     name, given = ("input_ids", ids) if embeds is None else ("inputs_embeds", embeds)
@@ -242,7 +243,7 @@ def _read_shape(anatomy: Anatomy, ids: Any, embeds: Any) -> tuple[int, int]:
     return given.shape[0], given.shape[1]
 
 
-def read_integers(name: str, given: Any, shape: tuple[int, ...], *, broadcast: bool = False) -> np.ndarray:
+def read_integers(name: str, given: object, shape: tuple[int, ...], *, broadcast: bool = False) -> np.ndarray:
     if not isinstance(given, Tensor) or given.is_floating_point() or given.dtype == torch.bool:
         raise TypeError(f"`{name}` must be a tensor of integers, not {getattr(given, 'dtype', type(given).__name__)}.")
     if given.shape != shape and not (broadcast and given.shape == (1, *shape[1:])):
@@ -267,7 +268,7 @@ def _on_host(name: str, x: Tensor) -> np.ndarray:
         return untransformed(x, name).detach().cpu().numpy()
 
 
-def _read_mask(mask: Any, shape: tuple[int, int], cache: Any) -> np.ndarray:
+def _read_mask(mask: object, shape: tuple[int, int], cache: Cache | None) -> np.ndarray:
     if isinstance(mask, list | np.ndarray) or (isinstance(mask, Tensor) and mask.ndim < 2):
         raise ValueError(f"`attention_mask` must be a tensor with the inputs' shape, {shape}.")
     if not isinstance(mask, Tensor) or mask.ndim != 2:
@@ -297,7 +298,7 @@ def _read_ids(name: str, ids: np.ndarray, used: np.ndarray, size: int) -> np.nda
     return np.where(is_outside, 0, ids)
 
 
-def _read_kept(keep: Any, width: int) -> np.ndarray:
+def _read_kept(keep: object, width: int) -> np.ndarray:
     if isinstance(keep, Tensor):
         columns = read_integers("logits_to_keep", keep, (keep.numel(),))
         if len(columns) and -width <= columns.min() and columns.max() < width:

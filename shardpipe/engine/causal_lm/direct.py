@@ -62,8 +62,8 @@ class DirectRun:
         if batch.has_custom_mask or batch.is_packed:
             return None
         real, is_left = batch.real, self._is_left or self._is_too_wide
-        if batch.cache is not None and batch.mask is not None:
-            real = batch.mask.bool().cpu().numpy()
+        if batch.cache is not None and batch.plain_mask is not None:
+            real = batch.plain_mask.bool().cpu().numpy()
             is_left |= bool((real[:, 1:] > real[:, :-1]).any())
         if not must_run_apart(self._assembly, real, batch.longest, "left" if is_left else "right"):
             return None
@@ -125,8 +125,9 @@ class DirectRun:
             **self._placing(rows, columns, splice, is_whole),
         }
         inputs = {name: arrive(x, self._device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        if "labels" in inputs:  # The model's loss would move them itself, even over a link that corrupts data.
-            inputs["labels"] = arrive(batch.keywords["labels"], self._assembly.probes.logits_device)
+        if isinstance(own_labels := batch.keywords.get("labels"), Tensor):
+            # The model's loss would move them itself, even over a link that corrupts data.
+            inputs["labels"] = arrive(own_labels, self._assembly.probes.logits_device)
         if batch.cache is not None:
             inputs[anatomy.cache_keyword] = batch.cache
         elif anatomy.rope_limit is not None:
@@ -151,7 +152,7 @@ class DirectRun:
             embeds = anatomy.module(anatomy.embedding)(ids)
         return {"inputs_embeds": embeds if batch.prompt is None else splice.embeds(batch.prompt, embeds)}
 
-    def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, Tensor]:
+    def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, object]:
         """The attention mask and the positions."""
         batch = self._batch
         mask = batch.mask
@@ -160,7 +161,7 @@ class DirectRun:
         result = {} if mask is None else {"attention_mask": mask}
         if batch.positions is not None:
             result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))
-        elif mask is not None and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:
+        elif isinstance(mask, Tensor) and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:
             was_padded = batch.cache is not None and not mask.all()
             if is_whole and (self._is_left or self._is_too_wide or was_padded):
                 result["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -splice.mask.shape[1] :]

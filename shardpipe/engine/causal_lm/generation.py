@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,7 @@ def generate(
     prompt: Tensor | nn.Module | None,
     prompt_at: int | Tensor,
     output_device: torch.device | None,
-    keywords: dict[str, Any],
+    keywords: Inputs,
 ) -> Tensor | ModelOutput:
     if objection := adapter_objection(runner.model):
         raise ValueError(f"this model cannot generate step by step, as {objection}: call `model.module.generate`.")
@@ -45,8 +44,7 @@ def generate(
         anatomy, first = assembly.anatomy, runner.devices[0]
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
         wrapper = getattr(anatomy.model.prepare_inputs_for_generation, "__self__", None)
-        prompt = runner.prompt_for(outer_prompt(wrapper, prompt))
-        start = read_start(assembly, ids, prompt, prompt_at, keywords)
+        start = read_start(assembly, ids, runner.prompt_for(outer_prompt(wrapper, prompt)), prompt_at, keywords)
         runner.report(Decision("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
@@ -70,7 +68,7 @@ def generate(
 
 def looping_copy(anatomy: Anatomy, step: Step, prepare: Prepare) -> PreTrainedModel:
     """A copy of the model whose `generate` calls these two in place of the model's own methods."""
-    model: Any = shallow_copy(anatomy.model)
+    model: PreTrainedModel = shallow_copy(anatomy.model)
 
     @wraps(anatomy.model.forward)  # `generate` reads both signatures.
     def forward(*ids: Tensor, **inputs: object) -> ModelOutput:
@@ -121,7 +119,7 @@ def prepare_after_prompt(anatomy: Anatomy, prompt_length: int) -> Prepare:
 
 def _own_prepare(anatomy: Anatomy) -> Prepare:
     """Never PEFT's, which would add its prompt again."""
-    model: Any = anatomy.model
+    model = anatomy.model
     prepare = model.prepare_inputs_for_generation
     is_replaced = is_peft(getattr(prepare, "__self__", None))
     return type(model).prepare_inputs_for_generation.__get__(model) if is_replaced else prepare
@@ -155,7 +153,7 @@ def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
     return start.batch
 
 
-def _take_adapter_names(runner: LanguageRunner, keywords: dict[str, Any], rows: int) -> list[str] | None:
+def _take_adapter_names(runner: LanguageRunner, keywords: Inputs, rows: int) -> list[str] | None:
     """They are for PEFT's forward, and transformers' loop would refuse them."""
     names = keywords.pop("adapter_names", None) if is_peft(runner.direct_model) else None
     if names is not None and (not isinstance(names, list | tuple) or len(names) != rows):

@@ -1,7 +1,6 @@
 """What `model(...)` returns: a transformers output whose loss hangs on the very logits that the caller gets."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -85,7 +84,7 @@ def in_order(output: ModelOutput, rows: np.ndarray) -> ModelOutput:
     return result
 
 
-def auxiliary_loss(model: Any, output: Any, device: torch.device) -> Tensor | float:
+def auxiliary_loss(model: PreTrainedModel, output: ModelOutput | None, device: torch.device) -> Tensor | float:
     """A mixture of experts' balancing loss, which transformers adds when router logits are asked for."""
     auxiliary = getattr(output, "aux_loss", None)
     if not isinstance(auxiliary, Tensor):

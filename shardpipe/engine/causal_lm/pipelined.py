@@ -173,5 +173,6 @@ class PipelinedJob:
         for rows, losses in calls.losses(index, self._slots[index], states, self._sharing(stage, index)):
             self._losses[stage].add(rows, losses.detach())
             if self.gradients is not None and losses.requires_grad:
+                assert gradient is not None
                 self.gradients.backward([(losses.sum(), gradient.to(losses.dtype))], stage, has_user_code=True)
             del losses  # Its graph holds this call's logits.

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.peft_models import is_peft
@@ -122,7 +123,7 @@ class LanguageRunner(Runner):
         with self.turn() as is_nested:
             return self.assembly if is_nested else self.refresh()
 
-    def prompt_for(self, given: Any) -> Any:
+    def prompt_for(self, given: object) -> object:
         given = outer_prompt(self.model, given)
         if given is not None and self.assembly.probes.embeds_objection:
             raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.embeds_objection}.")
@@ -132,10 +133,10 @@ class LanguageRunner(Runner):
     def direct_model(self) -> nn.Module:
         return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
 
-    def forward(self, inputs: dict[str, Any], options: Options) -> Any:
+    def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         return self._keeping_rows_apart(partial(self._forward, inputs), options)
 
-    def losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         return self._keeping_rows_apart(partial(self._losses, inputs, backward=backward), options)
 
     def _keeping_rows_apart(self, attempt: Callable[[Options], _Result], options: Options) -> _Result:
@@ -146,7 +147,7 @@ class LanguageRunner(Runner):
         self.warn_once("a row is not finite, so this call runs again without packs, in which it would spoil others.")
         return attempt(options)
 
-    def _forward(self, inputs: dict[str, Any], options: Options) -> Any:
+    def _forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
             batch, device = prepared.batch, prepared.output_device
             has_logits = options.return_logits or batch.labels is None
@@ -169,7 +170,7 @@ class LanguageRunner(Runner):
             loss = whole_loss(self.assembly.anatomy.model, output, row_losses.sum() / prepared.divisor)
             return model_output(output, device, loss, logits, losses, row_losses)
 
-    def _losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         with (
             self.turn() as is_nested,
             self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
@@ -207,7 +208,7 @@ class LanguageRunner(Runner):
     @contextmanager
     def _prepared(
         self,
-        inputs: dict[str, Any],
+        inputs: dict[str, object],
         options: Options,
         is_nested: bool,
         gradients: Gradients | None,
@@ -222,6 +223,7 @@ class LanguageRunner(Runner):
         counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
         divisor, groups = options.divisor(counts), options.group_numbers(rows)
         given = inputs["input_ids"] if batch.embeds is None else batch.embeds
+        assert isinstance(given, Tensor)
         device = self.output_device(options.output_device, given)
         randomness = assembly.randomness(self._survey.training)
         reason = "it is made inside another call" if is_nested else self._direct_reason(batch, options, randomness)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -11,7 +11,12 @@ from torch import Tensor
 from shardpipe.engine.ranks.team import RankError
 
 
-def fingerprint(value: Any) -> Any:
+class Fingerprint(TypedDict):
+    exact: object  # Must be equal on all ranks.
+    near: list[float]  # May differ by rounding.
+
+
+def fingerprint(value: object) -> Fingerprint:
     """Short, and fit for JSON. Floats are summed up and not hashed: other hardware may have rounded them otherwise."""
     if isinstance(value, Tensor) and value.is_floating_point():
         rows = value.detach().flatten(1).nan_to_num().float()
@@ -24,7 +29,7 @@ def fingerprint(value: Any) -> Any:
     return {"exact": repr(value), "near": []}
 
 
-def check_same(everyone: list[dict[str, Any]]) -> None:
+def check_same(everyone: list[dict[str, Fingerprint]]) -> None:
     for rank, theirs in enumerate(everyone):
         for name, first in everyone[0].items():
             is_same = theirs[name]["exact"] == first["exact"]

@@ -1,7 +1,5 @@
 """Greedy generation across ranks: each runs transformers' own loop, on logits that come back from the last stage."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -30,7 +28,7 @@ def generate_across(
     prompt: Tensor | nn.Module | None,
     prompt_at: int | Tensor,
     output_device: torch.device | None,
-    keywords: dict[str, Any],
+    keywords: Inputs,
 ) -> Tensor | ModelOutput:
     team = runner.team
     with runner.turn(), torch.no_grad():

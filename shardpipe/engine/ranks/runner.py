@@ -1,15 +1,16 @@
 """Calls on a language model whose stages are the ranks of a mesh."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypedDict
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.declines import Declines, Watching
@@ -17,7 +18,7 @@ from shardpipe.engine.causal_lm.runner import LanguageRunner, PackNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
-from shardpipe.engine.ranks.agreement import check_same, fingerprint
+from shardpipe.engine.ranks.agreement import Fingerprint, check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.link import RankLink
 from shardpipe.engine.ranks.sums import RankGradients
@@ -32,6 +33,23 @@ from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.planning.plan import Plan
+
+
+class _Opening(TypedDict):
+    """What a rank tells the others at the start of a call."""
+
+    call: dict[str, Fingerprint]
+    watch: Sequence[bool]
+    has_head: bool
+    seeds: list[int] | None
+    is_new: bool
+
+
+class _LayoutNote(TypedDict):
+    micro_batches: Sequence[Sequence[object]]
+    lookahead: int
+    recompute: bool
+    declines: Declines
 
 
 class RankRunner(LanguageRunner):
@@ -49,7 +67,7 @@ class RankRunner(LanguageRunner):
         self._has_shared_weights = False
         return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team, self._recomputes())
 
-    def forward(self, inputs: dict[str, Any], options: Options) -> Any:
+    def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         raise RuntimeError(
             "`model(...)` returns one connected graph, which cannot span ranks: use `forward_backward` or `score`, "
             "with a `loss_fn` to work on the logits."
@@ -58,7 +76,7 @@ class RankRunner(LanguageRunner):
     def _fall_back(self, reason: str, *, is_expected: bool = False) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
 
-    def _losses(self, inputs: dict[str, Any], options: Options, *, backward: bool) -> LossOutput:
+    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         team = self.team
         with self.turn(), ExitStack() as stack:
             with team.together("forward_backward" if backward else "score") as start:
@@ -97,7 +115,7 @@ class RankRunner(LanguageRunner):
     def current(self) -> Assembly:
         return self.assembly if self.is_nested else super().current()
 
-    def _opening_note(self, prepared: Prepared, replicated: list[Tensor]) -> dict[str, Any]:
+    def _opening_note(self, prepared: Prepared, replicated: list[Tensor]) -> _Opening:
         batch, options, seeds = prepared.batch, prepared.options, prepared.call.seeds
         must_match = {
             "`input_ids`": batch.ids,
@@ -124,7 +142,7 @@ class RankRunner(LanguageRunner):
             "is_new": not self._has_shared_weights,
         }
 
-    def _agreed(self, prepared: Prepared, notes: list[Any]) -> Prepared:
+    def _agreed(self, prepared: Prepared, notes: list[_Opening]) -> Prepared:
         check_same([note["call"] for note in notes])
         if any(note["is_new"] for note in notes):
             self.assembly.share_weights()
@@ -133,7 +151,7 @@ class RankRunner(LanguageRunner):
             prepared.call.seeds = torch.tensor(notes[0]["seeds"], device="cpu")
         return replace(prepared, watching=Watching(*anyone(note["watch"] for note in notes)))
 
-    def _own_work(self, prepared: Prepared, backward: bool, notes: list[Any]) -> tuple[Work, bool]:
+    def _own_work(self, prepared: Prepared, backward: bool, notes: list[_Opening]) -> tuple[Work, bool]:
         """Replicas divide the tree. One that is left nothing repeats a part at no weight, to keep in step."""
         team = self.team
         work = Work.of(self.assembly, prepared, self._loss_readout(prepared, backward), self.fast_paths)
@@ -182,13 +200,15 @@ class RankRunner(LanguageRunner):
         return arrive(embeds, self.output_device(output_device, ids))
 
 
-def _as_note(layout: Layout, declines: Declines) -> list[object]:
+def _as_note(layout: Layout, declines: Declines) -> _LayoutNote:
     micro_batches = [each._replace(leaves=tuple(each.leaves)) for each in layout.micro_batches]
-    return [micro_batches, layout.lookahead, layout.recompute, declines]
+    return _LayoutNote(
+        micro_batches=micro_batches, lookahead=layout.lookahead, recompute=layout.recompute, declines=declines
+    )
 
 
-def _from_note(note: list[Any]) -> tuple[Layout, Declines]:
+def _from_note(note: _LayoutNote) -> tuple[Layout, Declines]:
     """From JSON, in which tuples have become lists."""
-    listed, lookahead, recompute, declines = note
+    listed = note["micro_batches"]
     micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in listed)
-    return Layout(tuple(micro_batches), lookahead, recompute), declines
+    return Layout(tuple(micro_batches), note["lookahead"], note["recompute"]), note["declines"]

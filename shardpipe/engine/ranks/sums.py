@@ -1,9 +1,9 @@
 """Adding up, across ranks, the gradients that one call gave."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shardpipe.engine.ranks.team import Team
@@ -47,7 +47,7 @@ def filled_gradients(leaves: Sequence[Tensor], anyone_has: Sequence[bool]) -> li
     return grads
 
 
-def sum_all_(team: Team, tensors: Sequence[Tensor], group: Any) -> None:
+def sum_all_(team: Team, tensors: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
     if group is None:
         return
     buckets: list[list[Tensor]] = []

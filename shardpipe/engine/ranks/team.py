@@ -31,8 +31,8 @@ class RankError(dist.DistError):
 
 @dataclass
 class Round:
-    mine: Any = None  # Set inside the `with` block; anything that JSON can hold.
-    everyone: list[Any] = field(default_factory=list)  # By rank, after the block.
+    mine: object = None  # Set inside the `with` block; anything that JSON can hold.
+    everyone: list[Any] = field(default_factory=list)  # By rank, after the block, as `json.loads` gives them.
 
 
 @dataclass(frozen=True)
@@ -127,10 +127,10 @@ class Team:
                 )
         notes.everyone = [note["value"] for note in everyone]
 
-    def _exchange(self, note: Any) -> list[Any]:
+    def _exchange(self, note: object) -> list[Any]:
         """Everyone's note. Each pair talks directly, so a rank that is gone holds up no other."""
         payload = torch.frombuffer(bytearray(json.dumps(note).encode()), dtype=torch.uint8)
-        notes: list[Any] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
+        notes: list[object] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
         sends = {}
         for rank in (rank for rank in range(len(notes)) if rank != self.rank):
             try:

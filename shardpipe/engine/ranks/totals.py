@@ -2,17 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations
-from typing import Any
+from typing import TypedDict
 
 from torch import Tensor
 
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
-from shardpipe.engine.ranks.agreement import fingerprint
+from shardpipe.engine.ranks.agreement import Fingerprint, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
 from shardpipe.engine.ranks.team import RankError, Team
 from shardpipe.engine.runtime.taps import Capture
+
+
+class TotalsNote(TypedDict):
+    """What a rank tells the others before they sum."""
+
+    has_gradient: dict[str, list[bool]]  # For each leaf, by kind of leaf.
+    has_run: bool
+    along_dp: list[list[int | str]]  # Shapes and dtypes.
+    closed_over: list[Fingerprint]
 
 
 def anyone(flags: Iterable[Sequence[bool]]) -> list[bool]:
@@ -43,14 +52,15 @@ class Totals:
             x.zero_()
         self._along_dp = [*captured, *self._closed_over.values()]
 
-    def note(self) -> dict[str, Any]:
-        return {name: [x.grad is not None for x in leaves] for name, leaves in self._leaves.items()} | {
+    def note(self) -> TotalsNote:
+        return {
+            "has_gradient": {name: [x.grad is not None for x in leaves] for name, leaves in self._leaves.items()},
             "has_run": self._gradients is not None and self._gradients.has_run,
             "along_dp": [[*x.shape, str(x.dtype)] for x in self._along_dp],
             "closed_over": [fingerprint(x.reshape(1, -1)) for x in self._closed_over],
         }
 
-    def add_up(self, notes: list[Any]) -> None:
+    def add_up(self, notes: Sequence[TotalsNote]) -> None:
         team = self._team
         _check_can_be_summed(team, notes)
         sum_all_(team, self._along_dp, team.along_dp)
@@ -58,19 +68,19 @@ class Totals:
             return
         self._gradients.has_run = any(note["has_run"] for note in notes)
 
-        def gradients(name: str, holders: Iterable[Any]) -> list[Tensor]:
-            return filled_gradients(self._leaves[name], anyone(note[name] for note in holders))
+        def gradients(name: str, holders: Iterable[TotalsNote]) -> list[Tensor]:
+            return filled_gradients(self._leaves[name], anyone(note["has_gradient"][name] for note in holders))
 
         sum_all_(team, gradients("own", [notes[rank] for rank in team.peers]), team.along_dp)
         if self._leaves["tied"]:
-            sum_all_(team, gradients("tied", [note for note in notes if note["tied"]]), team.both_ends)
+            sum_all_(team, gradients("tied", [note for note in notes if note["has_gradient"]["tied"]]), team.both_ends)
         for group in (team.along_dp, team.along_pp):
             sum_all_(team, gradients("known", notes), group)
         for grad in gradients("inputs", notes):
             team.spread_(grad, 0)
 
 
-def _check_can_be_summed(team: Team, notes: list[Any]) -> None:
+def _check_can_be_summed(team: Team, notes: Sequence[TotalsNote]) -> None:
     for stage, peers in enumerate(zip(*team.grid, strict=True)):
         if any(notes[rank]["along_dp"] != notes[peers[0]]["along_dp"] for rank in peers):
             raise RankError(

@@ -3,9 +3,9 @@
 import os
 import shutil
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +16,21 @@ from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.loading import load_model
-from shardpipe.partition.checkpoints.saving import finish_parts, save_part, staging_folder
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.checkpoints.saving import SHARD_SIZE, finish_parts, save_part, staging_folder
+from shardpipe.partition.placement import Placement, Stages
 from shardpipe.partition.planning.budgets import default_budget
 from shardpipe.partition.planning.machine import Gpu, read_gpu, weakest
 from shardpipe.partition.planning.plan import Plan, parse_bytes
-from shardpipe.partition.planning.planner import plan_for
+from shardpipe.partition.planning.planner import Planning, plan_for
 
 
 def load_stage(
-    team: Team, name: str | os.PathLike[str], loading: dict[str, Any], *, stages: Any, max_memory: Any, **settings: Any
+    team: Team, name: str | os.PathLike[str], loading: dict[str, Any], **planning: Unpack[Planning]
 ) -> tuple[nn.Module, Plan]:
     """This rank's weights, with all others on `meta`. In the plan, GPU `i` stands for that of pipeline rank `i`."""
+    max_memory = planning["max_memory"]
     with team.together("from_pretrained") as budgets:
-        if isinstance(max_memory, dict):
+        if isinstance(max_memory, Mapping):
             raise ValueError("across ranks, `max_memory` is one size, for this rank's device.")
         budget = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
         budgets.mine = [budget, socket.gethostname() if max_memory is None else team.rank]
@@ -41,11 +42,12 @@ def load_stage(
         shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
     with team.together("describing devices") as cards:
         cards.mine = read_gpu(team.device)
-    settings |= {"max_memory": shares, "gpus": _gpus_of_stages(devices, team.grid, cards.everyone)}
+    gpus = _gpus_of_stages(devices, team.grid, cards.everyone)
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
-        plans.append(plan_for(anatomy, stages=_on(devices, stages), is_local=False, **settings))
+        on_ranks = planning | {"stages": _on(devices, planning["stages"]), "max_memory": shares}
+        plans.append(plan_for(anatomy, is_local=False, gpus=gpus, **on_ranks))
         return Placement((team.device,) * team.stages, plans[0].placement.blocks)
 
     with team.together("loading") as loaded:
@@ -63,7 +65,7 @@ def _gpus_of_stages(devices: list[str], grid: list[list[int]], cards: list[list 
     return {torch.device(device): weakest(column) for device, column in zip(devices, columns, strict=True) if column}
 
 
-def _on(devices: list[str], stages: Any) -> Any:
+def _on(devices: list[str], stages: Stages | Plan | None) -> Stages:
     """Of `stages` only the cuts count: each rank has its own device."""
     if stages is None:
         return devices
@@ -85,13 +87,18 @@ def norms_across(runner: RankRunner, norms_of: Callable[[Iterable[Tensor]], list
 
 
 def save_stages(
-    runner: RankRunner, folder: str | os.PathLike[str], *, safe_serialization: bool = True, **options: Any
+    runner: RankRunner,
+    folder: str | os.PathLike[str],
+    *,
+    safe_serialization: bool = True,
+    max_shard_size: int | str = SHARD_SIZE,
+    **options: object,
 ) -> None:
     """One ordinary checkpoint: each stage writes its own shards, and rank 0 publishes them."""
     team, model = runner.team, runner.model
     with runner.turn(), ExitStack() as on_error:
         with team.together("save_pretrained") as staging:
-            if not safe_serialization or options.keys() - {"max_shard_size"}:
+            if not safe_serialization or options:
                 raise TypeError("across ranks `save_pretrained` writes safetensors, and takes only `max_shard_size`.")
             assembly = runner.refresh()
             if team.rank == 0:
@@ -103,8 +110,8 @@ def save_stages(
             names = [name for name, stage in assembly.stage_of_parts.items() if stage == team.stage]
             is_writer = team.replica == 0
             written.mine = (
-                save_part(model, names, staging.everyone[0], f"stage{team.stage}", **options) if is_writer else {}
+                save_part(model, names, staging.everyone[0], f"stage{team.stage}", max_shard_size) if is_writer else {}
             )
         with team.together("publishing"):
             if team.rank == 0:
-                finish_parts(model, written.everyone, staging.mine, folder)
+                finish_parts(model, written.everyone, staging.everyone[0], folder)

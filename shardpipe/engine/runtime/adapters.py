@@ -1,13 +1,15 @@
 """What a PEFT wrapper adds to a call. Most adapters change only modules, and need nothing here."""
 
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
 
-from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.peft_models import LanguageModel, is_peft
+
+_Given = TypeVar("_Given")
 
 
-def has_own_prompt(model: Any) -> bool:
+def has_own_prompt(model: object) -> bool:
     if not is_peft(model) or not model.active_peft_config.is_prompt_learning:
         return False
     kind = model.active_peft_config.peft_type.value
@@ -19,11 +21,11 @@ def has_own_prompt(model: Any) -> bool:
     return model.forward != model.base_model.forward
 
 
-def own_prompt(model: Any) -> Tensor:
+def own_prompt(model: LanguageModel) -> Tensor:
     return model.get_prompt(batch_size=1)[0]
 
 
-def outer_prompt(wrapper: Any, given: Any) -> Any:
+def outer_prompt(wrapper: object, given: _Given) -> _Given | Tensor:
     """The prompt of a call that came through `wrapper`, which may be a PEFT model made after sharding."""
     if not has_own_prompt(wrapper):
         return given
@@ -32,7 +34,7 @@ def outer_prompt(wrapper: Any, given: Any) -> Any:
     return own_prompt(wrapper)
 
 
-def adapter_objection(model: Any) -> str | None:
+def adapter_objection(model: object) -> str | None:
     """Some adapters look at each call's batch in the wrapper's forward, which stages do not run."""
     if not is_peft(model):
         return None

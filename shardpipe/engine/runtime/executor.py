@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -90,7 +90,7 @@ class StageRun:
     """
 
     def __init__(
-        self, job: Job, stage: int, links: Links, working: Callable[[int, Action], AbstractContextManager[Any]]
+        self, job: Job, stage: int, links: Links, working: Callable[[int, Action], AbstractContextManager[None]]
     ) -> None:
         self._job, self._stage, self._links, self._working = job, stage, links, working
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
@@ -147,12 +147,13 @@ class StageRun:
             self._go_back(self._job.finish(self._stage, action.micro_batch, outputs))
         links.to_other_end.send(tuple(grads))
 
-    def _cut_off(self, received: Any) -> tuple[tuple[Tensor, ...], list[Tensor | None]]:
+    def _cut_off(self, received: Message) -> tuple[tuple[Tensor, ...], list[Tensor | None]]:
         """The tensors cut from the sender's graph, and the list in which backward will leave their gradients."""
+        tensors = cast(tuple[Tensor, ...], received)  # Only a message of gradients has gaps.
         if self._job.gradients is None:
-            return received, []
-        grads: list[Tensor | None] = [None] * len(received)
-        cut = (inlet(x, partial(grads.__setitem__, k)) if x.requires_grad else x for k, x in enumerate(received))
+            return tensors, []
+        grads: list[Tensor | None] = [None] * len(tensors)
+        cut = (inlet(x, partial(grads.__setitem__, k)) if x.requires_grad else x for k, x in enumerate(tensors))
         return tuple(cut), grads
 
     def _output_gradients(self, i: int) -> Message | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+
+if TYPE_CHECKING:
+    from shardpipe.engine.runtime.taps import Tap
 
 
 @dataclass
@@ -23,7 +26,7 @@ class Call:
     recompute: bool = False
     seeds: Tensor | None = None  # One a row, if dropout is active.
     restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
-    taps: Sequence[Any] = ()
+    taps: Sequence["Tap"] = ()
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     is_cancelled: bool = False
@@ -70,7 +73,7 @@ class _Entered:
         if self._mode is not None:
             self._mode.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._mode is not None:
             self._mode.__exit__(*error)
         _FRAME.reset(self._token)

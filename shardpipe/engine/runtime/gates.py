@@ -1,11 +1,11 @@
 """What the engine does around each call of a block or other part: moves, tied weights, dropout keys, recomputation."""
 
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from transformers import Cache
 from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
 from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import TorchDispatchMode
-from shardpipe.compat.ops import argument_names
+from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
@@ -26,6 +26,8 @@ from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.rope import reset_rope, rope_limit
+
+_Value = TypeVar("_Value")
 
 
 class Gate:
@@ -51,10 +53,12 @@ class Gate:
         self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
         earlier = wrapper_of(module)
-        self.inner: Callable[..., Any] | None = earlier.inner if isinstance(earlier, Gate) else earlier  # If compiled.
+        self.inner: Callable[..., object] | None = (
+            earlier.inner if isinstance(earlier, Gate) else earlier
+        )  # If compiled.
         set_wrapper(module, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         frame = current_frame(self._ties)
         is_visit = frame is None or frame.stage != self._stage
         if is_visit:
@@ -73,7 +77,7 @@ class Gate:
             output = self._run_in(frame, run, args, kwargs)
         return moved(output, self._home) if is_visit and self._home is not None else output
 
-    def _runner(self, frame: Frame | None, earlier: nn.Module | None = None) -> Callable[..., Any]:
+    def _runner(self, frame: Frame | None, earlier: nn.Module | None = None) -> Callable[..., object]:
         """`earlier` is the module as it was in forward, which may be a copy."""
         real = self._module()
         module = real if earlier is None else earlier
@@ -92,7 +96,9 @@ class Gate:
             run = self.inner if module is real else torch.compile(run)
         return partial(run_uncached, module, run) if self._is_parametrized else run
 
-    def _run_in(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_in(
+        self, frame: Frame, run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         keys = frame.dropout if self._site is not None else None
         if keys is not None:
             outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
@@ -106,7 +112,9 @@ class Gate:
             keys.site, keys.count = outside
         return output
 
-    def _recomputed(self, frame: Frame, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _recomputed(
+        self, frame: Frame, run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         keys = frame.dropout and frame.dropout.copy()
         call, module = frame.call, self._module()
         assert module is not None
@@ -115,7 +123,7 @@ class Gate:
         first = FirstPass(module, [x for x in given if isinstance(x, Cache)])
         has_run = False
 
-        def block(*args: Any) -> Any:
+        def block(*args: object) -> object:
             if self._site is None:  # A hand-built stage may change its input in place.
                 args = tree_map_only(Tensor, Tensor.clone, args)
             if not has_run:
@@ -137,10 +145,10 @@ class Gate:
         return output
 
 
-def moved(value: Any, device: torch.device) -> Any:
+def moved(value: _Value, device: torch.device) -> _Value:
     """`value` with its tensors on `device`. Lists and mappings keep their identity: blocks write to some."""
     if isinstance(value, Tensor):
-        return arrive(value, device)
+        return cast(_Value, arrive(value, device))
     if isinstance(value, tuple):
         items = [moved(item, device) for item in value]
         return getattr(type(value), "_make", type(value))(items)
@@ -153,7 +161,9 @@ def moved(value: Any, device: torch.device) -> Any:
 class _NoRandomDraws(TorchDispatchMode):
     """Stages share the generators, so a draw cannot be made again as it was."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Op, types: Sequence[type], args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         names = argument_names(func)
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import Node
 
 from shardpipe.compat.ops import add_all_
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.modes import without_autocast
 from shardpipe.engine.runtime.transfer import arrive, transfer
-from shardpipe.partition.placement import as_device
+from shardpipe.partition.placement import Device, as_device
 
 _MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
 # Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
+_Optional = TypeVar("_Optional", bound=Tensor | None)
 _GATHER: ContextVar[Callable[[Tensor, Tensor], None] | None] = ContextVar("gather", default=None)
 
 
@@ -152,7 +155,7 @@ def _backward(roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | Non
 
 def leaves_of(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:
     leaves = [root for root, _ in roots if root.grad_fn is None]
-    pending: list[Any] = [root.grad_fn for root, _ in roots if root.grad_fn is not None]
+    pending: list[Node] = [root.grad_fn for root, _ in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -188,21 +191,25 @@ def _anchor(x: Tensor) -> Tensor:
     return scaffold(torch.empty(0, device=x.device))
 
 
+class _InletContext(FunctionCtx):
+    receive: Callable[[Tensor], object]
+
+
 class _Inlet(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, x: Tensor, receive: Callable[[Tensor], object]) -> Tensor:
+    def forward(ctx: _InletContext, anchor: Tensor, x: Tensor, receive: Callable[[Tensor], object]) -> Tensor:
         ctx.receive = receive
         ctx.set_materialize_grads(False)
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None, None]:
+    def backward(ctx: _InletContext, grad: Tensor | None) -> tuple[None, None, None]:
         if grad is not None:
             ctx.receive(grad)
         return None, None, None
 
 
-def together(*tensors: Any) -> tuple[Any, ...]:
+def together(*tensors: _Optional) -> tuple[_Optional, ...]:
     """The same tensors, whose backward starts only when all their gradients are there.
 
     Gradients that come from another device's thread one by one would be added in an order that changes from run to run.
@@ -216,12 +223,12 @@ def together(*tensors: Any) -> tuple[Any, ...]:
 
 class _Together(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: FunctionCtx, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         return tuple(x.detach() for x in tensors)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return grads
 
 
@@ -232,14 +239,18 @@ def connected(tensor: Tensor, value: Tensor) -> Tensor:
     return _Replica.apply(_anchor(value), tensor, value.detach()) if tensor.requires_grad else value
 
 
+class _ReplicaContext(FunctionCtx):
+    replicated: Tensor
+
+
 class _Replica(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, value: Tensor) -> Tensor:
+    def forward(ctx: _ReplicaContext, anchor: Tensor, tensor: Tensor, value: Tensor) -> Tensor:
         ctx.replicated = tensor
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None]:
+    def backward(ctx: _ReplicaContext, grad: Tensor) -> tuple[None, Tensor | None, None]:
         gather = _GATHER.get()
         if gather is None:
             return None, arrive(grad, ctx.replicated.device), None
@@ -247,14 +258,14 @@ class _Replica(torch.autograd.Function):
         return None, None, None
 
 
-class Replicas(Mapping[Any, Tensor]):
+class Replicas(Mapping[Device, Tensor]):
     """A tensor by device. In `forward_backward` its gradient is gathered, and sent into its graph once."""
 
     def __init__(self, tensor: Tensor, devices: Iterable[torch.device]) -> None:
         self._tensor = tensor
         self._devices = list(dict.fromkeys(devices))
 
-    def __getitem__(self, device: Any) -> Tensor:
+    def __getitem__(self, device: Device) -> Tensor:
         return connected(self._tensor, transfer(self._tensor.detach(), device))
 
     def __contains__(self, device: object) -> bool:

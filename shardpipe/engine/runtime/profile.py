@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -67,9 +67,9 @@ class Profile:
         if device.type == "cpu":
             return time.perf_counter()
         if device.type == "cuda":  # Unlike the generic event, this one never gives the current device a context.
-            timed: Any = torch.cuda.Event(enable_timing=True)
+            timed = torch.cuda.Event(enable_timing=True)
             timed.record(torch.cuda.current_stream(device))
-            return timed
+            return cast(torch.Event, timed)
         event = torch.Event(device, enable_timing=True)
         event.record(torch.accelerator.current_stream(device))
         return event

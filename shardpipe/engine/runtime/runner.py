@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -142,7 +142,8 @@ class Runner:
         # A rank sees at its next action that it is cancelled, and so needs no waking.
         links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
         overlaps = self.fast_paths.overlap and not _TAKES_TURNS.get()
-        working: Any = partial(_working, tuple(self.profiles), None if overlaps else threading.Lock())
+        working: Callable[[int, Action], AbstractContextManager[None]]
+        working = partial(_working, tuple(self.profiles), None if overlaps else threading.Lock())
         if overlaps and not self.profiles:
             working = _unwatched
 
@@ -179,7 +180,9 @@ def _unwatched(_stage: int, _action: Action) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _working(profiles: Sequence[Profile], one_at_a_time: Any, stage: int, action: Action) -> Iterator[None]:
+def _working(
+    profiles: Sequence[Profile], one_at_a_time: AbstractContextManager[bool] | None, stage: int, action: Action
+) -> Iterator[None]:
     with one_at_a_time or nullcontext(), ExitStack() as stack:
         for profile in profiles:
             stack.enter_context(profile.span(stage, action))

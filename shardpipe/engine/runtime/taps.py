@@ -55,9 +55,11 @@ class Tap:
         if frame is None or frame.rows is None or self not in frame.call.taps:
             return None
         x = first_output(output)
+        columns = Columns(frame, name, x)
+        assert isinstance(x, Tensor)  # `Columns` has refused all else.
         # The user's function may itself call modules, as `unembed` does: they are not part of the row's forward.
         with _outside(frame):
-            new = self._act(name, x, Columns(frame, name, x))
+            new = self._act(name, x, columns)
         return type(output)([new, *output[1:]]) if isinstance(output, tuple | list) else new
 
 

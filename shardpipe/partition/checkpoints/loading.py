@@ -5,30 +5,33 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from shardpipe.compat.peft_models import train_only_adapters
+from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
 from shardpipe.partition.checkpoints.reading import Move, outlines_in, read_model, stored_dtype
 from shardpipe.partition.checkpoints.sources import Source, find_file, find_source
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.placement import Placement
 
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
+
 Trainable = bool | str | Iterable[str]
 
 _META = torch.device("meta")
 
 
-def load_config(name_or_path: str | os.PathLike[str], **hf_kwargs: Any) -> Any:
+def load_config(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> PreTrainedConfig:
     """The config of a causal LM, or of a PEFT adapter's base model. No weights are read."""
     return find_source(name_or_path, **hf_kwargs).config
 
 
-def set_trainable(model: Any, trainable: Trainable) -> None:
+def set_trainable(model: LanguageModel, trainable: Trainable) -> None:
     """Freeze all but the modules that match. `True` is every weight, or those of a PEFT model's adapter."""
     modules = [] if isinstance(trainable, bool) else list(map(model.get_submodule, matching_modules(model, trainable)))
     model.requires_grad_(False)
@@ -47,10 +50,10 @@ def load_model(
     choose: Callable[[Anatomy], Placement],
     *,
     trainable: Trainable = False,
-    peft_config: Any = None,
+    peft_config: "PeftConfig | None" = None,
     move: Move,
     only_stage: int | None = None,
-    **hf_kwargs: Any,
+    **hf_kwargs: object,
 ) -> nn.Module:
     """`choose` is shown the model on `meta`, before any weight is read.
 
@@ -90,13 +93,13 @@ def load_model(
     return model.eval()
 
 
-def _on_meta(source: Source) -> Any:
+def _on_meta(source: Source) -> PreTrainedModel:
     with _META:
         config = copy.deepcopy(source.config)
         return AutoModelForCausalLM.from_config(config, trust_remote_code=source.options["trust_remote_code"])
 
 
-def _config_for(outline: Any, source: Source) -> Any:
+def _config_for(outline: PreTrainedModel, source: Source) -> PreTrainedConfig:
     """The causal LM of some models of text and images takes the text's config alone."""
     config = source.config
     if type(outline.config) is not type(config):
@@ -139,7 +142,7 @@ def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move) -
             setattr(model.get_submodule(owner), field, nn.Parameter(moved, False) if is_weight else moved)
 
 
-def _with_adapter(model: Any, source: Source, trainable: Trainable) -> Any:
+def _with_adapter(model: PreTrainedModel, source: Source, trainable: Trainable) -> "PeftModel":
     try:
         import peft
     except ImportError as error:
@@ -150,7 +153,7 @@ def _with_adapter(model: Any, source: Source, trainable: Trainable) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def _load_adapter(model: Any, source: Source, home: torch.device) -> Any:
+def _load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "PeftModel":
     # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
     name, usual = str(source.adapter), "adapter_model.safetensors"
     files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))

@@ -8,17 +8,23 @@ import copy
 import dataclasses
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from shardpipe.compat.pretrained import drop_ignored_keys, load_with
 from shardpipe.partition.anatomy import Reached
 from shardpipe.partition.checkpoints.sources import Source, clear_hub_errors
+
+if TYPE_CHECKING:
+    from transformers.modeling_utils import LoadStateDictConfig
+    from transformers.utils.loading_report import LoadStateDictInfo
 
 Move = Callable[[Tensor, torch.device], Tensor]
 
@@ -66,10 +72,10 @@ class _Stored:
     outline: Tensor  # On `meta`.
     move: Move
 
-    def __getitem__(self, _everything: Any) -> "_Stored":
+    def __getitem__(self, _everything: EllipsisType) -> "_Stored":
         return self
 
-    def __getattr__(self, name: str) -> Any:  # Quantizers ask for its dtype and shape.
+    def __getattr__(self, name: str) -> object:  # Quantizers ask for its dtype and shape.
         return getattr(self.outline, name)
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None) -> Tensor:
@@ -81,10 +87,18 @@ class _Stored:
         return self.move(tensor, device)
 
 
-def read_model(model_class: Any, source: Source, config: Any, devices: dict[str, torch.device], move: Move) -> Any:
+def read_model(
+    model_class: type[PreTrainedModel],
+    source: Source,
+    config: PreTrainedConfig,
+    devices: dict[str, torch.device],
+    move: Move,
+) -> PreTrainedModel:
     """`devices` is keyed by the names of modules or tensors, and the longest name that fits counts."""
 
-    def read_weights(model: Any, _state: None, paths: list[str], settings: Any) -> Any:
+    def read_weights(
+        model: PreTrainedModel, _state: None, paths: list[str], settings: "LoadStateDictConfig"
+    ) -> tuple["LoadStateDictInfo", object]:
         files = _Files(settings.weights_only)
         stored = {
             key: _Stored(files, path, key, outline, move)
@@ -102,10 +116,10 @@ def read_model(model_class: Any, source: Source, config: Any, devices: dict[str,
     return model
 
 
-def stored_dtype(model_class: Any, source: Source, config: Any) -> torch.dtype:
+def stored_dtype(model_class: type[PreTrainedModel], source: Source, config: PreTrainedConfig) -> torch.dtype:
     """For an old checkpoint, whose config does not say."""
 
-    def stop(_model: Any, _state: None, paths: list[str], settings: Any) -> None:
+    def stop(_model: PreTrainedModel, _state: None, paths: list[str], settings: "LoadStateDictConfig") -> None:
         raise Reached(get_state_dict_dtype(outlines_in(paths[0], settings.weights_only)))
 
     try:
@@ -114,12 +128,18 @@ def stored_dtype(model_class: Any, source: Source, config: Any) -> torch.dtype:
         return reached.value
 
 
-def _from_pretrained(model_class: Any, source: Source, config: Any, dtype: torch.dtype, read_weights: Any) -> Any:
+def _from_pretrained(
+    model_class: type[PreTrainedModel],
+    source: Source,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    read_weights: Callable[..., object],
+) -> PreTrainedModel:
     with clear_hub_errors(source.name):
         return load_with(model_class, read_weights, source.name, config=config, dtype=dtype, **source.options)
 
 
-def _check_complete(model: Any, name: str, report: Any) -> None:
+def _check_complete(model: PreTrainedModel, name: str, report: "LoadStateDictInfo") -> None:
     """Before transformers makes up random weights for what is missing."""
     if report.conversion_errors:
         key, reason = min(report.conversion_errors.items())

@@ -10,27 +10,28 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
+from shardpipe.compat.peft_models import LanguageModel
+
 Folder = str | os.PathLike[str]
 
-_SHARD_SIZE = "2GB"  # A shard passes through host memory whole.
+SHARD_SIZE = "2GB"  # A shard passes through host memory whole.
 
 
 def save_model(
-    model: Any,
+    model: LanguageModel,
     folder: Folder,
     *,
     state_dict: Mapping[str, Tensor] | None = None,
-    max_shard_size: int | str = _SHARD_SIZE,
+    max_shard_size: int | str = SHARD_SIZE,
     variant: str | None = None,
     is_main_process: bool = True,
-    **hf_kwargs: Any,
+    **hf_kwargs: object,
 ) -> None:
     """As `model.save_pretrained`. The folder's earlier files are replaced only once all the new ones are written."""
     known = {*inspect.signature(model.save_pretrained).parameters, "safe_serialization"}
@@ -56,7 +57,7 @@ def save_model(
         shutil.rmtree(staging)
 
 
-def staging_folder(model: Any, folder: Folder) -> Path:
+def staging_folder(model: LanguageModel, folder: Folder) -> Path:
     """A new hidden folder inside `folder`, so that publishing is a rename on one file system."""
     if os.path.isfile(folder):
         raise NotADirectoryError(f"{folder} is a file: a model is saved to a folder.")
@@ -69,7 +70,7 @@ def staging_folder(model: Any, folder: Folder) -> Path:
 
 
 def save_part(
-    model: Any, names: Iterable[str], folder: Folder, prefix: str, max_shard_size: int | str = _SHARD_SIZE
+    model: LanguageModel, names: Iterable[str], folder: Folder, prefix: str, max_shard_size: int | str = SHARD_SIZE
 ) -> dict[str, str]:
     """Write the named modules or tensors of one rank to a staging folder, and return the file of each saved key.
 
@@ -83,7 +84,9 @@ def save_part(
     return _write_shards(_as_saved(model, tensors), Path(folder), prefix, max_shard_size)
 
 
-def finish_parts(model: Any, weight_maps: Iterable[Mapping[str, str]], staging_folder: Folder, folder: Folder) -> None:
+def finish_parts(
+    model: LanguageModel, weight_maps: Iterable[Mapping[str, str]], staging_folder: Folder, folder: Folder
+) -> None:
     """On one rank, after every `save_part`: add what belongs to no part, publish, and remove the staging folder."""
     staging = Path(staging_folder)
     try:
@@ -94,23 +97,23 @@ def finish_parts(model: Any, weight_maps: Iterable[Mapping[str, str]], staging_f
             _join_adapter(model, files, staging)
         else:
             rest = _as_saved(model, _to_save(model, model.state_dict()), skip=files)
-            _describe(model, files | _write_shards(rest, staging, "rest", _SHARD_SIZE), staging, None)
+            _describe(model, files | _write_shards(rest, staging, "rest", SHARD_SIZE), staging, None)
         _publish(staging, Path(folder), None)
     finally:
         shutil.rmtree(staging)
 
 
-def _is_adapter(model: Any) -> bool:
+def _is_adapter(model: LanguageModel) -> bool:
     return hasattr(model, "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False)
 
 
-def _adapter_tensors(model: Any) -> dict[str, Tensor]:
+def _adapter_tensors(model: LanguageModel) -> dict[str, Tensor]:
     import peft
 
     return peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter)
 
 
-def _join_adapter(model: Any, files: dict[str, str], staging: Path) -> None:
+def _join_adapter(model: LanguageModel, files: dict[str, str], staging: Path) -> None:
     tensors = {key: t for file in set(files.values()) for key, t in load_file(staging / file).items()}
     if missing := sorted(set(_adapter_tensors(model)) - set(tensors)):
         raise ValueError(f"no rank saved {missing[0]}: every stage must save its part.")
@@ -120,7 +123,7 @@ def _join_adapter(model: Any, files: dict[str, str], staging: Path) -> None:
     config.save_pretrained(staging)
 
 
-def _to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _to_save(model: LanguageModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without the second name of a tied weight."""
     tensors = model.state_dict(keep_vars=True)
     ties = model.all_tied_weights_keys.items()
@@ -129,7 +132,9 @@ def _to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in state.items() if key not in dropped}
 
 
-def _as_saved(model: Any, tensors: dict[str, Tensor], skip: Iterable[str] = ()) -> Iterator[tuple[str, Tensor]]:
+def _as_saved(
+    model: LanguageModel, tensors: dict[str, Tensor], skip: Iterable[str] = ()
+) -> Iterator[tuple[str, Tensor]]:
     """Undo what transformers renamed and merged on loading: a block at a time and on the host, because it copies."""
     groups: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
@@ -165,7 +170,7 @@ def _write_shards(pairs: Iterable[tuple[str, Tensor]], folder: Path, prefix: str
     return files
 
 
-def _describe(model: Any, files: dict[str, str], staging: Path, variant: str | None) -> None:
+def _describe(model: LanguageModel, files: dict[str, str], staging: Path, variant: str | None) -> None:
     """Give the shards their usual names, and write the configs and the index."""
     model.save_pretrained(staging, state_dict={})
     stem = f"model.{variant}" if variant else "model"

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import errors
@@ -19,7 +18,7 @@ _WEIGHT_KEYWORDS = {"variant", "use_safetensors", "weights_only", "key_mapping",
 _WEIGHT_KEYWORDS |= {"kernel_config", "quantization_config", "low_cpu_mem_usage", "disable_mmap"}
 
 # The first that fits is used: a gated repository is also "not found".
-_CAUSES: dict[Any, str] = {
+_CAUSES: dict[type[Exception] | tuple[type[Exception], ...], str] = {
     errors.GatedRepoError: "is gated: accept its terms on its Hub page, then run `hf auth login` or pass `token`.",
     errors.RevisionNotFoundError: "has no such `revision`: name one of its branches, tags or commits.",
     (errors.RepositoryNotFoundError, errors.HFValidationError): (
@@ -35,10 +34,10 @@ _CAUSES: dict[Any, str] = {
 @dataclass(frozen=True)
 class Source:
     name: str  # Of the base model.
-    config: Any  # Its `dtype` is the one to load in, or None for that of the weights.
-    options: dict[str, Any]  # For transformers' `from_pretrained`.
+    config: PreTrainedConfig  # Its `dtype` is the one to load in, or None for that of the weights.
+    options: dict[str, object]  # For transformers' `from_pretrained`.
     adapter: str | None
-    adapter_options: dict[str, Any]
+    adapter_options: dict[str, object]
 
 
 @contextmanager
@@ -52,13 +51,13 @@ def clear_hub_errors(name: str) -> Iterator[None]:
         raise
 
 
-def find_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+def find_file(name: str, file: str, hub: dict[str, object]) -> str | None:
     """None also if the Hub refuses or cannot be reached: a model in the cache must still load then."""
     kinds = ("missing_entries", "gated_repo", "connection_errors")
     return cached_file(name, file, **hub, **{f"_raise_exceptions_for_{kind}": False for kind in kinds})
 
 
-def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: Any) -> Source:
+def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> Source:
     name, adapter = os.path.expanduser(name_or_path), None
     hub = adapter_hub = {key: hf_kwargs.pop(key) for key in _HUB_KEYWORDS & set(hf_kwargs)}
     with clear_hub_errors(name):
@@ -81,10 +80,12 @@ def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: Any) -> Sourc
     return Source(name, config, options, adapter, adapter_hub)
 
 
-def _read_config(name: str, hub: dict[str, Any], trust_remote_code: bool, changes: dict[str, Any]) -> Any:
+def _read_config(
+    name: str, hub: dict[str, object], trust_remote_code: object, changes: dict[str, object]
+) -> PreTrainedConfig:
     old_dtype = changes.pop("torch_dtype", None)
     dtype = changes.pop("dtype", None) or old_dtype or "auto"
-    config = changes.pop("config", None) or name
+    config: PreTrainedConfig | str = changes.pop("config", None) or name
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
         for key in {"attn_implementation", "experts_implementation"} & set(changes):
@@ -107,7 +108,7 @@ def _read_config(name: str, hub: dict[str, Any], trust_remote_code: bool, change
     return config
 
 
-def _check_causal(name: str, config: Any) -> None:
+def _check_causal(name: str, config: PreTrainedConfig) -> None:
     """BERT and BART have a causal class too, which would load their weights and predict nonsense."""
     has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)

@@ -1,10 +1,11 @@
 """Attention on `meta`, as the kernel that torch would choose on the real device."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -51,9 +52,16 @@ class FusedAttention(TorchFunctionMode):
         super().__init__()
         self._meter, self._kernels = meter, kernels
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
+            named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
+            given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
             query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
             if self._kernels.can_fuse(query, key, value, has_mask=mask is not None):
                 if mask is not None and mask.dtype == torch.bool:
@@ -62,9 +70,19 @@ class FusedAttention(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Context(FunctionCtx):
+    save_for_backward: Callable[..., None]  # It takes None too.
+    saved_tensors: tuple[Tensor, ...]
+    meter: Meter
+    is_cuda: bool
+    flops: int
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, meter: Meter, is_cuda: bool) -> Tensor:
+    def forward(
+        ctx: _Context, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, meter: Meter, is_cuda: bool
+    ) -> Tensor:
         rows, heads, width, size = query.shape
         output = query.new_empty(rows, width, heads, value.shape[-1]).transpose(1, 2)
         ctx.save_for_backward(query, key, value, mask, output, query.new_empty(rows, heads, width, dtype=torch.float32))
@@ -74,7 +92,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, _upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, _upstream: Tensor) -> tuple[Tensor | None, ...]:
         ctx.meter.charge(FLOPS, 5 * ctx.flops)
         query, key, value = inputs = ctx.saved_tensors[:3]
         # CUDA's kernels sum the query's gradient in fp32, and first give each query head its own key and value's.

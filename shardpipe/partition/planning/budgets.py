@@ -2,26 +2,26 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.placement import as_device, check_present, read_stages
-from shardpipe.partition.planning.plan import Plan, format_bytes, parse_bytes
+from shardpipe.partition.placement import Stages, as_device, check_present, read_stages
+from shardpipe.partition.planning.plan import MaxMemory, Plan, Size, format_bytes, parse_bytes
 
 _USABLE_SHARE = 0.9  # The rest is for the driver's context, and for gaps between the allocator's blocks.
 
 
 def read_devices(
-    anatomy: Anatomy, stages: Any, max_memory: Any
+    anatomy: Anatomy, stages: Stages | Plan | None, max_memory: MaxMemory | None
 ) -> tuple[tuple[torch.device, ...], tuple[range, ...] | None, dict[torch.device, int]]:
     """The devices, their blocks unless the planner is to choose them, and their budgets."""
-    given = {}
+    given: dict[torch.device, Size] = {}
     if isinstance(max_memory, Mapping):
         given = {as_device(f"cuda:{key}" if isinstance(key, int) else key): size for key, size in max_memory.items()}
     if isinstance(stages, Plan):
-        stages, given = [(stage.device, stage.blocks) for stage in stages.stages], stages.budgets | given
+        given = {**stages.budgets, **given}
+        stages = [(stage.device, stage.blocks) for stage in stages.stages]
     devices, blocks = read_stages((list(given) or None) if stages is None else stages, anatomy)
     if unused := [str(device) for device in given if device not in devices]:
         raise ValueError(f"`max_memory` names {', '.join(unused)}, where no stage runs: remove it, or change `stages`.")

@@ -3,13 +3,15 @@
 import heapq
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+_Device = TypeVar("_Device", bound=Hashable)
+
 
 def best_cuts(
-    seconds: np.ndarray, memory: np.ndarray, devices: Sequence[Hashable], budgets: Mapping[Any, float]
+    seconds: np.ndarray, memory: np.ndarray, devices: Sequence[_Device], budgets: Mapping[_Device, float]
 ) -> tuple[range, ...] | None:
     """The blocks of each stage, or None if nothing fits. Stages on one device share its budget.
 
@@ -22,7 +24,9 @@ def best_cuts(
     seconds = np.where((memory <= limits) & np.triu(np.ones(seconds.shape[1:], bool), 1), seconds, math.inf)
     slowest, squares, least_memory = _bounds(seconds, memory)
     room = tuple((device, budgets[device]) for device in dict.fromkeys(devices))
-    queue: list[Any] = [(slowest[0, 0], 0, 0.0, (0,), 0.0, room)]
+    # The bound on the slowest stage, two tie-breakers, the cuts so far, their sum of squares, and the memory left.
+    queue: list[tuple[float, int, float, tuple[int, ...], float, tuple[tuple[_Device, float], ...]]]
+    queue = [(slowest[0, 0], 0, 0.0, (0,), 0.0, room)]
     seen = set()
     while queue:
         bound, _, _, cuts, spent, room = heapq.heappop(queue)

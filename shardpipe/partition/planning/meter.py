@@ -6,15 +6,16 @@ it grows with, and one run gives a cost as coefficients of the eight products of
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardpipe.compat.modes import TorchDispatchMode
-from shardpipe.compat.ops import forbid_address, makes_one_result
+from shardpipe.compat.ops import Op, forbid_address, makes_one_result
 
 TERMS = 8  # Bit 0 of a term's index stands for rows, bit 1 for width and bit 2 for keys.
 TOKENS, SCORES = 0b011, 0b111
@@ -53,14 +54,18 @@ class Meter(TorchDispatchMode):
         term, coefficient = self.factor(count)
         self.work[self.part][self.phase, kind, term] += coefficient
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Op, types: Sequence[type], args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         name = func.overloadpacket.__name__
         self.work[self.part][self.phase, OPS, 0] += 1
-        if name == "_local_scalar_dense" and args[0].is_meta:  # Mask code asks whether all is as usual.
+        if name == "_local_scalar_dense" and isinstance(args[0], Tensor) and args[0].is_meta:
+            # Mask code asks whether all is as usual.
             return torch.ones((), dtype=args[0].dtype, device="cpu").item()
         result = _run(func, args, kwargs or {})
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1]
+            assert isinstance(left, Tensor) and isinstance(right, Tensor) and isinstance(result, Tensor)
             self.charge(FLOPS, 2 * left.numel() * right.shape[-1])
             self.charge(READ_BYTES, sum(x.nbytes for x in (left, right, result) if not self.factor(x.numel())[0]))
         if not func.is_view:
@@ -98,9 +103,10 @@ class _Spec(NamedTuple):
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(func: Op, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if func.overloadpacket.__name__ == "_grouped_mm":  # `meta` has the experts' product only for bf16.
         left, right, offsets = args[:3]
+        assert isinstance(left, Tensor) and isinstance(right, Tensor) and isinstance(offsets, Tensor)
         is_gradient = left.ndim == right.ndim == 2
         return left.new_empty(*[len(offsets)] * is_gradient, left.shape[-2], right.shape[-1])
     is_simple = torch.Tag.pointwise in func.tags and makes_one_result(func)
@@ -110,6 +116,6 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _pointwise(func: Any, *args: Any) -> _Spec:
+def _pointwise(func: Op, *args: object) -> _Spec:
     """On `meta` these ops are written in Python, and would take most of a trace's time."""
     return _Spec.of(func(*(x.empty() if isinstance(x, _Spec) else x for x in args)))

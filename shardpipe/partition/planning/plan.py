@@ -3,15 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 
-from shardpipe.partition.placement import Placement, as_device, check_ranges
+from shardpipe.partition.placement import Device, Placement, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
+
+Size = int | str  # Bytes, or text such as "24GiB".
+MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
 FORMAT, VERSION = "shardpipe plan", 2  # Version 1 lacks the step's `prefix_len` and `group_size`.
 MAX_PLANNED_ROWS = 2**20  # The planner lays out every row.
@@ -59,6 +62,18 @@ class Step:
             raise ValueError(f"`prefix_len` is {self.prefix_len}, but must be less than `seq_len`, which includes it.")
         if self.optimizer not in list(OPTIMIZER_COPIES):
             raise ValueError(f"`optimizer` is {self.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
+
+
+class StepFields(TypedDict, total=False):
+    """A `Step` as users give it."""
+
+    batch_size: int
+    seq_len: int
+    prompt_length: int
+    labels_per_row: int | None
+    optimizer: str | None
+    prefix_len: int
+    group_size: int | None
 
 
 @dataclass(frozen=True)
@@ -138,7 +153,7 @@ class Plan:
         return str(device), f"[{bar}]", f"{format_bytes(peak)} of {format_bytes(budget)}"
 
 
-def _table(rows: list[Any]) -> list[str]:
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -190,12 +205,12 @@ def _check_types(fields: Mapping[str, object], **types: type) -> None:
             raise ValueError(f"`{name}` is {fields[name]!r}, but must be {_JSON_TYPES[kind]}")
 
 
-def check_count(name: str, value: Any, *, least: int = 1, may_be_none: bool = False) -> None:
+def check_count(name: str, value: object, *, least: int = 1, may_be_none: bool = False) -> None:
     if not (value is None and may_be_none) and (type(value) is not int or value < least):
         raise ValueError(f"`{name}` is {value!r}, but must be a whole number of at least {least}.")
 
 
-def parse_bytes(size: Any) -> int:
+def parse_bytes(size: Size) -> int:
     """A number of bytes, or text such as "24GiB" or "1.5 GB"."""
     units = _UNITS | {name.upper(): factor for name, factor in _BINARY_UNITS.items()}
     match = re.fullmatch(r"(\d+\.?\d*) *([A-Z]*)", str(size).strip().upper())

@@ -5,21 +5,24 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NotRequired, TypeAlias, TypedDict
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.checkpoints.loading import Trainable, load_config, set_trainable
-from shardpipe.partition.placement import check_present
+from shardpipe.partition.placement import Stages, check_present
 from shardpipe.partition.planning.budgets import check_free, read_devices
 from shardpipe.partition.planning.machine import Gpu, Machine
-from shardpipe.partition.planning.plan import Plan, Step, check_count
+from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, check_count
 from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
+
+Plannable: TypeAlias = nn.Module | PreTrainedConfig | str | os.PathLike[str]
 
 _MOST_USUAL_ROWS = 4096  # A larger `micro_batch_size` means "the whole batch", and says nothing of its size.
 _NOMINAL_LENGTHS = (512, 128, 32)
@@ -27,10 +30,10 @@ _LEAST_STEP = Step(batch_size=1, seq_len=4)
 
 
 def make_plan(
-    model: Any,
+    model: Plannable,
     *,
-    stages: Any = None,
-    max_memory: Any = None,
+    stages: Stages | Plan | None = None,
+    max_memory: MaxMemory | None = None,
     batch_size: int = 8,
     seq_len: int = 512,
     prompt_length: int = 0,
@@ -42,7 +45,7 @@ def make_plan(
     optimizer: str | None = "adamw",
     recompute: bool = False,
     micro_batch_size: int | None = None,
-    **hf_kwargs: Any,
+    **hf_kwargs: object,
 ) -> Plan:
     """Plan a step of a model, a config, a Hub name or a folder. No weight is read, and a model is left as it is.
 
@@ -62,11 +65,21 @@ def make_plan(
     return problem.solve() or _refuse(problem)
 
 
+class Planning(TypedDict):
+    """The keywords of `plan_for` that come from a model's constructor."""
+
+    stages: Stages | Plan | None
+    max_memory: MaxMemory | None
+    step: NotRequired[Step | None]
+    recompute: bool
+    micro_batch_size: int | None
+
+
 def plan_for(
     anatomy: Anatomy,
     *,
-    stages: Any,
-    max_memory: Any,
+    stages: Stages | Plan | None,
+    max_memory: MaxMemory | None,
     recompute: bool,
     micro_batch_size: int | None,
     step: Step | None = None,
@@ -130,9 +143,18 @@ def _refuse(problem: Problem) -> Plan:
     )
 
 
+class _Change(TypedDict, total=False):
+    """New values for fields of a `Problem`."""
+
+    micro_batch_size: int
+    blocks: None
+    recompute: bool
+    anatomy: Anatomy
+
+
 def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
     """Each change alone, then more and more of them together, and then further devices."""
-    changes: dict[str, dict[str, Any]] = {}
+    changes: dict[str, _Change] = {}
     if (problem.micro_batch_size or 1) > 1:
         changes["micro_batch_size=1"] = {"micro_batch_size": 1}
     if problem.blocks is not None and len(problem.devices) > 1:
@@ -170,14 +192,15 @@ def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return found
 
 
-def _outline(model: Any, dtype: torch.dtype | None, hf_kwargs: dict[str, Any]) -> Any:
+def _outline(model: Plannable, dtype: torch.dtype | None, hf_kwargs: dict[str, object]) -> LanguageModel:
     """The model on `meta`."""
     if isinstance(model, str | os.PathLike):
         model = load_config(model, **hf_kwargs)
     elif hf_kwargs:
         raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
     if isinstance(model, nn.Module):
-        return on_meta(getattr(model, "module", model), dtype)  # A ShardedModel is planned as the model that it wraps.
+        wrapped: LanguageModel = getattr(model, "module", model)
+        return on_meta(wrapped, dtype)  # A ShardedModel is planned as the model that it wraps.
     dtype, trust = dtype or model.dtype or torch.float32, hf_kwargs.get("trust_remote_code", False)
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(model), dtype=dtype, trust_remote_code=trust).eval()

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, twin, with_parts
 from shardpipe.compat.ops import forbid_address
+from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.compat.quantizers import linear_shape
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
@@ -47,7 +47,7 @@ class Trace:
     failure: str | None = None  # Why the costs were only estimated.
 
 
-def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
+def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> LanguageModel:
     """A copy without data or hooks, with the same ties and flags."""
     copies: dict[Tensor, Tensor] = {}
 
@@ -65,7 +65,7 @@ def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
 class _Subject:
     """Equal for models that cost the same. It hands its model over once, so that the cache keeps none alive."""
 
-    signature: tuple[Any, ...]
+    signature: tuple[object, ...]
     kernels: Kernels
     kinds: tuple[int, ...]  # For each block, the first one like it.
     anatomy: list[Anatomy] = field(compare=False)
@@ -80,7 +80,7 @@ def trace(anatomy: Anatomy, kernels: Kernels) -> Trace:
     return _trace(_Subject(signature, kernels, tuple(map(blocks.index, blocks)), [anatomy]))
 
 
-def _signature(anatomy: Anatomy, name: str) -> tuple[Any, ...]:
+def _signature(anatomy: Anatomy, name: str) -> tuple[object, ...]:
     modules = list(anatomy.module(name).modules())
     weights = (x for module in modules for x in module._parameters.values() if x is not None)
     return *((type(each), each.training) for each in modules), *((x.shape, x.dtype, x.requires_grad) for x in weights)
@@ -134,10 +134,13 @@ class _TracedPast(Past):
         self.meter = meter
         self.own: list[tuple[int, Tensor]] = []
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int = 0, *_args: object, **_kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         states = key_states, value_states
         self.own += [(self.meter.part, x) for x in states]
-        return tuple(joined([x.new_empty(1, x.shape[1], self._length, x.shape[3])], x) for x in states)
+        keys, values = (joined([x.new_empty(1, x.shape[1], self._length, x.shape[3])], x) for x in states)
+        return keys, values
 
 
 class _Run:
@@ -147,9 +150,9 @@ class _Run:
         self._meter, self._kernels = meter, kernels
         firsts = sorted(set(kinds))
         self._parts = [0, *(1 + firsts.index(kind) for kind in kinds), 1 + len(firsts)]
-        self._held: list[Any] = []  # The stage's input, and the masks and tables that its blocks are given.
+        self._held: list[object] = []  # The stage's input, and the masks and tables that its blocks are given.
         self._outputs: list[weakref.ref] = []
-        self._tail: tuple[Any, ...] | None = None  # What a block returns after its hidden state.
+        self._tail: tuple[object, ...] | None = None  # What a block returns after its hidden state.
         model = on_meta(anatomy.model)
         replace_quantized(model)
         for x in chain(model.parameters(), model.buffers()):
@@ -164,12 +167,14 @@ class _Run:
         head = {anatomy.head: StandIn(model.get_submodule(anatomy.head), self._stop)} if anatomy.head else {}
         self._model = with_parts(model, {anatomy.block_list: blocks, **head})
 
-    def _block(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, block: nn.Module, /, *args: object, **kwargs: object) -> object:
         if self._meter.part == 0:
             self._held += [args, kwargs]
-            self._passed = self._meter.factor(hidden_of(args, kwargs).nbytes)
-            self._next_part(hidden_of(args, kwargs))
-        output = block(*args, **kwargs)
+            hidden = hidden_of(args, kwargs)
+            assert isinstance(hidden, Tensor)
+            self._passed = self._meter.factor(hidden.nbytes)
+            self._next_part(hidden)
+        output: Tensor | Sequence[Tensor] = block(*args, **kwargs)
         self._tail = None if isinstance(output, Tensor) else tuple(output[1:])
         self._next_part(output if isinstance(output, Tensor) else output[0])
         return output
@@ -179,7 +184,7 @@ class _Run:
         self._outputs.append(weakref.ref(output.untyped_storage()))
         self._meter.part += 1
 
-    def _skip(self, *args: Any, **kwargs: Any) -> Any:
+    def _skip(self, *args: object, **kwargs: object) -> object:
         return hidden_of(args, kwargs) if self._tail is None else (hidden_of(args, kwargs), *self._tail)
 
     def _stop(self, hidden: Tensor) -> None:
@@ -189,7 +194,7 @@ class _Run:
         ids = torch.empty(self._meter.primes[:2], dtype=torch.long, device="meta")
         embedding = self._model.get_submodule(self._anatomy.embedding)
         embedding.register_forward_hook(lambda _module, _args, output: self._held.append(output.requires_grad_()))
-        cache: dict[str, Any] = {self._anatomy.cache_keyword: past} if past is not None else {}
+        cache: dict[str, Past] = {self._anatomy.cache_keyword: past} if past is not None else {}
         try:
             return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
         except Reached as reached:

@@ -61,7 +61,7 @@ def _build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     return model
 
 
-def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
+def _shrunk(fields: dict[str, Any]) -> dict[str, object]:
     result = {name: _shrunk_field(name, value) for name, value in fields.items() if name != "quantization_config"}
     keys = fields.get("num_key_value_heads") or fields.get("num_kv_heads")
     if keys and keys == fields.get("num_attention_heads"):
@@ -78,7 +78,7 @@ def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _shrunk_field(name: Any, value: Any) -> Any:
+def _shrunk_field(name: object, value: object) -> object:
     if isinstance(value, dict):
         return _shrunk(value)
     if isinstance(value, list):

@@ -70,7 +70,8 @@ def _try_backward(module: nn.Module, x: Tensor, args: tuple[object, ...], kwargs
         y = first_output(module(leaf.clone(), *args, **kwargs))
     if not isinstance(y, Tensor) or not y.is_floating_point():
         return None
-    if torch.equal(y, first_output(module(2 * x + 1, *args, **kwargs))):  # It reads only its input's shape.
+    other = first_output(module(2 * x + 1, *args, **kwargs))
+    if isinstance(other, Tensor) and torch.equal(y, other):  # It reads only its input's shape.
         return None
     # A module that trains its own weight on a detached input means to stop the gradient.
     weights = [] if _is_quantized(module) else [weight for weight in _matrices(module) if weight.requires_grad]

@@ -3,16 +3,17 @@
 Probes run on a twin of the model, so they fire no hook, change no mode and leave the generators as they were.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig
 
 from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import outside_dispatch_modes
@@ -155,7 +156,7 @@ class Probes:
     def _ids(self, *rows: tuple[int, ...]) -> Tensor:
         return torch.tensor(rows, device=self._devices[0]) % self._anatomy.vocab_size
 
-    def _direct(self, copy: Anatomy, **inputs: Any) -> Tensor:
+    def _direct(self, copy: Anatomy, **inputs: object) -> Tensor:
         return copy.model(**inputs, **logits_only(copy.model)).logits
 
     def _shells(self, copy: Anatomy, *, replays: bool = False) -> list[Shell]:
@@ -279,7 +280,7 @@ def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probe
 class _Config:
     kind: type
     fields: str
-    config: Any = field(compare=False)
+    config: PreTrainedConfig = field(compare=False)
 
 
 @lru_cache(maxsize=256)
@@ -293,7 +294,7 @@ def _padded(keys_values: KeysValues, tokens: int) -> KeysValues:
     return {layer: (pad(keys), pad(values)) for layer, (keys, values) in keys_values.items()}
 
 
-def _narrow_probes(config: Any, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:
+def _narrow_probes(config: PreTrainedConfig, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:
     if config._attn_implementation not in ("eager", "sdpa"):  # The others run only in half precision.
         return None
     try:
@@ -312,14 +313,22 @@ class _TopK(TorchFunctionMode):
         super().__init__()
         self.sizes: set[int] = set()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in (torch.topk, Tensor.topk) and args:
-            self.sizes.add(args[0].shape[kwargs.get("dim", args[2] if len(args) > 2 else -1)])
+            x, axis = args[0], kwargs.get("dim", args[2] if len(args) > 2 else -1)
+            assert isinstance(x, Tensor) and isinstance(axis, SupportsIndex)
+            self.sizes.add(x.shape[axis])
         return func(*args, **kwargs)
 
 
-def _attempt(probe: Callable[..., str | None], *args: Any) -> str | None:
+def _attempt(probe: Callable[..., str | None], *args: object) -> str | None:
     """An error in a probe is its result, and reaches the user as the reason for the slower path."""
     try:
         return probe(*args)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -51,9 +50,9 @@ class _Tracer:
         self.order: list[int] = []
         self._anatomy = anatomy
         self._shape = ids.shape
-        self._side_outputs: list[Any] = []
+        self._side_outputs: list[Tensor] = []
 
-    def saw_output(self, part: str, name: str, module: nn.Module, _args: Any, output: Any) -> None:
+    def saw_output(self, part: str, name: str, module: nn.Module, _args: object, output: object) -> None:
         x = first_output(output)
         if isinstance(x, Tensor) and x.ndim >= 3 and x.shape[:2] == self._shape:
             self.structure.token_shaped.add(name)
@@ -62,7 +61,7 @@ class _Tracer:
         if (is_early or is_late) and next(module.parameters(), None) is not None:
             self.structure.objections.append(f"{part} runs between or after its blocks")
 
-    def run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def run_block(self, index: int, block: nn.Module, /, *args: object, **kwargs: object) -> object:
         objections = self.structure.objections
         self.order.append(index)
         hidden = hidden_of(args, kwargs)

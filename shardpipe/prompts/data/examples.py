@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardpipe.prompts.data.json_files import json_rows
 from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, shorten
@@ -36,13 +36,16 @@ class Example(NamedTuple):
         return f"{self.file}, line {self.line}" if self.file else f"example {self.line}"
 
 
+Examples = Iterable[Example | tuple[str, str] | Mapping[str, str]] | str | os.PathLike[str]  # Or a file of them.
+
+
 def read_examples(
     path: str | os.PathLike[str],
     *,
     text_column: str = "text",
     target_column: str = "target",
     template: str = "{text}",
-    labels: Mapping[Any, str] | None = None,
+    labels: Mapping[str, str] | Mapping[int, str] | Mapping[float, str] | None = None,
     no_header: bool = False,
     header_line: int | None = None,
     delimiter: str | None = None,
@@ -79,7 +82,7 @@ def builtin_task() -> tuple[list[Example], list[Example]]:
     return read_examples(folder / "train.jsonl"), read_examples(folder / "held_out.jsonl")
 
 
-def as_examples(items: Iterable[object]) -> list[Example]:
+def as_examples(items: Examples) -> list[Example]:
     """Accept `Example`s, `(text, target)` pairs, or mappings with those two keys."""
     if isinstance(items, str | os.PathLike):
         return read_examples(items)

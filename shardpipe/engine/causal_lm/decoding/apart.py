@@ -5,11 +5,11 @@ transformers' loop still runs once, on the whole batch, so its processors, crite
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe.engine.causal_lm.batch import Batch
@@ -63,7 +63,7 @@ class _Group:
         self._spliced = SplicedRows(forward, rows, splice)
         self._ids = self._columns[:, :0] if batch.ids is None else batch.ids[rows[:, None], self._columns]
         self._new: np.ndarray | None = None  # The tokens generated before the last forward.
-        self._cache: Any = copy.deepcopy(cache_in(first))  # It is still empty.
+        self._cache: Cache | None = copy.deepcopy(cache_in(first))  # It is still empty.
         self._keywords: Inputs = {name: first[name] for name in ("use_cache", "logits_to_keep") if name in first}
         if keeps_own_state(self._anatomy.model):
             self._cache, self._keywords["use_cache"] = None, False
