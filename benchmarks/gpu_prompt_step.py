@@ -52,31 +52,31 @@ def models(shape, device):
 
 
 def fitting_peft_step(model, length, batch):
-    """The step, its prompt, and the fewest pieces of the batch that fit: all at once would not on a 24 GB card."""
-    pieces = 1
+    """The step, its prompt, and the fewest micro-batches that fit: all at once would not on a 24 GB card."""
+    micro_batches = 1
     while True:
-        step, prompt = peft_step(model, length, batch, pieces)
+        step, prompt = peft_step(model, length, batch, micro_batches)
         try:
             step()
-            return step, prompt, pieces
+            return step, prompt, micro_batches
         except torch.OutOfMemoryError:
-            if pieces >= len(batch["input_ids"]):
+            if micro_batches >= len(batch["input_ids"]):
                 raise
-            pieces *= 2
+            micro_batches *= 2
 
 
 def measure(shape, batch, device, repeats):
     """For each length of prompt: its row of the table, and our speed as a multiple of PEFT's."""
     theirs, ours = models(shape, device)
     for length in (20, TARGET_LENGTH):
-        peft, peft_prompt, pieces = fitting_peft_step(theirs, length, batch)
+        peft, peft_prompt, micro_batches = fitting_peft_step(theirs, length, batch)
         prompt = peft_prompt.detach().float().clone().requires_grad_()
         steps = {"PEFT": peft, "ours": partial(our_step, ours, prompt, batch, FastPaths())}
         times = harness.race(steps, repeats, warm_up=2, devices=[device])
         peaks = [f"{harness.peak_bytes(step, device) / 1e9:.1f}" for step in steps.values()]
         cosine = torch.cosine_similarity(prompt.grad.flatten(), peft_prompt.grad.float().flatten(), 0)
         milliseconds, speed = [f"{1e3 * time:.0f}" for time in times.values()], times["PEFT"] / times["ours"]
-        yield [shape, length, pieces, *milliseconds, f"{speed:.2f}x", *peaks, f"{cosine:.4f}"], speed
+        yield [shape, length, micro_batches, *milliseconds, f"{speed:.2f}x", *peaks, f"{cosine:.4f}"], speed
 
 
 @click.command(help=__doc__)
@@ -91,7 +91,7 @@ def main(device, shapes, rows, repeats):
         virtual.install(4)
     harness.start()
     batch, has_missed = short_reviews(rows, device), False
-    header = ["Shape", "Prompt", "PEFT's pieces", "PEFT, ms", "Ours, ms", "Speed", "PEFT, GB", "Ours, GB"]
+    header = ["Shape", "Prompt", "PEFT's micro-batches", "PEFT, ms", "Ours, ms", "Speed", "PEFT, GB", "Ours, GB"]
     for shape in shapes:  # Each is printed at once, so that a later one's failure loses nothing.
         table, speeds = zip(*measure(shape, batch, device, repeats), strict=True)
         harness.print_table([*header, "Cosine of the gradients"], table)

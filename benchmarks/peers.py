@@ -22,7 +22,7 @@ def summed_loss(logits, labels, count):
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / count
 
 
-class Piece(nn.Module):
+class Blocks(nn.Module):
     """Blocks `start` to `stop`, with what comes before the first and after the last."""
 
     def __init__(self, gpt2, start, stop):
@@ -57,9 +57,9 @@ def torch_pipelining(rows, tokens, trained, cuts, counts):
     steps = {}
     for cut in cuts:
         for count in counts:
-            piece = Piece(gpt2, *((0, cut), (cut, 12))[rank])
+            blocks = Blocks(gpt2, *((0, cut), (cut, 12))[rank])
             x = embeds[: rows // count].detach().requires_grad_()
-            stage = PipelineStage(piece, rank, 2, torch.device("cpu"), input_args=x, output_args=piece(x))
+            stage = PipelineStage(blocks, rank, 2, torch.device("cpu"), input_args=x, output_args=blocks(x))
             schedule = Schedule1F1B(stage, count, loss_fn, scale_grads=False)
             steps[f"cut {cut}, {count} micro-batches"] = partial(step, schedule)
     return steps
@@ -82,15 +82,15 @@ def torchgpipe(rows, tokens, cuts, counts, is_virtual):
     class WithLabels(nn.Module):
         """The loss is part of the last stage, so that it overlaps too. Labels travel as floats, as all must."""
 
-        def __init__(self, piece):
+        def __init__(self, blocks):
             super().__init__()
-            self.piece = piece
+            self.blocks = blocks
 
         def forward(self, pair):
-            x = self.piece(pair[0])
+            x = self.blocks(pair[0])
             # It takes every device but CUDA for the CPU, so what crosses between stages must be there.
             return (
-                (x.cpu(), pair[1]) if self.piece.head is None else loss_of(x, pair[1].to(x.device).long())[None].cpu()
+                (x.cpu(), pair[1]) if self.blocks.head is None else loss_of(x, pair[1].to(x.device).long())[None].cpu()
             )
 
     def step(pipe):
@@ -101,7 +101,7 @@ def torchgpipe(rows, tokens, cuts, counts, is_virtual):
     steps = {}
     for cut in cuts:
         gpt2 = AutoModelForCausalLM.from_pretrained(GPT2).requires_grad_(False)
-        layers = nn.Sequential(WithLabels(Piece(gpt2, 0, cut)), WithLabels(Piece(gpt2, cut, 12)))
+        layers = nn.Sequential(WithLabels(Blocks(gpt2, 0, cut)), WithLabels(Blocks(gpt2, cut, 12)))
         for count in counts:
             pipe = GPipe(layers, [1, 1], devices=devices, chunks=count, checkpoint="never")
             steps[f"cut {cut}, {count} micro-batches"] = partial(step, pipe)

@@ -38,17 +38,17 @@ def sst2_batch(folder: Path) -> dict[str, torch.Tensor]:
     return batch | {"labels": batch["input_ids"].masked_fill(~is_last, -100)}
 
 
-def peft_step(model, length: int, batch, pieces: int = 1):
-    """The step, and the prompt that it gives a gradient, summed over so many pieces of the batch."""
+def peft_step(model, length: int, batch, micro_batches: int = 1):
+    """The step, and the prompt that it gives a gradient, summed over so many micro-batches."""
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=length, prompt_tuning_init="SAMPLE_VOCAB")
     tuned = get_peft_model(model, config).eval()
     prompt = tuned.prompt_encoder["default"].embedding.weight
 
     def step():
         prompt.grad = None
-        for piece in zip(*(x.chunk(pieces) for x in batch.values()), strict=True):
-            loss = tuned(**dict(zip(batch, piece, strict=True)), use_cache=False).loss
-            (loss * len(piece[0]) / len(batch["input_ids"])).backward()
+        for micro_batch in zip(*(x.chunk(micro_batches) for x in batch.values()), strict=True):
+            loss = tuned(**dict(zip(batch, micro_batch, strict=True)), use_cache=False).loss
+            (loss * len(micro_batch[0]) / len(batch["input_ids"])).backward()
 
     return step, prompt
 

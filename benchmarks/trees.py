@@ -154,8 +154,8 @@ def layout():
         )
         forecast = Forecast(costs, Mode.of(costs, demand, False), plan.placement, plan.budgets, None)
         chosen, _ = best_layout(forecast, demand)
-        for piece in chosen.micro_batches:
-            Slots.of(forest, piece)
+        for micro_batch in chosen.micro_batches:
+            Slots.of(forest, micro_batch)
         seconds, step = time.perf_counter() - start, forecast.outcome(demand, chosen).seconds
         rows.append(
             [name, f"{chosen.slots / forest.tree.tokens:.3f}", f"{seconds:.2f}", f"{step:.0f}", f"{seconds / step:.1%}"]

@@ -14,8 +14,10 @@ def single_rows(demand):
 
 def chunks_of_three(demand):
     assert demand.may_chunk
-    pieces = arrange(demand, Limits(8, lines=2), lambda start, stop, _: range(start, stop, 3))
-    return tuple(each._replace(late_head=i % 2 == 1 and not demand.loss_fn_columns) for i, each in enumerate(pieces))
+    micro_batches = arrange(demand, Limits(8, lines=2), lambda start, stop, _: range(start, stop, 3))
+    return tuple(
+        each._replace(late_head=i % 2 == 1 and not demand.loss_fn_columns) for i, each in enumerate(micro_batches)
+    )
 
 
 def one_pack(demand):
@@ -27,16 +29,16 @@ def two_packs(demand):
 
 
 @contextmanager
-def forced(make_pieces, lend=False):
+def forced(make_micro_batches, lend=False):
     """With `lend`, two heads in three are lent where the call allows it. Yields the layouts that are given out."""
     used = []
 
     def layout(_self, demand, **_settings):
-        pieces = list(make_pieces(demand))
-        for i, each in enumerate(pieces):
+        micro_batches = list(make_micro_batches(demand))
+        for i, each in enumerate(micro_batches):
             if lend and demand.may_lend and not each.is_trunk and i % 3 != 2:
-                pieces[i] = each._replace(lent_head=True, late_head=False)
-        used.append(Layout(tuple(pieces), 1))
+                micro_batches[i] = each._replace(lent_head=True, late_head=False)
+        used.append(Layout(tuple(micro_batches), 1))
         return used[-1]
 
     with mock.patch.object(Sizer, "layout", layout):

@@ -2,12 +2,17 @@
 
 import dataclasses
 import inspect
+import re
+from itertools import chain
 from pathlib import Path
 
 import click
+import pytest
+from torch import nn
 
 import shardpipe
 from shardpipe.cli import main
+from shardpipe.compat.disguise import Disguise
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.partition.planning.plan import StagePlan, Step
 from shardpipe.prompts import task
@@ -43,13 +48,20 @@ def describe_function(name, function):
         yield "    fast_paths=FastPaths()" if each.default == shardpipe.FastPaths() else f"    {each}"
 
 
-def describe_members(name, kind):
+def members(name, kind):
+    """Also those of our own base classes, but for `Disguise`, which only passes for the wrapped model."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("shardpipe") and base is not Disguise]
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    for member in sorted({*fields, *vars(kind), *getattr(kind, "_OWN", ())}):
-        value, full_name = vars(kind).get(member), f"{name}.{member}"
+    for member in sorted({*fields, *chain(*map(vars, bases)), *getattr(kind, "_OWN", ())}):
+        value = inspect.getattr_static(kind, member, None)
         is_forwarded = type(value).__name__ == "_Forwarded"  # To the wrapped model: these are transformers' own.
-        if member.startswith("_") or is_forwarded or full_name in INTERNAL:
-            continue
+        if not (member.startswith("_") or is_forwarded or f"{name}.{member}" in INTERNAL):
+            yield member
+
+
+def describe_members(name, kind):
+    for member in members(name, kind):
+        full_name = f"{name}.{member}"
         if inspect.isroutine(getattr(kind, member, None)):
             yield from describe_function(full_name, getattr(kind, member))
         else:
@@ -85,6 +97,53 @@ def describe():
         *(describe_command(name, command) for name, command in main.commands.items()),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def explained(doc):
+    """The names that have an entry under "Args:" or "Attributes:". Several may share one."""
+    section = re.split(r"^(?:Args|Attributes):$", inspect.cleandoc(doc), flags=re.MULTILINE)[1:]
+    heads = re.findall(r"^    (\S[^:\n]*):\s+\S", "".join(section), re.MULTILINE)
+    return sorted(name.lstrip("*") for head in heads for name in head.split(", "))
+
+
+def arguments(function):
+    return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+def documented():
+    """Each public thing, with its own docstring and the names that this must explain."""
+    for name, value in ({name: getattr(shardpipe, name) for name in shardpipe.__all__} | RESULTS).items():
+        if not inspect.isclass(value):
+            yield pytest.param(value.__doc__, arguments(value), id=name)
+            continue
+        fields = []
+        for member in members(name, value):
+            found = getattr(value, member, None)
+            if inspect.isroutine(found) or isinstance(found, property):
+                wanted = [] if isinstance(found, property) else arguments(found)
+                yield pytest.param(found.__doc__, wanted, id=f"{name}.{member}")
+            else:
+                fields.append(member)
+        yield pytest.param(
+            value.__doc__, arguments(value.__init__) if issubclass(value, nn.Module) else fields, id=name
+        )
+
+
+@pytest.mark.parametrize(("doc", "names"), list(documented()))
+def test_a_docstring_explains_each_argument_and_no_other(doc, names):
+    assert doc
+    assert explained(doc) == sorted(names)
+
+
+def test_a_name_that_is_only_mentioned_is_not_explained():
+    doc = """Uses `a`.
+
+    Args:
+        b, *c: Unlike `d`, or
+            e: this.
+        f:
+    """
+    assert explained(doc) == ["b", "c"]
 
 
 def test_names_signatures_and_flags_are_as_listed():

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypedDict, TypeVar, cast
+from typing import Generic, TypedDict, TypeVar, Unpack, cast
 
 import click
 
@@ -74,7 +74,16 @@ class OptionGroup(Generic[_Flags]):
         return cast(_Flags, {option.name: flags[option.name] for option in self._options if option.name})
 
 
-def option(*names: str, **settings: Any) -> click.Option:  # noqa: ANN401 (click's own keywords)
+class _OptionSettings(TypedDict, total=False):
+    type: click.ParamType
+    default: object
+    is_flag: bool
+    callback: Callable[..., object]
+    metavar: str
+    help: str
+
+
+def option(*names: str, **settings: Unpack[_OptionSettings]) -> click.Option:
     return click.Option(names, **settings)
 
 

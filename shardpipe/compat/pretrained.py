@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from transformers import AttentionMaskInterface, GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -56,6 +56,6 @@ def set_loss_function(model: PreTrainedModel, function: Callable[..., Tensor]) -
 
 def read_generation_config(
     model: PreTrainedModel, keywords: Mapping[str, object]
-) -> tuple[GenerationConfig, dict[str, Any]]:
+) -> tuple[GenerationConfig, dict[str, object]]:
     """The config that `generate(**keywords)` would use, and the keywords that it would pass to the model."""
     return model._prepare_generation_config(**{"generation_config": None, **keywords})

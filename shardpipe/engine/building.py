@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.chain import ChainRunner, is_chain
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.identity import WrappedModel
@@ -17,7 +17,7 @@ from shardpipe.engine.ranks.weights import load_stage
 from shardpipe.engine.request import check_micro_batch_size
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.checkpoints.loading import Loading, load_model
 from shardpipe.partition.placement import Device, Placement, Stages, as_device, check_present
 from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, StepFields
 from shardpipe.partition.planning.planner import Planning, plan_for
@@ -43,7 +43,7 @@ def planning(
     }
 
 
-def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> LanguageRunner | ChainRunner:
+def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> LocalRunner | ChainRunner:
     if model is None:
         stages = planning["stages"]
         if not is_chain(stages):
@@ -57,16 +57,16 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
             "`model.module` and shard the result."
         )
     anatomy = find_anatomy(model)
-    return LanguageRunner(model, anatomy, plan_for(anatomy, **planning), fast_paths)
+    return LocalRunner(model, anatomy, plan_for(anatomy, **planning), fast_paths)
 
 
 def load(
     name: str | os.PathLike[str],
     mesh: DeviceMesh | None,
     planning: Planning,
-    loading: dict[str, Any],
+    loading: Loading,
     fast_paths: FastPaths,
-) -> LanguageRunner:
+) -> LocalRunner | RankRunner:
     if isinstance(planning["stages"], Plan) and not loading.keys() & {"dtype", "torch_dtype"}:
         loading = loading | {"dtype": planning["stages"].dtype}
     if mesh is not None:
@@ -81,4 +81,4 @@ def load(
         return plans[0].placement
 
     model = load_model(name, choose, move=move_weight, **loading)
-    return LanguageRunner(model, find_anatomy(model), plans[0], fast_paths)
+    return LocalRunner(model, find_anatomy(model), plans[0], fast_paths)

@@ -13,6 +13,7 @@ from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, Value, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Call, Frame, upload
@@ -57,10 +58,13 @@ class ChainRunner(Runner):
     def stage_of(self, name: str) -> int | None:
         return int(name.partition(".")[0])
 
+    def gradient_norms(self, order: float) -> list[Tensor]:
+        return gradient_norms(self.model.parameters(), order, self.devices[0])
+
     def forward(self, inputs: dict[str, object], options: Options) -> Value:
         with self.turn() as is_nested, self._job(inputs, options, is_nested, None) as (job, device):
             self._run(job, is_nested)
-            joined = tuple(arrive(torch.cat(pieces), device) for pieces in zip(*job.outputs, strict=True))
+            joined = tuple(arrive(torch.cat(parts), device) for parts in zip(*job.outputs, strict=True))
             return joined if job.is_tuple[-1] else joined[0]
 
     def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
@@ -150,8 +154,8 @@ class _ChainJob:
         for whole in x if isinstance(x, tuple) else (x,):
             order = np.concatenate([each.leaves for each in layout.micro_batches])
             ordered = whole if (np.diff(order) > 0).all() else whole[upload(order, whole.device)]
-            pieces = ordered.split([len(each.leaves) for each in layout.micro_batches])
-            self._inputs.append([piece if gradients is None else gradients.proxy(piece, piece) for piece in pieces])
+            parts = ordered.split([len(each.leaves) for each in layout.micro_batches])
+            self._inputs.append([part if gradients is None else gradients.proxy(part, part) for part in parts])
         self.rows = sum(len(each.leaves) for each in layout.micro_batches)
         # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
         self.keys = [call.dropout_keys(np.array(each.leaves)) for each in layout.micro_batches]
@@ -162,7 +166,7 @@ class _ChainJob:
     def forward(self, stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         rows = np.array(self.layout.micro_batches[index].leaves)
         if stage == 0:  # Copies, since a module may change its input in place.
-            inputs = tuple(arrive(pieces[index], self._devices[0]).clone() for pieces in self._inputs)
+            inputs = tuple(arrive(parts[index], self._devices[0]).clone() for parts in self._inputs)
         with Frame(self.call, stage, rows, dropout=self.keys[index]).entered():
             output = self._stages[stage](inputs if self.is_tuple[stage] else inputs[0])
         self.is_tuple[stage + 1] = isinstance(output, tuple)

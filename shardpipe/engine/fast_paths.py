@@ -13,15 +13,28 @@ class DirectPathWarning(SlowPathWarning):
 
 @dataclass(frozen=True, kw_only=True)
 class FastPaths:
-    """All on by default. Each changes only time, memory and rounding; benchmarks turn them off to show their share."""
+    """Switches, all on by default. They change only time, memory and rounding: turn one off to measure it.
 
-    trim: bool = True  # Leave out padding, and tokens after a row's last label.
-    pack: bool = True  # Lay short rows of different lengths end to end, so that no padding is left.
-    fused_head: bool = True  # Run the head only where needed, fused with the loss.
-    triton: bool = True  # Use the GPU kernel for that loss.
-    share_prompt: bool = True  # Compute `prompt_embeds` once for all rows.
-    share_prefix: bool = True  # In `score`, likewise the leading tokens common to all rows.
-    token_chunks: bool = True  # Cut long rows when there are too few to fill the stages.
-    lend_head: bool = True  # Let the first stage run part of a head that is tied to its embedding.
-    replay: bool = True  # Reuse masks and rotary tables for a micro-batch shaped like the one before.
-    overlap: bool = True  # Let stages work at the same time.
+    Attributes:
+        trim: Leave out padding, and tokens after a row's last label.
+        pack: Lay short rows, and branches of the token tree, end to end without padding.
+        fused_head: Run the head only where it is needed, fused with the loss.
+        triton: Use the GPU kernel for that loss.
+        share_prompt: Compute `prompt_embeds` once for all rows.
+        share_prefix: Compute once any start that rows have in common.
+        token_chunks: Cut long rows when there are too few to fill the stages.
+        lend_head: Let the first stage run part of a head that is tied to its embedding.
+        replay: Reuse masks and rotary tables for a micro-batch shaped like the one before.
+        overlap: Let stages work at the same time.
+    """
+
+    trim: bool = True
+    pack: bool = True
+    fused_head: bool = True
+    triton: bool = True
+    share_prompt: bool = True
+    share_prefix: bool = True
+    token_chunks: bool = True
+    lend_head: bool = True
+    replay: bool = True
+    overlap: bool = True

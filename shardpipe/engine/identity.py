@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from shardpipe.compat.disguise import Disguise
 from shardpipe.compat.ops import target_device
 from shardpipe.compat.peft_models import Method, ThroughPeft
+from shardpipe.engine.runners import AnyRunner
 from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
 from shardpipe.partition.placement import as_device
 
@@ -16,12 +17,20 @@ from shardpipe.partition.placement import as_device
 class WrappedModel(Disguise):
     """Refuses to be moved, and takes the prompt of a PEFT model that was made after sharding."""
 
+    _runner: AnyRunner
+
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & {"forward_backward", "score"}:
             setattr(cls, name, ThroughPeft(vars(cls)[name], _with_prompt_of))
 
     def to(self, *args: object, **kwargs: object) -> Self:
+        """As `nn.Module.to`, for a dtype. Another device raises, since the stages are placed already.
+
+        Args:
+            *args: As for `nn.Module.to`.
+            **kwargs: As for `nn.Module.to`.
+        """
         device = target_device(*args, **kwargs)
         if device is not None and set(self._runner.devices) != {as_device(_with_index(device))}:
             raise RuntimeError(
@@ -32,9 +41,15 @@ class WrappedModel(Disguise):
         return self
 
     def cuda(self, device: torch.device | int | None = None) -> Self:
+        """Raises unless every stage is on that GPU already.
+
+        Args:
+            device: The GPU. By default the current one.
+        """
         return self.to(torch.device("cuda", device) if isinstance(device, int) else device or "cuda")
 
     def cpu(self) -> Self:
+        """Raises unless every stage is on the CPU already."""
         return self.to("cpu")
 
 

@@ -1,82 +1,126 @@
-"""Reaching single parts of a sharded model: by name, and the embedding and head on their own."""
+"""The members of `ShardedModel` that look inside it: at activations, single parts, time and memory."""
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from shardpipe.engine.causal_lm.ends import unembed
 from shardpipe.engine.causal_lm.runner import LanguageRunner
-from shardpipe.engine.chain import ChainRunner
+from shardpipe.engine.parts import PlacedModel
+from shardpipe.engine.runners import AnyRunner, of_language_model
 from shardpipe.engine.runtime.columns import not_by_token
-from shardpipe.engine.runtime.frames import Call, Frame, current_frame
-from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.runtime.gradients import Replicas
+from shardpipe.engine.runtime.profile import Profile
+from shardpipe.engine.runtime.taps import Capture, Intervention, TapFunction
 from shardpipe.partition.patterns import matching_modules
+from shardpipe.partition.placement import Device, as_device
 
-AnyRunner = LanguageRunner | ChainRunner
-
-
-def full_names(runner: LanguageRunner, names: Sequence[str]) -> list[str]:
-    """Names under the transformers model, as they are under a PEFT wrapper."""
-    base = runner.assembly.anatomy.model
-    prefix = next(name for name, module in runner.model.named_modules() if module is base)
-    return [f"{prefix}.{name}" if prefix else name for name in names]
+_Entry = TypeVar("_Entry")
+_Other = TypeVar("_Other")
 
 
-def watchable(runner: AnyRunner, patterns: str | Iterable[str]) -> list[str]:
+class InspectableModel(PlacedModel):
+    def capture(
+        self, *patterns: str, fn: TapFunction | None = None, grad: bool = False, device: Device | None = None
+    ) -> AbstractContextManager[Capture]:
+        """Keep modules' outputs for each call in the `with` block. The context's value has them by full name.
+
+        Args:
+            *patterns: Which modules, by the ends of their names: "mlp", "layers.5" or "h.*".
+            fn: Keep `fn(x, rows)` in place of the output `x`. It runs on the module's stage, on a few whole rows at
+                a time, and returns one entry a row. `rows` holds their indices in the batch.
+            grad: Also keep the loss's gradient to each output, or `fn` of it, in the value's `.grads`.
+            device: Move each micro-batch's part there at once. By default it waits on its stage until it is read.
+        """
+        names = _watchable(self._runner, patterns)
+        return _listed(self._runner.watchers, Capture(names, fn, grad, None if device is None else as_device(device)))
+
+    def intervene(self, pattern: str | Iterable[str], fn: TapFunction) -> AbstractContextManager[Intervention]:
+        """Replace modules' outputs for each call in the `with` block.
+
+        Args:
+            pattern: Which modules: one or several patterns, as for `capture`.
+            fn: `fn(x, rows)` gives the new output, in the shape of `x`. `rows` holds the indices in the batch.
+        """
+        return _listed(self._runner.watchers, Intervention(_watchable(self._runner, pattern), fn))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """What `inputs_embeds` would be, with the model's own scaling.
+
+        Args:
+            ids: Token ids, in any shape.
+        """
+        return of_language_model(self._runner).embed(ids, self._output_device)
+
+    def unembed(self, hidden: Tensor, norm: bool = True) -> Tensor:
+        """The logits of a hidden state, with any scale or soft-cap that follows the head.
+
+        Args:
+            hidden: `[..., hidden]`, on any device.
+            norm: Apply the final norm first.
+        """
+        if self._runner.local_stages[-1] != len(self._runner.devices) - 1:
+            raise RuntimeError("the head is on another rank: call `unembed` on the last stage's rank only.")
+        return unembed(of_language_model(self._runner), hidden, norm, self._output_device)
+
+    def device_of(self, name: str) -> torch.device:
+        """The device of some modules.
+
+        Args:
+            name: A pattern, as for `capture`. All that match must be on one device.
+        """
+        runner = self._runner
+        stages = [runner.stage_of(each) for each in matching_modules(runner.model, name)]
+        devices = {None if stage is None else runner.devices[stage] for stage in stages}
+        device = devices.pop()
+        if devices or device is None:
+            raise ValueError(f"{name!r} is not on one device: name one block, or a module inside one.")
+        return device
+
+    def replicate(self, tensor: Tensor) -> Replicas:
+        """A tensor's copies, indexed by device, for functions that run on the stages.
+
+        Args:
+            tensor: What to copy. Its gradient is gathered and sent once.
+        """
+        return self._runner.replicate(tensor)
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Record when each stage works, for the calls in the `with` block."""
+        return _listed(self._runner.profiles, Profile(self._runner.devices))
+
+    def memory_stats(self) -> dict[str, dict[str, int]]:
+        """`current_bytes` and `peak_bytes` by device. For the CPU they are the whole process's."""
+        return {str(device): _memory_of(device) for device in self._runner.devices}
+
+
+@contextmanager
+def _listed(entries: list[_Other | _Entry], entry: _Entry) -> Iterator[_Entry]:
+    entries.append(entry)
+    try:
+        yield entry
+    finally:
+        entries[:] = [other for other in entries if other is not entry]
+
+
+def _watchable(runner: AnyRunner, patterns: str | Iterable[str]) -> list[str]:
     names = matching_modules(runner.model, patterns)
     if not names:
         raise ValueError('name at least one module, by a pattern such as "mlp" or "layers.5".')
     if isinstance(runner, LanguageRunner):
-        by_token = set(full_names(runner, list(runner.current().probes.structure.token_shaped)))
+        by_token = set(runner.full_names(list(runner.current().probes.structure.token_shaped)))
         if others := [name for name in names if name not in by_token]:
             raise ValueError(not_by_token(others[0]))
     return names
 
 
-def device_of(runner: AnyRunner, pattern: str) -> torch.device:
-    names = matching_modules(runner.model, pattern)
-    stages = [runner.stage_of(name) for name in names]
-    devices = {None if stage is None else runner.devices[stage] for stage in stages}
-    device = devices.pop()
-    if devices or device is None:
-        raise ValueError(f"{pattern!r} is not on one device: name one block, or a module inside one.")
-    return device
-
-
-def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | None) -> Tensor:
-    anatomy = runner.current().anatomy
-    if not isinstance(ids, Tensor) or ids.is_floating_point():
-        raise TypeError("`embed` takes a tensor of token ids.")
-    if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < anatomy.vocab_size:
-        raise ValueError(
-            f"an id is outside the vocabulary (0 to {anatomy.vocab_size - 1}): use this model's tokenizer."
-        )
-    embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
-    return arrive(embeds.view(*ids.shape, anatomy.width), runner.output_device(output_device, ids))
-
-
-def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: torch.device | None) -> Tensor:
-    assembly = runner.current()
-    if assembly.probes.stage_objection is not None:
-        raise ValueError(f"this model's head cannot be run on its own: {assembly.probes.stage_objection}.")
-    last, outer = assembly.last_stage, current_frame(assembly.ties)
-    # On a stage, the result stays where the input is, and a tied head is that call's.
-    device = hidden.device if outer is not None else runner.output_device(output_device, hidden)
-    x = arrive(hidden, runner.devices[last]).to(assembly.anatomy.dtype)
-    x = x.reshape(-1, 1, x.shape[-1])
-    with nullcontext() if outer else Frame(Call(assembly.ties, {last: assembly.ties.weights_of(last)}), last).entered():
-        normed = assembly.shell_after_blocks()(x) if norm else x
-        logits = assembly.shell_after_blocks(after_head=True)(
-            assembly.anatomy.module(assembly.anatomy.head or "")(normed)
-        )
-    return arrive(logits.view(*hidden.shape[:-1], -1), device)
-
-
-def memory_of(device: torch.device) -> dict[str, int]:
+def _memory_of(device: torch.device) -> dict[str, int]:
     if device.type != "cpu":
         current, peak = torch.accelerator.memory_allocated(device), torch.accelerator.max_memory_allocated(device)
         return {"current_bytes": current, "peak_bytes": peak}

@@ -20,12 +20,19 @@ LossFunction = Callable[[ModelOutput, Tensor], Tensor] | Callable[[Value, Tensor
 
 @dataclass(frozen=True)
 class LossOutput:
-    """All detached, and fp32 or integer."""
+    """What `forward_backward` and `score` return. All is detached, and fp32 or integer.
+
+    Attributes:
+        loss: The mean over labelled tokens, or with a `loss_fn` over rows.
+        row_losses: `[rows]`: each row's sum, or what `loss_fn` returned.
+        row_counts: `[rows]`: each row's labelled tokens, or 1 with a `loss_fn`.
+        token_losses: `[rows, tokens]`, in the columns of `labels` and 0 where ignored. None with a `loss_fn`.
+    """
 
     loss: Tensor
-    row_losses: Tensor  # [rows], sums.
-    row_counts: Tensor  # [rows], labelled tokens; 1 with a `loss_fn`.
-    token_losses: Tensor | None  # [rows, tokens], in the columns of `labels`; None with a `loss_fn`.
+    row_losses: Tensor
+    row_counts: Tensor
+    token_losses: Tensor | None
 
 
 def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
@@ -63,19 +70,19 @@ def whole_groups(groups: Iterable[list[int]], most_rows: int) -> list[list[int]]
 
 
 class Losses:
-    """Losses by token or by row, which arrive in pieces on one device."""
+    """Losses by token or by row, which arrive in parts on one device."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self._shape, self._device = shape, device
         self._places: list[np.ndarray] = [np.empty(0, dtype=np.int64)]
-        self._pieces: list[Tensor] = []
+        self._parts: list[Tensor] = []
 
     def add(self, flat_places: np.ndarray, losses: Tensor) -> None:
         self._places.append(flat_places)
-        self._pieces.append(losses)
+        self._parts.append(losses)
 
     def whole(self) -> Tensor:
-        losses = torch.cat(self._pieces) if self._pieces else torch.zeros(0, device=self._device)
+        losses = torch.cat(self._parts) if self._parts else torch.zeros(0, device=self._device)
         places = upload(np.concatenate(self._places), self._device)
         return losses.new_zeros(int(np.prod(self._shape))).index_copy(0, places, losses).view(self._shape)
 
@@ -90,9 +97,8 @@ class Logits:
     def add(self, flat_places: np.ndarray, logits: Tensor, sources: np.ndarray | None = None) -> None:
         """`sources` gives each place's row of `logits`, if places share them."""
         if sources is not None:
-            for start in range(
-                0, len(sources), len(logits)
-            ):  # All at once, their copy would be as large as the result.
+            # All at once, their copy would be as large as the result.
+            for start in range(0, len(sources), len(logits)):
                 part = slice(start, start + len(logits))
                 self.add(flat_places[part], functional.embedding(upload(sources[part], logits.device), logits))
             return

@@ -1,6 +1,7 @@
 """What a call is asked to produce."""
 
 from dataclasses import dataclass
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
@@ -66,6 +67,19 @@ class Options:
         """The gradient of the call's loss to a sum of its parts."""
         gradient = torch.full((), 1 / divisor, dtype=torch.promote_types(dtype, torch.float32), device=device)
         return gradient if self.grad_scaler is None else self.grad_scaler.scale(gradient)
+
+
+class CallSettings(TypedDict):
+    """The keywords of a call that end up in its `Options`, and not in its batch."""
+
+    micro_batch_size: int | None
+    return_logits: bool | None
+    num_items_in_batch: float | Tensor | None
+    row_seeds: Tensor | None
+
+
+def take_settings(arguments: dict[str, object]) -> CallSettings:
+    return cast(CallSettings, {name: arguments.pop(name, None) for name in CallSettings.__annotations__})
 
 
 def check_micro_batch_size(size: object) -> None:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ _TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for pos
 
 
 class Reached(Exception):  # Not an error: it ends a model's forward early.
-    def __init__(self, value: Any = None) -> None:  # noqa: ANN401 (an `except` cannot name a type parameter)
+    def __init__(self, value: object = None) -> None:
         self.value = value
 
 

@@ -6,6 +6,7 @@ Masks and rotary tables are thus made on each stage by the model's own code, and
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -138,7 +139,7 @@ class Shell:
         try:
             return self._model.forward(inputs_embeds=embeds, **kwargs).logits
         except Reached as reached:
-            return reached.value
+            return cast(Tensor, reached.value)
         finally:
             self._incoming.clear()
 

@@ -15,7 +15,14 @@ from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate
 
 @dataclass(frozen=True)
 class Evaluation:
-    loss: float  # per target token
+    """How the model does on the held-out examples.
+
+    Attributes:
+        loss: The mean over target tokens.
+        accuracy: The share of examples that it gets right.
+    """
+
+    loss: float
     accuracy: float
 
 

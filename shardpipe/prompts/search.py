@@ -31,10 +31,20 @@ _VOCABULARY_CHUNK = 8192  # embeddings made at a time
 
 @dataclass(frozen=True)
 class SearchResult:
-    text: str  # goes on a line of its own before each text
+    """What `search_prompt` returns.
+
+    Attributes:
+        text: The prompt, which goes on a line of its own before each text.
+        ids: Its tokens.
+        losses: For each step, the loss of the prompt that it kept, on its batch.
+        before: The evaluation on the held-out examples with no prompt, or None without `eval`.
+        after: The same with the final prompt.
+    """
+
+    text: str
     ids: list[int]
-    losses: list[float]  # one a step, of the prompt kept, on that step's batch
-    before: Evaluation | None  # on the held-out examples, with no prompt
+    losses: list[float]
+    before: Evaluation | None
     after: Evaluation | None
 
 
@@ -58,9 +68,17 @@ def search_prompt(
     on_step: OnStep | None = None,
     on_eval: OnEval | None = None,
 ) -> SearchResult:
-    """`shardpipe search` as a function. `examples` and `eval` are `(text, target)` pairs, such mappings, or a file.
+    """Search for readable tokens that make a model give each text's target: `shardpipe search` as a function.
 
-    With `init_text`, the prompt has that text's length. `out` always holds the prompt of the latest step.
+    Args:
+        model, tokenizer, examples, eval, batch_size, chat, eos, overwrite, on_step, on_eval: As for `tune_prompt`.
+        prompt_length: Tokens in the prompt, unless `init_text` is given.
+        steps: Each swaps at most one token.
+        candidates: Swaps scored in a step.
+        top_k: Tokens for each position from which swaps are drawn.
+        seed: Decides every random choice.
+        init_text: The prompt to start from, which also sets the length.
+        out: A folder that always holds the latest step's prompt and metrics. Without it nothing is written.
     """
     prompt_length, steps = limits.count("prompt_length", prompt_length), limits.count("steps", steps)
     batch_size, seed = limits.count("batch_size", batch_size), limits.seed(seed)

@@ -24,7 +24,12 @@ _KEY = "prompt_embeddings"
 
 
 class SoftPrompt(nn.Module):
-    """Embeddings to place before every row, as `prompt_embeds=`. `weight` is an fp32 `[length, hidden]` copy."""
+    """Embeddings to put into every row, as `prompt_embeds=`. Its one parameter is `weight`.
+
+    Args:
+        tensor: `[length, hidden]`. `weight` is an fp32 copy of it.
+        base_model: The model's name, for the saved config.
+    """
 
     def __init__(self, tensor: Tensor, *, base_model: str | None = None) -> None:
         super().__init__()
@@ -38,7 +43,13 @@ class SoftPrompt(nn.Module):
 
     @classmethod
     def from_vocab(cls, model: "ShardedModel", length: int, *, seed: int | None = None) -> Self:
-        """The embeddings of random tokens, drawn with `seed` or else from torch's generator (on rank 0)."""
+        """The embeddings of random tokens.
+
+        Args:
+            model: The sharded model that embeds them.
+            length: How many tokens.
+            seed: Decides which. By default they are drawn from torch's generator, on rank 0.
+        """
         length = limits.count("prompt_length", length)
         generator = None if seed is None else torch.Generator().manual_seed(limits.seed(seed))
         vocab_size = model.config.get_text_config().vocab_size
@@ -48,7 +59,14 @@ class SoftPrompt(nn.Module):
     def from_text(
         cls, model: "ShardedModel", tokenizer: "PreTrainedTokenizerBase", text: str, length: int | None = None
     ) -> Self:
-        """The embeddings of a text's tokens. As in PEFT, they are repeated or cut to make up `length`."""
+        """The embeddings of a text's tokens.
+
+        Args:
+            model: The sharded model that embeds them.
+            tokenizer: That model's tokenizer.
+            text: The text. No special tokens are added to it.
+            length: As in PEFT, the tokens are repeated or cut to make up this many. By default each is used once.
+        """
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
         if not ids:
             raise ValueError(f"the text {text!r} has no tokens to start a prompt from.")
@@ -63,7 +81,11 @@ class SoftPrompt(nn.Module):
 
     @classmethod
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> Self:
-        """Load a folder written by `save_pretrained`, or by a PEFT prompt-tuning model."""
+        """Load a prompt.
+
+        Args:
+            directory: A local folder written by `save_pretrained`, or by a PEFT prompt-tuning model.
+        """
         config = _read_config(Path(directory))
         path = Path(directory) / PROMPT_WEIGHTS
         if not path.is_file():
@@ -80,7 +102,11 @@ class SoftPrompt(nn.Module):
         return prompt
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
-        """Write a folder that `peft.PeftModel.from_pretrained` loads."""
+        """Save the prompt so that `peft.PeftModel.from_pretrained` loads it too.
+
+        Args:
+            directory: The folder, which must not hold another kind of adapter.
+        """
         folder = Path(directory)
         if kind := other_adapter(folder):
             raise FileExistsError(
@@ -90,6 +116,7 @@ class SoftPrompt(nn.Module):
         write_together(folder, prompt_files(self))
 
     def forward(self) -> Tensor:
+        """Returns `weight`."""
         return self.weight
 
     def extra_repr(self) -> str:

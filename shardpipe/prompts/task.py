@@ -15,12 +15,20 @@ from shardpipe.prompts.evaluation import Evaluation, evaluate
 
 @dataclass(frozen=True)
 class Step:
-    """A finished step, as given to `on_step`."""
+    """A finished step, as given to `on_step`.
 
-    number: int  # from 1
+    Attributes:
+        number: Counted from 1.
+        steps: How many the run has.
+        loss: The loss on its batch.
+        tokens: The tokens of its rows, without padding.
+        seconds: The time that it took.
+    """
+
+    number: int
     steps: int
     loss: float
-    tokens: int  # of the rows, without padding
+    tokens: int
     seconds: float
 
 

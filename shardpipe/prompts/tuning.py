@@ -30,9 +30,18 @@ _DECAY_SHARE = 0.4  # the last steps, over which the learning rate falls to 0
 
 @dataclass(frozen=True)
 class TuneResult:
+    """What `tune_prompt` returns.
+
+    Attributes:
+        prompt: The tuned prompt.
+        losses: One for each step.
+        before: The evaluation on the held-out examples with no prompt, or None without `eval`.
+        after: The same with the final prompt.
+    """
+
     prompt: SoftPrompt
-    losses: list[float]  # one a step
-    before: Evaluation | None  # on the held-out examples, with no prompt
+    losses: list[float]
+    before: Evaluation | None
     after: Evaluation | None
 
 
@@ -57,10 +66,30 @@ def tune_prompt(
     on_step: OnStep | None = None,
     on_eval: OnEval | None = None,
 ) -> TuneResult:
-    """`shardpipe tune` as a function. `examples` and `eval` are `(text, target)` pairs, such mappings, or a file.
+    """Tune a soft prompt that makes a frozen model give each text's target: `shardpipe tune` as a function.
 
     With `out`, Ctrl-C and SIGTERM save the run and then raise `KeyboardInterrupt`. A loss that is not finite saves
     the last good prompt and raises `FloatingPointError`. Under torchrun, every rank calls this with the same arguments.
+
+    Args:
+        model: The sharded model. It is held frozen and in eval mode.
+        tokenizer: That model's tokenizer.
+        examples: `(text, target)` pairs, mappings with those keys, or a data file's path.
+        eval: Held-out examples in the same forms, scored before and after.
+        prompt_length: Tokens in the prompt.
+        steps: Batches to train on.
+        batch_size: Examples in a step.
+        lr: Adam's learning rate, before it decays.
+        seed: Decides the starting tokens and the order of the examples.
+        init_text: Start from this text, repeated or cut to `prompt_length`. By default from random tokens.
+        chat: Make each text a user's turn in the model's chat template.
+        eos: End each target with the end-of-text token, so that generation stops.
+        out: The folder for the prompt, its metrics and a checkpoint. Without it nothing is written.
+        resume: Continue the run in `out`.
+        overwrite: Replace the results that `out` holds.
+        checkpoint_every: Steps between checkpoints.
+        on_step: Called as `on_step(step)` after each step.
+        on_eval: Called as `on_eval(when, evaluation)`, where `when` is "before" or "after".
     """
     prompt_length, steps = limits.count("prompt_length", prompt_length), limits.count("steps", steps)
     batch_size, lr, seed = limits.count("batch_size", batch_size), limits.learning_rate(lr), limits.seed(seed)

@@ -10,7 +10,7 @@ from tests.oracle import assert_exact, cut, make_batch, make_prompt, sharded_pai
 
 
 def lent(used):
-    return sum(piece.lent_head for piece in used[-1].micro_batches)
+    return sum(micro_batch.lent_head for micro_batch in used[-1].micro_batches)
 
 
 @pytest.mark.parametrize("layout", [layouts.single_rows, layouts.chunks_of_three, layouts.two_packs])

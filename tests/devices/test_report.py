@@ -35,14 +35,14 @@ def test_each_benchmark_runs_at_its_small_size(entry):
 
 
 @pytest.mark.parametrize(("peft_seconds", "status", "verdict"), [(2.9, 1, "missed"), (3.1, 0, "met")])
-def test_the_prompt_step_is_held_to_its_target_and_peft_gets_pieces_that_fit(
+def test_the_prompt_step_is_held_to_its_target_and_peft_gets_micro_batches_that_fit(
     monkeypatch, peft_seconds, status, verdict
 ):
-    def peft_step(model, length, batch, pieces):
+    def peft_step(model, length, batch, micro_batches):
         def run_out():
             raise torch.OutOfMemoryError
 
-        return real(model, length, batch, pieces) if pieces > 1 else (run_out, None)
+        return real(model, length, batch, micro_batches) if micro_batches > 1 else (run_out, None)
 
     real, shapes = gpu_prompt_step.peft_step, gpu_prompt_step.SHAPES
     monkeypatch.setattr(gpu_prompt_step, "peft_step", peft_step)

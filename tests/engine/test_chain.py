@@ -44,6 +44,11 @@ def test_dropout_masks_ignore_the_split(recompute):
     assert_masks_ignore_the_split(CPUS, micro_batch_size=2, recompute=recompute)
 
 
+def test_return_dict_changes_nothing():
+    model, x = chained(CPUS[:2], [Fork(), Join(0.0)]), rows()
+    assert torch.equal(model(x, return_dict=False), model(x))
+
+
 def test_functional_dropout_is_keyed_by_manual_seed_alone():
     model, x = chained(CPUS[:2], [Fork(), Join(0.5)]), rows()
     torch.manual_seed(1)

@@ -27,7 +27,7 @@ NEVER_PACKED = {"bloom", "qwen3_next"}
 
 
 def is_packed(layout):
-    return any(piece.is_pack for piece in layout.micro_batches)
+    return any(micro_batch.is_pack for micro_batch in layout.micro_batches)
 
 
 @pytest.mark.parametrize("model_type", CORE_TYPES)
@@ -57,7 +57,7 @@ def test_score_packs_rows_after_their_common_start(packs):
     batch["labels"][:, :3] = batch["labels"][0, :3]
     with layouts.forced(packs) as used:
         assert_close(sharded.score(**batch).token_losses, rows_alone(unsplit, **batch).token_losses)
-    assert sum(piece.shape[1] for piece in used[-1].micro_batches) == (3 + 6) + 5 + 1 + 3
+    assert sum(micro_batch.shape[1] for micro_batch in used[-1].micro_batches) == (3 + 6) + 5 + 1 + 3
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_model_that_counts_in_slots_is_packed_only_below_the_count_that_matter
     for lengths in ((3, 4), (9, 3, 12, 7, 6), (30, 4)):
         with layouts.forced(layouts.one_pack) as used:
             assert_exact(sharded, unsplit, {**make_batch(lengths), "prompt_embeds": make_prompt(unsplit)})
-        assert all(piece.keys <= 16 for piece in used[-1].micro_batches if piece.is_pack)
+        assert all(micro_batch.keys <= 16 for micro_batch in used[-1].micro_batches if micro_batch.is_pack)
         assert is_packed(used[-1]) or lengths != (3, 4)
 
 

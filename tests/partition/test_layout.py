@@ -8,7 +8,7 @@ import pytest
 
 from shardpipe.partition.layout.arranging import Limits, arrange, rounded_width
 from shardpipe.partition.layout.demand import Demand
-from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.layout.slots import Slots
 from shardpipe.partition.layout.tree import Tree, grow
@@ -21,8 +21,13 @@ def forest_of(rows, groups=None):
 
 
 def stacks(lengths, limits, shared=0, **fields):
-    pieces = arrange(Demand(Tree.after(shared, lengths), **fields), limits)
-    return [list(each.leaves) for each in pieces if not each.is_trunk]
+    micro_batches = arrange(Demand(Tree.after(shared, lengths), **fields), limits)
+    return [list(each.leaves) for each in micro_batches if not each.is_trunk]
+
+
+@pytest.mark.parametrize(("count", "ending"), [(1, ", 1 shared start"), (2, ", 2 shared starts")])
+def test_a_layout_counts_its_shared_starts(count, ending):
+    assert str(Layout((MicroBatch((0, 1), 0, 4, (1, 4)),) * count)).endswith(ending)
 
 
 def test_the_tree_in_the_docstring():
@@ -53,8 +58,10 @@ def test_rows_that_may_not_be_padded_go_only_with_their_equals():
 
 
 def test_each_chunk_reads_the_trunk_and_its_own_rows_earlier_chunks():
-    pieces = arrange(Demand(Tree.after(4, (12, 8))), Limits(8, lines=1), lambda start, stop, _: range(start, stop, 4))
-    assert pieces == (
+    micro_batches = arrange(
+        Demand(Tree.after(4, (12, 8))), Limits(8, lines=1), lambda start, stop, _: range(start, stop, 4)
+    )
+    assert micro_batches == (
         MicroBatch(range(2), 0, 4, (1, 4), is_read=True, held_until=3),
         MicroBatch((0,), 4, 8, (1, 4), reads=(0,), is_read=True, held_until=2),
         MicroBatch((0,), 8, 12, (1, 4), reads=(0, 1), held_until=2),
@@ -64,8 +71,8 @@ def test_each_chunk_reads_the_trunk_and_its_own_rows_earlier_chunks():
 
 def test_a_first_token_that_all_rows_have_gets_no_micro_batch_unless_it_is_the_prompt():
     for has_prompt in (False, True):
-        pieces = arrange(Demand(Tree.after(1, (200,) * 50), has_prompt=has_prompt), Limits(400))
-        assert pieces[0].is_trunk == has_prompt
+        micro_batches = arrange(Demand(Tree.after(1, (200,) * 50), has_prompt=has_prompt), Limits(400))
+        assert micro_batches[0].is_trunk == has_prompt
 
 
 def test_widths_are_rounded_to_eight_an_octave_and_never_past_the_limit():
@@ -83,24 +90,26 @@ def test_each_position_of_each_row_has_one_slot_which_sees_exactly_that_rows_sta
     forest = forest_of(rows, groups)
     assert groups is not None or forest.tree.tokens == distinct_tokens(rows)
     demand = Demand(forest.tree, pack_limit=rng.choice([30, 1000]), round_up_to=rng.choice([0, 60]))
-    pieces = arrange(demand, Limits(rng.choice([8, 40]), seed % 2 == 0), lambda start, stop, _: range(start, stop, 7))
+    micro_batches = arrange(
+        demand, Limits(rng.choice([8, 40]), seed % 2 == 0), lambda start, stop, _: range(start, stop, 7)
+    )
     held, found = [], {row: [] for row in range(len(rows))}
-    for i, piece in enumerate(pieces):
-        slots = Slots.of(forest, piece)
+    for i, micro_batch in enumerate(micro_batches):
+        slots = Slots.of(forest, micro_batch)
         lines = np.vectorize(lambda row, position: rows[row][position])(slots.source_rows, slots.source_positions)
         held.append(lines)
-        assert lines.shape == piece.shape and (not piece.is_pack or piece.keys <= demand.pack_limit)
+        assert lines.shape == micro_batch.shape and (not micro_batch.is_pack or micro_batch.keys <= demand.pack_limit)
         for row, table in zip(slots.rows, slots.table, strict=True):
             found[row].append(i)
-            for position, slot in enumerate(table[table >= 0], piece.start):
-                line, own = divmod(slot, piece.shape[1])
-                past = [token for j in piece.reads for token in held[j][line % len(held[j])]]
-                seen = [lines[line, k] for k in range(own + 1) if not piece.is_pack or own < slots.ends[k]]
+            for position, slot in enumerate(table[table >= 0], micro_batch.start):
+                line, own = divmod(slot, micro_batch.shape[1])
+                past = [token for j in micro_batch.reads for token in held[j][line % len(held[j])]]
+                seen = [lines[line, k] for k in range(own + 1) if not micro_batch.is_pack or own < slots.ends[k]]
                 assert past + seen == rows[row][: position + 1] and slots.positions[0, own] == position
     for row, where in found.items():
-        assert pieces[where[-1]].stop >= len(rows[row]) and list(pieces[where[-1]].reads) == where[:-1]
+        assert micro_batches[where[-1]].stop >= len(rows[row]) and list(micro_batches[where[-1]].reads) == where[:-1]
         mates = [row] if groups is None else np.flatnonzero(groups == groups[row])
-        assert all(pieces[i].held_until >= found[mate][-1] for i in where for mate in mates)
+        assert all(micro_batches[i].held_until >= found[mate][-1] for i in where for mate in mates)
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -109,9 +118,9 @@ def test_what_a_stage_holds_does_not_grow_with_the_groups(packs, has_groups):
     def most_held(count):
         rows = sorted(grown_rows(random.Random(0), [(1, 40), (count, 50), (8, 30)], vocab=10**6))
         forest = forest_of(rows, np.arange(len(rows)) // 8 if has_groups else None)
-        pieces = arrange(Demand(forest.tree, pack_limit=1000), Limits(100, packs))
-        actions = one_f_one_b(2, pieces, 1).stages[0]
-        return max(accumulate(pieces[i].slots * (1 if kind == "F" else -1) for kind, i in actions))
+        micro_batches = arrange(Demand(forest.tree, pack_limit=1000), Limits(100, packs))
+        actions = one_f_one_b(2, micro_batches, 1).stages[0]
+        return max(accumulate(micro_batches[i].slots * (1 if kind == "F" else -1) for kind, i in actions))
 
     assert most_held(40) == most_held(4)
 

@@ -27,16 +27,16 @@ def test_the_drawing_in_the_docstring_is_true():
 
 
 def test_a_shared_prompt_goes_back_after_its_readers():
-    pieces = single_rows((5, 5), shared=2)
-    assert str(one_f_one_b(2, pieces)).splitlines() == [
+    micro_batches = single_rows((5, 5), shared=2)
+    assert str(one_f_one_b(2, micro_batches)).splitlines() == [
         "stage 0  F0 F1 F2 .. B1 .. B2 B0",
         "stage 1  .. F0 F1 B1 F2 B2 B0 ..",
     ]
 
 
 def test_chunks_go_back_in_reverse():
-    pieces = single_rows((6,), chunk=2)
-    assert str(one_f_one_b(2, pieces)).splitlines() == [
+    micro_batches = single_rows((6,), chunk=2)
+    assert str(one_f_one_b(2, micro_batches)).splitlines() == [
         "stage 0  F0 F1 F2 .. .. B2 B1 B0",
         "stage 1  .. F0 F1 F2 B2 B1 B0 ..",
     ]
@@ -45,13 +45,13 @@ def test_chunks_go_back_in_reverse():
 @pytest.mark.parametrize(("stages", "lookahead"), list(product([1, 2, 3, 5], [0, 1, 3])))
 def test_no_schedule_deadlocks_and_readers_go_back_first(stages, lookahead):
     for rows, shared, chunk in product([1, 2, 7], [0, 3], [2, 9]):
-        pieces = single_rows((8,) * rows, shared, chunk)
-        for spans in one_f_one_b(stages, pieces, lookahead).timeline():
+        micro_batches = single_rows((8,) * rows, shared, chunk)
+        for spans in one_f_one_b(stages, micro_batches, lookahead).timeline():
             order = [span.action for span in spans]
-            assert sorted(order) == sorted(Action(kind, i) for kind in "FB" for i in range(len(pieces)))
-            for i, piece in enumerate(pieces):
+            assert sorted(order) == sorted(Action(kind, i) for kind in "FB" for i in range(len(micro_batches)))
+            for i, micro_batch in enumerate(micro_batches):
                 assert order.index(("F", i)) < order.index(("B", i))
-                assert all(order.index(("B", i)) < order.index(("B", source)) for source in piece.reads)
+                assert all(order.index(("B", i)) < order.index(("B", source)) for source in micro_batch.reads)
 
 
 def test_a_stage_holds_one_more_than_the_next_however_many_there_are():

@@ -135,11 +135,11 @@ def test_a_heavy_head_is_lent_until_both_ends_are_busy_and_a_light_one_is_not(an
 @pytest.mark.parametrize("limit", [130, 1024])
 def test_packs_hold_each_row_once_and_stay_inside_their_limit(anatomy, stages, limit):
     demand = replace(ragged(32), pack_limit=limit)
-    pieces = chosen(anatomy, demand, stages).micro_batches
-    assert sorted(row for each in pieces if not each.is_trunk for row in each.leaves) == list(range(32))
-    assert all(each.keys <= limit for each in pieces if each.is_pack)
+    micro_batches = chosen(anatomy, demand, stages).micro_batches
+    assert sorted(row for each in micro_batches if not each.is_trunk for row in each.leaves) == list(range(32))
+    assert all(each.keys <= limit for each in micro_batches if each.is_pack)
     if limit == 1024:
-        assert sum(each.shape[0] * each.shape[1] for each in pieces) == demand.tree.tokens
+        assert sum(each.shape[0] * each.shape[1] for each in micro_batches) == demand.tree.tokens
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def lent_heads_and_packs(folder, shape):
     for layout in (layouts.single_rows, layouts.chunks_of_three, layouts.two_packs):
         with layouts.forced(layout, lend=True) as used:
             assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
-        assert all(any(piece.lent_head for piece in each.micro_batches) for each in used)
+        assert all(any(micro_batch.lent_head for micro_batch in each.micro_batches) for each in used)
         assert bool(used) == (not sharded.transformer.ln_f.weight.is_meta)  # The last stage lays out.
 
 

@@ -139,8 +139,10 @@ def random_layout(generator):
     tree = Tree(tuple(lengths), (0, *(generator.choice([0, 2, 5]) for _ in lengths[1:])))
     chunk, share = generator.choice([2, 4, 99]), generator.choice([0, 0.4, 1])
     limits = Limits(generator.choice([8, 20]), packs=generator.random() < 0.5)
-    pieces = arrange(Demand(tree, pack_limit=99), limits, lambda start, stop, _: range(start, stop, chunk))
-    return Layout(tuple(x._replace(lent_head=generator.random() < share) for x in pieces), generator.randint(0, 2))
+    micro_batches = arrange(Demand(tree, pack_limit=99), limits, lambda start, stop, _: range(start, stop, chunk))
+    return Layout(
+        tuple(x._replace(lent_head=generator.random() < share) for x in micro_batches), generator.randint(0, 2)
+    )
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4, 8])

@@ -12,7 +12,7 @@ from shardpipe.compat.copies import shallow_copy
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
-from shardpipe.engine.causal_lm.decoding.start import Start, read_start
+from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
@@ -29,14 +29,8 @@ _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 _APART = "this model's results change with padding or other rows, or a row is padded on the right"
 
 
-def generate(
-    runner: LanguageRunner,
-    ids: Tensor | None,
-    prompt: Tensor | nn.Module | None,
-    prompt_at: int | Tensor,
-    output_device: torch.device | None,
-    keywords: Inputs,
-) -> Tensor | ModelOutput:
+def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
+    ids, keywords = asked.ids, asked.keywords
     if objection := adapter_objection(runner.model):
         raise ValueError(f"this model cannot generate step by step, as {objection}: call `model.module.generate`.")
     with runner.turn() as is_nested, torch.no_grad():
@@ -44,7 +38,8 @@ def generate(
         anatomy, first = assembly.anatomy, runner.devices[0]
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
         wrapper = getattr(anatomy.model.prepare_inputs_for_generation, "__self__", None)
-        start = read_start(assembly, ids, runner.prompt_for(outer_prompt(wrapper, prompt)), prompt_at, keywords)
+        prompt = runner.prompt_for(outer_prompt(wrapper, asked.prompt))
+        start = read_start(assembly, ids, prompt, asked.prompt_at, keywords)
         runner.report(Decision("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
@@ -54,7 +49,7 @@ def generate(
             prompt=None if batch is None else batch.prompt,
             row_count=rows,
             adapter_names=_take_adapter_names(runner, keywords, rows),
-            output_device=output_device or (first if given is None else runner.output_device(None, given)),
+            output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
             is_tapped=bool(runner.watchers) and not is_nested,
         )
         if batch is not None:

@@ -1,8 +1,9 @@
-"""Calls on a transformers causal LM: check the batch, choose the path, and put the results together."""
+"""Calls on a transformers causal LM, in one process or across ranks: check the batch, choose the path, lay it out."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,7 +11,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.utils import ModelOutput
 
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.peft_models import is_peft
@@ -19,30 +19,20 @@ from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
 from shardpipe.engine.causal_lm.costly import costly_declines
 from shardpipe.engine.causal_lm.declines import Declines, Watching
-from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
-from shardpipe.engine.causal_lm.model_output import (
-    in_order,
-    model_output,
-    split_labels,
-    token_losses_of,
-    whole_loss,
-    with_own_loss,
-)
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.causal_lm.readout import Readout
 from shardpipe.engine.causal_lm.work import Prepared, Work
-from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.outputs import LossOutput, call_loss_fn
-from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.outputs import LossOutput
+from shardpipe.engine.request import Options
 from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.frames import Call, upload
-from shardpipe.engine.runtime.gradients import Gradients, together
+from shardpipe.engine.runtime.frames import Call
+from shardpipe.engine.runtime.gradients import Gradients
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
-from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.plan import Plan
@@ -59,7 +49,7 @@ class PackNotFinite(Exception):  # Not an error: it makes the call start again w
         self.seeds = seeds
 
 
-class LanguageRunner(Runner):
+class LanguageRunner(Runner, ABC):
     def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths) -> None:
         super().__init__(model, plan.placement.devices, fast_paths)
         self.plan = plan
@@ -67,6 +57,17 @@ class LanguageRunner(Runner):
         self._probings_in_a_row = 0
         has_own_prompt(model)
         self._assemble(anatomy)
+
+    @abstractmethod
+    def _new_assembly(self, anatomy: Anatomy) -> Assembly: ...
+
+    @abstractmethod
+    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
+        """One attempt, which may raise `PackNotFinite`."""
+
+    @abstractmethod
+    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+        """Told that a call needs the direct path, before anything has run."""
 
     def _assemble(self, anatomy: Anatomy) -> None:
         self._look()
@@ -77,9 +78,6 @@ class LanguageRunner(Runner):
             stage.parts = nn.ModuleList(map(anatomy.module, owned))
         self._survey = self._look()
         self._sizer: Sizer | None = None
-
-    def _new_assembly(self, anatomy: Anatomy) -> Assembly:
-        return Assembly(self.model, anatomy, self.plan.placement, self._recomputes())
 
     def _recomputes(self) -> Callable[[], bool]:
         """For the gates, which must not keep the runner alive."""
@@ -133,9 +131,6 @@ class LanguageRunner(Runner):
     def direct_model(self) -> nn.Module:
         return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
 
-    def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
-        return self._keeping_rows_apart(partial(self._forward, inputs), options)
-
     def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         return self._keeping_rows_apart(partial(self._losses, inputs, backward=backward), options)
 
@@ -147,63 +142,10 @@ class LanguageRunner(Runner):
         self.warn_once("a row is not finite, so this call runs again without packs, in which it would spoil others.")
         return attempt(options)
 
-    def _forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
-        with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
-            batch, device = prepared.batch, prepared.output_device
-            has_logits = options.return_logits or batch.labels is None
-            from_logits, labels = split_labels(batch, has_logits)
-            logits: Tensor | None
-            if prepared.is_direct:
-                output, logits, losses = self._direct(prepared, labels)
-            else:
-                job = self._pipelined(prepared, Readout(labels, logits=has_logits), None)
-                output, logits = None, job.logits.whole() if has_logits else None
-                losses = None if labels is None else job.losses()
-            logits, losses = together(logits, losses)
-            logits = arrive(logits, device) if has_logits and logits is not None else None
-            losses = None if losses is None else arrive(losses, device)
-            if from_logits is not None and logits is not None:
-                losses = token_losses_of(logits, from_logits, batch) + (0 if losses is None else losses)
-            if losses is None:
-                return model_output(output, device, None, logits, None)
-            row_losses = losses.sum(1)
-            loss = whole_loss(self.assembly.anatomy.model, output, row_losses.sum() / prepared.divisor)
-            return model_output(output, device, loss, logits, losses, row_losses)
-
-    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        with (
-            self.turn() as is_nested,
-            self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
-            torch.set_grad_enabled(backward),
-            self._prepared(inputs, options, is_nested, gradients, needs_loss=True) as prepared,
-        ):
-            readout = self._loss_readout(prepared, backward)
-            if prepared.is_direct:
-                return self._direct_losses(prepared, readout, gradients)
-            job = self._pipelined(prepared, readout, gradients)
-            return loss_output(job.losses(), prepared.counts, prepared.divisor, prepared.output_device)
-
     def _loss_readout(self, prepared: Prepared, backward: bool) -> Readout:
         options, dtype = prepared.options, self.assembly.anatomy.dtype
         gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
         return Readout(prepared.batch.labels, False, options.loss_fn, prepared.groups, gradient)
-
-    def _direct_losses(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> LossOutput:
-        output, logits, losses = self._direct(prepared, readout.labels)
-        last, divisor = self.devices[-1], prepared.divisor
-        if readout.loss_fn is not None:
-            rows = np.arange(len(logits)) if readout.groups is None else np.argsort(readout.groups, kind="stable")
-            out = in_order(model_output(output, last, None, logits, losses), rows)
-            losses = call_loss_fn(readout.loss_fn, out, rows, last)[upload(np.argsort(rows), last)]
-        assert losses is not None
-        loss = losses.sum() / divisor
-        if readout.loss_fn is None:
-            loss = whole_loss(self.assembly.anatomy.model, output, loss)
-        if gradients is not None and readout.loss_gradient is not None and loss.requires_grad:
-            with self.explained():
-                gradients.backward_whole([(loss, (readout.loss_gradient * divisor).to(loss.dtype))])
-        result = loss_output(losses, prepared.counts, divisor, prepared.output_device)
-        return replace(result, loss=arrive(loss.detach(), prepared.output_device).float())
 
     @contextmanager
     def _prepared(
@@ -257,10 +199,6 @@ class LanguageRunner(Runner):
             head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()),
         )
 
-    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
-        if not is_expected:
-            self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
-
     def _has_stage_hooks(self) -> bool:
         return any(map(has_forward_hooks, self.stages.values()))
 
@@ -295,14 +233,6 @@ class LanguageRunner(Runner):
             return "a module that spans the stages has a hook"
         return "a cache is used" if batch.uses_cache else batch.irregularity()
 
-    def _pipelined(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> PipelinedJob:
-        work = Work.of(self.assembly, prepared, readout, self.fast_paths)
-        job = self._job(prepared, work, *self._layout(prepared, work), gradients)
-        self.execute(job)
-        if not job.are_packs_finite():
-            raise PackNotFinite(prepared.call.seeds)
-        return job
-
     def _layout(self, prepared: Prepared, work: Work) -> tuple[Layout, Declines]:
         self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
         return work.laid_out(self.assembly, self._sizer, prepared)
@@ -321,17 +251,6 @@ class LanguageRunner(Runner):
         stages = {i: self.stages[i] for i in self.local_stages}
         return PipelinedJob(self.assembly, stages, prepared, work, layout, gradients)
 
-    def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
-        batch, options = prepared.batch, prepared.options
-        if self._needs_own_loss(batch, options):
-            batch = with_own_loss(batch, options.num_items_in_batch)
-        run = DirectRun(self.assembly, self.direct_model, prepared.call, batch)
-        groups = run.groups()
-        if groups is not None:
-            self.warn_once("rows of different lengths run apart, because this model's results change with padding.")
-        with self.explained():
-            return run.run(groups, labels)
-
     @contextmanager
     def explained(self) -> Iterator[None]:
         try:
@@ -339,6 +258,12 @@ class LanguageRunner(Runner):
         except Exception as error:
             explain(error, self.model, lambda name: self.describe(self.stage_of(name)) if name else None)
             raise
+
+    def full_names(self, names: Sequence[str]) -> list[str]:
+        """Names under the transformers model, as they are under a PEFT wrapper."""
+        base = self.assembly.anatomy.model
+        prefix = next(name for name, module in self.model.named_modules() if module is base)
+        return [f"{prefix}.{name}" if prefix else name for name in names]
 
     def stage_of(self, name: str) -> int | None:
         module = self.model.get_submodule(name)

@@ -2,19 +2,20 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.batch import Batch
-from shardpipe.engine.causal_lm.decoding.start import Start, read_start
+from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.decoding.window import Window
 from shardpipe.engine.causal_lm.generation import looping_copy, prepare_after_prompt, run_loop, whole_rows
+from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
-from shardpipe.engine.ranks.runner import RankRunner
-from shardpipe.engine.ranks.team import RankError
+from shardpipe.engine.ranks.link import rank_links
+from shardpipe.engine.ranks.team import RankError, Team
 from shardpipe.engine.runtime.executor import Links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
@@ -22,19 +23,12 @@ from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.past import KeysValues, Past
 
 
-def generate_across(
-    runner: RankRunner,
-    ids: Tensor | None,
-    prompt: Tensor | nn.Module | None,
-    prompt_at: int | Tensor,
-    output_device: torch.device | None,
-    keywords: Inputs,
-) -> Tensor | ModelOutput:
-    team = runner.team
+def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Tensor | ModelOutput:
+    ids, keywords = asked.ids, asked.keywords
     with runner.turn(), torch.no_grad():
         with team.together("generate") as notes:
             assembly = runner.refresh()
-            start = read_start(assembly, ids, runner.prompt_for(prompt), prompt_at, keywords)
+            start = read_start(assembly, ids, runner.prompt_for(asked.prompt), asked.prompt_at, keywords)
             batch, config = _checked_batch(start), start.config
             given = {
                 "`input_ids`": batch.ids,
@@ -47,9 +41,10 @@ def generate_across(
             notes.mine = {name: fingerprint(value) for name, value in given.items()}
         check_same(notes.everyone)
         assert ids is not None
-        device = runner.output_device(output_device, ids)
-        with team.together("generating") as ends, runner.links() as links, runner.explained():
-            model = looping_copy(assembly.anatomy, _Step(runner, links, batch, config.use_cache, device), whole_rows)
+        device = runner.output_device(asked.output_device, ids)
+        with team.together("generating") as ends, rank_links(team) as links, runner.explained():
+            step = _Step(runner, team, links, batch, config.use_cache, device)
+            model = looping_copy(assembly.anatomy, step, whole_rows)
             try:  # The loop hands over whole rows: each stage keeps its own keys and values.
                 output = run_loop(model, ids, keywords | {"use_cache": False, "synced_gpus": False}, team.device)
             except Cancelled:
@@ -79,10 +74,16 @@ def _checked_batch(start: Start) -> Batch:
 
 class _Step:
     def __init__(
-        self, runner: RankRunner, links: Links, batch: Batch, use_cache: bool, output_device: torch.device
+        self,
+        runner: LanguageRunner,
+        team: Team,
+        links: Links,
+        batch: Batch,
+        use_cache: bool,
+        output_device: torch.device,
     ) -> None:
         self._runner, self._links, self._batch, self._output_device = runner, links, batch, output_device
-        self._assembly, self._stage, self._device = runner.assembly, runner.team.stage, runner.team.device
+        self._assembly, self._stage, self._device = runner.assembly, team.stage, team.device
         self._shell = self._assembly.shell(self._stage)
         self._after_head = self._assembly.shell_after_blocks(after_head=True)
         self._keeps_keys = use_cache and self._assembly.probes.sharing_objection is None

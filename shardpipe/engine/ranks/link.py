@@ -8,7 +8,9 @@ does to load a kernel on first use. So neither half of a transfer may depend on 
 only when its receive is posted, and a receive is posted only while its sender stands ready.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -17,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.runtime.executor import Message
+from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError, Team
+from shardpipe.engine.runtime.executor import Links, Message
 from shardpipe.engine.runtime.transfer import mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
 
@@ -159,3 +161,17 @@ def _use_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
         torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
         torch.accelerator.set_stream(stream)
+
+
+@contextmanager
+def rank_links(team: Team) -> Iterator[Links]:
+    """This rank's links for one call."""
+    stage, last = team.stage, team.stages - 1
+    before = RankLink(team, team.pipeline[stage - 1], NEIGHBOURS_TAG) if stage > 0 else None
+    after = RankLink(team, team.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
+    other_end = RankLink(team, team.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
+    with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
+        for step in (RankLink.close, RankLink.end):
+            for link in filter(None, (before, after, other_end)):
+                stack.callback(step, link)
+        yield Links(before, after, after, before, other_end, other_end)

@@ -1,9 +1,8 @@
 """Calls on a language model whose stages are the ranks of a mesh."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import TypedDict
 from weakref import WeakValueDictionary
 
@@ -14,23 +13,28 @@ from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.declines import Declines, Watching
+from shardpipe.engine.causal_lm.decoding.start import Generation
+from shardpipe.engine.causal_lm.ends import embed
 from shardpipe.engine.causal_lm.runner import LanguageRunner, PackNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
 from shardpipe.engine.ranks.agreement import Fingerprint, check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
-from shardpipe.engine.ranks.link import RankLink
+from shardpipe.engine.ranks.generation import generate_across
+from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.ranks.sums import RankGradients
-from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, Team
+from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.ranks.totals import Totals, anyone
+from shardpipe.engine.ranks.weights import save_stages
 from shardpipe.engine.request import Options, loss_output
-from shardpipe.engine.runtime.executor import Links
+from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.gradients import Replicas
 from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.checkpoints.saving import Folder, SaveOptions
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.planning.plan import Plan
 
@@ -53,6 +57,8 @@ class _LayoutNote(TypedDict):
 
 
 class RankRunner(LanguageRunner):
+    """No graph spans ranks, so there is neither a `forward` nor a direct path."""
+
     assembly: RankAssembly
     gradients_type = RankGradients
 
@@ -67,13 +73,7 @@ class RankRunner(LanguageRunner):
         self._has_shared_weights = False
         return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team, self._recomputes())
 
-    def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
-        raise RuntimeError(
-            "`model(...)` returns one connected graph, which cannot span ranks: use `forward_backward` or `score`, "
-            "with a `loss_fn` to work on the logits."
-        )
-
-    def _fall_back(self, reason: str, *, is_expected: bool = False) -> None:
+    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
 
     def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
@@ -93,7 +93,7 @@ class RankRunner(LanguageRunner):
                 work, is_spare = self._own_work(prepared, backward, start.everyone)
                 if team.stage == team.stages - 1:
                     layouts.mine = _as_note(*self._layout(prepared, work))
-            with team.together("the stages") as end, self.links() as links:
+            with team.together("the stages") as end, rank_links(team) as links:
                 job = self._job(prepared, work, *_from_note(layouts.everyone[team.pipeline[-1]]), gradients)
                 self.execute(job, links)
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
@@ -169,21 +169,24 @@ class RankRunner(LanguageRunner):
             self._replicated[id(tensor)] = tensor
         return super().replicate(tensor)
 
-    @contextmanager
-    def links(self) -> Iterator[Links]:
-        team = self.team
-        stage, last = team.stage, team.stages - 1
-        before = RankLink(team, team.pipeline[stage - 1], NEIGHBOURS_TAG) if stage > 0 else None
-        after = RankLink(team, team.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
-        other_end = RankLink(team, team.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
-        with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
-            for step in (RankLink.close, RankLink.end):
-                for link in filter(None, (before, after, other_end)):
-                    stack.callback(step, link)
-            yield Links(before, after, after, before, other_end, other_end)
+    def generate(self, asked: Generation) -> Tensor | ModelOutput:
+        return generate_across(self, self.team, asked)
 
-    def embedded(self, embed: Callable[[], Tensor], ids: Tensor, output_device: torch.device | None) -> Tensor:
-        """The first stage's `embed()`, on every rank."""
+    def save(self, folder: Folder, options: SaveOptions) -> None:
+        save_stages(self, self.team, folder, **options)
+
+    def gradient_norms(self, order: float) -> list[Tensor]:
+        """The norms of all the model's gradients, each once, and the same on every rank."""
+        team = self.team
+        with self.turn(), team.together("clip_grad_norm_") as notes:
+            # The first stage also counts what several hold: tied weights, and a PEFT model's prompt.
+            weights = self.assembly.own_weights if team.stage else self.model.parameters()
+            norms = gradient_norms(weights, order, self.devices[0])
+            notes.mine = torch.stack(norms).tolist() if norms else []
+        return list(torch.tensor([norm for rank in team.grid[0] for norm in notes.everyone[rank]], device=team.device))
+
+    def embed(self, ids: Tensor, output_device: torch.device | None) -> Tensor:
+        """The first stage's result, on every rank."""
         team = self.team
         with self.turn(), team.together("embed") as notes:
             anatomy = self.refresh().anatomy
@@ -192,8 +195,10 @@ class RankRunner(LanguageRunner):
                     "across ranks `embed` gives no gradient to the embedding: pass `input_ids` to the call, "
                     "or use `embed` under `torch.no_grad()`."
                 )
-            empty = partial(torch.empty, (*ids.shape, anatomy.width), dtype=anatomy.dtype, device=team.device)
-            embeds = arrive(embed(), team.device).detach().contiguous() if team.stage == 0 else empty()
+            if team.stage == 0:
+                embeds = arrive(embed(self, ids, output_device), team.device).detach().contiguous()
+            else:
+                embeds = torch.empty((*ids.shape, anatomy.width), dtype=anatomy.dtype, device=team.device)
             notes.mine = {"the ids": fingerprint(ids)}
         check_same(notes.everyone)
         team.broadcast_(embeds, team.pipeline[0], team.along_pp)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from shardpipe.partition.placement import as_device
 NOTES_TAG, NEIGHBOURS_TAG, ENDS_TAG = 1, 2, 3
 # Sums start right after a round, so all ranks join them together, and a wait this long means that one is gone.
 _SUM_TIMEOUT = timedelta(seconds=45)
+_Note = TypeVar("_Note")
 
 
 class RankError(dist.DistError):
@@ -127,10 +128,10 @@ class Team:
                 )
         notes.everyone = [note["value"] for note in everyone]
 
-    def _exchange(self, note: object) -> list[Any]:
+    def _exchange(self, note: _Note) -> list[_Note]:
         """Everyone's note. Each pair talks directly, so a rank that is gone holds up no other."""
         payload = torch.frombuffer(bytearray(json.dumps(note).encode()), dtype=torch.uint8)
-        notes: list[object] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
+        notes: list[_Note | None] = [note if rank == self.rank else None for rank in range(dist.get_world_size())]
         sends = {}
         for rank in (rank for rank in range(len(notes)) if rank != self.rank):
             try:
@@ -156,7 +157,7 @@ class Team:
         if None in notes:
             gone = ", ".join(str(rank) for rank, note in enumerate(notes) if note is None)
             raise RankError(f"rank {gone} is gone: see its own output for the cause, then start all ranks again.")
-        return notes
+        return [note for note in notes if note is not None]
 
     def sum_(self, x: Tensor, group: dist.ProcessGroup | None) -> None:
         if group is not None:

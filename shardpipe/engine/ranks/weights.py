@@ -1,21 +1,21 @@
-"""Planning, loading, clipping and saving weights that are spread over ranks."""
+"""Planning, loading and saving weights that are spread over ranks."""
 
 import os
 import shutil
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
-from shardpipe.engine.ranks.runner import RankRunner
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.checkpoints.loading import Loading, load_model
 from shardpipe.partition.checkpoints.saving import SHARD_SIZE, finish_parts, save_part, staging_folder
 from shardpipe.partition.placement import Placement, Stages
 from shardpipe.partition.planning.budgets import default_budget
@@ -25,7 +25,7 @@ from shardpipe.partition.planning.planner import Planning, plan_for
 
 
 def load_stage(
-    team: Team, name: str | os.PathLike[str], loading: dict[str, Any], **planning: Unpack[Planning]
+    team: Team, name: str | os.PathLike[str], loading: Loading, **planning: Unpack[Planning]
 ) -> tuple[nn.Module, Plan]:
     """This rank's weights, with all others on `meta`. In the plan, GPU `i` stands for that of pipeline rank `i`."""
     max_memory = planning["max_memory"]
@@ -76,18 +76,9 @@ def _on(devices: list[str], stages: Stages | Plan | None) -> Stages:
     return [(device, cut) if isinstance(cut, range) else device for device, cut in zip(devices, cuts, strict=True)]
 
 
-def norms_across(runner: RankRunner, norms_of: Callable[[Iterable[Tensor]], list[Tensor]]) -> list[Tensor]:
-    """The norms of all the model's gradients, each once, and the same on every rank."""
-    team, assembly = runner.team, runner.assembly
-    with runner.turn(), team.together("clip_grad_norm_") as notes:
-        # The first stage also counts what several hold: tied weights, and a PEFT model's prompt.
-        norms = norms_of(assembly.own_weights if team.stage else runner.model.parameters())
-        notes.mine = torch.stack(norms).tolist() if norms else []
-    return list(torch.tensor([norm for rank in team.grid[0] for norm in notes.everyone[rank]], device=team.device))
-
-
 def save_stages(
-    runner: RankRunner,
+    runner: LanguageRunner,
+    team: Team,
     folder: str | os.PathLike[str],
     *,
     safe_serialization: bool = True,
@@ -95,7 +86,7 @@ def save_stages(
     **options: object,
 ) -> None:
     """One ordinary checkpoint: each stage writes its own shards, and rank 0 publishes them."""
-    team, model = runner.team, runner.model
+    model = runner.model
     with runner.turn(), ExitStack() as on_error:
         with team.together("save_pretrained") as staging:
             if not safe_serialization or options:

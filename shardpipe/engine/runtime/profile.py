@@ -28,13 +28,19 @@ class _CallRecord:
 
 
 class Profile:
-    """Covers the pipelined calls made while it is open. The backward of `model(...)` is autograd's, and is not seen."""
+    """Covers the pipelined calls made while it is open. The backward of `model(...)` is autograd's, and is not seen.
+
+    Attributes:
+        tokens_given: The calls' tokens, without padding and with a prompt counted for each row.
+        tokens_computed: The tokens that each stage computed, with any padding.
+    """
+
+    tokens_given: int = 0
+    tokens_computed: int = 0
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._calls: list[_CallRecord] = []
-        self.tokens_given = 0  # To the pipelined calls: without padding, and with a prompt counted for each row.
-        self.tokens_computed = 0  # By each stage, with any padding.
         # Calls that took the same path with the same declines are told of once, by the latest.
         self._decisions: dict[tuple[str, ...], Decision] = {}
         self._counts: Counter[tuple[str, ...]] = Counter()
@@ -93,6 +99,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The calls' time."""
         return self._laid_end_to_end()[1]
 
     @property
@@ -119,7 +126,11 @@ class Profile:
     __repr__ = __str__
 
     def save(self, path: str | Path) -> None:
-        """`.json` is a trace for Perfetto; `.svg` and `.png` are pictures, and need matplotlib."""
+        """Write the timeline to a file.
+
+        Args:
+            path: `.json` is a trace for Perfetto; `.svg` and `.png` are pictures, and need matplotlib.
+        """
         path = Path(path)
         if path.suffix.lower() == ".json":
             path.write_text(json.dumps({"traceEvents": list(self._trace_events())}))

@@ -104,31 +104,31 @@ class Collected(Mapping[str, Tensor]):
 
     def __init__(self, rows: int = 0, device: torch.device | None = None) -> None:
         self._rows, self._device = rows, device
-        self._pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self._whole: dict[str, Tensor] = {}
 
     def expect(self, name: str) -> None:
-        self._pieces.setdefault(name, [])
+        self._parts.setdefault(name, [])
 
-    def add(self, name: str, rows: np.ndarray, piece: Tensor) -> None:
+    def add(self, name: str, rows: np.ndarray, part: Tensor) -> None:
         is_repeated = len(np.unique(rows)) < len(rows)  # Beams repeat each of the caller's rows, and come all at once.
-        self._pieces[name].append((as_rows(np.arange(len(rows)) if is_repeated else rows), piece))
+        self._parts[name].append((as_rows(np.arange(len(rows)) if is_repeated else rows), part))
 
     def __getitem__(self, name: str) -> Tensor:
-        pieces = self._pieces.get(name, [])
-        if pieces:
+        parts = self._parts.get(name, [])
+        if parts:
             assert self._device is not None
-            first = pieces[0][1]
+            first = parts[0][1]
             self._whole[name] = torch.zeros(self._rows, *first.shape[1:], dtype=first.dtype, device=self._device)
-            while pieces:
-                rows, piece = pieces.pop(0)
-                self._whole[name].index_copy_(0, arrive(rows, self._device), arrive(piece, self._device))
+            while parts:
+                rows, part = parts.pop(0)
+                self._whole[name].index_copy_(0, arrive(rows, self._device), arrive(part, self._device))
         if name not in self._whole:
             raise KeyError(f"nothing was captured for {name!r}; there are {list(self)}.")
         return self._whole[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name, pieces in self._pieces.items() if pieces or name in self._whole])
+        return iter([name for name, parts in self._parts.items() if parts or name in self._whole])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -194,10 +194,10 @@ class _Capturing:
         ):
             if collected is self._grads:
                 columns.frame.check_finite(x)
-            for rows, piece in joiner.add(columns, x):
+            for rows, part in joiner.add(columns, x):
                 if self._function is not None:
-                    piece = _call(self._function, piece, rows, columns.frame, counts_dropout=False)
-                    if not isinstance(piece, Tensor) or piece.shape[:1] != rows.shape:
+                    part = _call(self._function, part, rows, columns.frame, counts_dropout=False)
+                    if not isinstance(part, Tensor) or part.shape[:1] != rows.shape:
                         raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
-                    piece = piece.detach().clone()  # A slice would keep all that it was cut from alive.
-                collected.add(name, rows, piece if self._device is None else arrive(piece, self._device))
+                    part = part.detach().clone()  # A slice would keep all that it was cut from alive.
+                collected.add(name, rows, part if self._device is None else arrive(part, self._device))

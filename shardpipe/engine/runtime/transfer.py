@@ -19,7 +19,12 @@ _CHECKING = threading.Lock()
 
 
 def transfer(x: Tensor, device: torch.device | str | int) -> Tensor:
-    """`x` on `device`. The gradient makes the same move back, to any order."""
+    """Move a tensor. Its gradient makes the same move back, to any order.
+
+    Args:
+        x: A tensor on any device. It is returned as it is if it is on `device` already.
+        device: Where to. Between accelerators the copy runs on side streams.
+    """
     target = torch.device(device)
     if target.type != "cpu" and target.index is None:
         target = torch.device(target.type, torch.accelerator.current_device_index())
@@ -27,13 +32,22 @@ def transfer(x: Tensor, device: torch.device | str | int) -> Tensor:
 
 
 class Transfer(nn.Module):
-    """`transfer` as a module."""
+    """`transfer` as a module.
+
+    Args:
+        device: Where its input goes.
+    """
 
     def __init__(self, device: torch.device | str | int) -> None:
         super().__init__()
         self.device = torch.device(device)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Move a tensor to this module's device.
+
+        Args:
+            x: A tensor on any device.
+        """
         return transfer(x, self.device)
 
     def extra_repr(self) -> str:

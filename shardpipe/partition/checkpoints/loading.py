@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 Trainable = bool | str | Iterable[str]
 
 _META = torch.device("meta")
+
+
+class Loading(TypedDict, total=False):
+    """The keywords of `load_model` that we read ourselves. Any others are transformers'."""
+
+    trainable: Trainable
+    peft_config: "PeftConfig | None"
+    dtype: object
 
 
 def load_config(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> PreTrainedConfig:

@@ -9,7 +9,7 @@ import dataclasses
 import zipfile
 from collections.abc import Callable
 from types import EllipsisType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from safetensors import safe_open
@@ -125,7 +125,7 @@ def stored_dtype(model_class: type[PreTrainedModel], source: Source, config: Pre
     try:
         return _from_pretrained(model_class, source, config, torch.float32, stop)
     except Reached as reached:
-        return reached.value
+        return cast(torch.dtype, reached.value)
 
 
 def _from_pretrained(

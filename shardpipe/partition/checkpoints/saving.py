@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypedDict
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -21,6 +22,16 @@ from shardpipe.compat.peft_models import LanguageModel
 Folder = str | os.PathLike[str]
 
 SHARD_SIZE = "2GB"  # A shard passes through host memory whole.
+
+
+class SaveOptions(TypedDict, total=False):
+    """The keywords of `save_pretrained` that we read ourselves. Any others are transformers' or PEFT's."""
+
+    state_dict: Mapping[str, Tensor] | None
+    max_shard_size: int | str
+    variant: str | None
+    is_main_process: bool
+    safe_serialization: bool
 
 
 def save_model(

@@ -58,8 +58,9 @@ class Layout:
     def __str__(self) -> str:
         micro_batches = self.micro_batches
         largest = max(micro_batches, key=lambda each: each.slots).shape
+        trunks = sum(each.is_trunk for each in micro_batches)
         counts = {
-            "shared start": sum(each.is_trunk for each in micro_batches),
+            f"shared start{'s' * (trunks > 1)}": trunks,
             "packed": sum(each.is_pack for each in micro_batches),
             "followed by a later chunk": sum(each.is_read and not each.is_trunk for each in micro_batches),
             "with a lent head": sum(each.lent_head for each in micro_batches),

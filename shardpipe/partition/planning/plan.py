@@ -27,25 +27,46 @@ _JSON_TYPES = {list: "a list", dict: "an object", str: "text", bool: "true or fa
 
 @dataclass(frozen=True)
 class StagePlan:
+    """One stage of a plan.
+
+    Attributes:
+        device: Where it runs.
+        blocks: The numbers of its blocks.
+        weight_bytes: The size of its weights.
+        peak_bytes: The most that it holds during the planned step, weights included.
+        budget_bytes: The device's budget. Stages on one device share it.
+        busy: The simulated share of the step in which it computes.
+    """
+
     device: torch.device
     blocks: range
     weight_bytes: int
-    peak_bytes: int  # During the planned step, weights included.
-    budget_bytes: int  # Of the device. Stages on one device share it.
-    busy: float  # The simulated share of the step that this stage computes.
+    peak_bytes: int
+    budget_bytes: int
+    busy: float
 
 
 @dataclass(frozen=True)
 class Step:
-    """The call of `forward_backward` that a plan's figures describe."""
+    """The call of `forward_backward` that a plan's figures describe.
+
+    Attributes:
+        batch_size: Rows in a call.
+        seq_len: Tokens in a row.
+        prompt_length: Tokens in a soft prompt.
+        labels_per_row: Labelled tokens in a row, or None for all. Few labels make the head light.
+        prefix_len: How many of their first tokens the rows of a group have in common. `seq_len` includes them.
+        group_size: Rows in such a group, or None for all.
+        optimizer: Whose state to count for trained weights: "adamw", "adam", "momentum", "sgd" or None.
+    """
 
     batch_size: int = 8
     seq_len: int = 512
     prompt_length: int = 0
-    labels_per_row: int | None = None  # None: every token.
+    labels_per_row: int | None = None
     optimizer: str | None = "adamw"
-    prefix_len: int = 0  # Each `group_size` rows have their first so many tokens in common.
-    group_size: int | None = None  # None: all rows.
+    prefix_len: int = 0
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -78,15 +99,28 @@ class StepFields(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Plan:
+    """Which blocks go on which device, and what a step then costs. Print it, or pass it as `stages`.
+
+    Attributes:
+        stages: Each stage's device, blocks and figures.
+        model: The name of the model's class.
+        dtype: The name of the weights' dtype.
+        step: What was planned for.
+        micro_batches: How many that step has.
+        recompute, micro_batch_size: The settings that a model takes from the plan.
+        notes: What the planner had to assume.
+        machine: The GPUs whose properties were read. It is not saved, since the next machine may differ.
+    """
+
     stages: tuple[StagePlan, ...]
-    model: str  # The name of its class.
+    model: str
     dtype: str
     step: Step
-    micro_batches: int  # In that step.
+    micro_batches: int
     recompute: bool = False
     micro_batch_size: int | None = None
     notes: tuple[str, ...] = ()
-    machine: Machine | None = field(default=None, compare=False, repr=False)  # Not saved: the next one may differ.
+    machine: Machine | None = field(default=None, compare=False, repr=False)
 
     @property
     def placement(self) -> Placement:
@@ -94,6 +128,7 @@ class Plan:
 
     @property
     def blocks(self) -> int:
+        """How many blocks the model has."""
         return self.stages[-1].blocks.stop
 
     @property
@@ -101,6 +136,7 @@ class Plan:
         return {stage.device: stage.budget_bytes for stage in self.stages}
 
     def to_json(self) -> str:
+        """The text that `save` writes."""
         fields = asdict(replace(self, machine=None))
         del fields["machine"]
         for stage in fields["stages"]:
@@ -109,7 +145,11 @@ class Plan:
         return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """A failed save leaves an earlier file whole."""
+        """Write the plan as JSON. A failed save leaves an earlier file whole.
+
+        Args:
+            path: The file.
+        """
         draft = Path(f"{path}.partial")
         try:
             draft.write_text(self.to_json() + "\n", encoding="utf-8")
@@ -119,6 +159,11 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Read a plan of this release or an earlier one.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         try:
             return _from_fields(json.loads(Path(path).read_bytes()))
         except (ValueError, TypeError, KeyError) as error:

@@ -47,10 +47,25 @@ def make_plan(
     micro_batch_size: int | None = None,
     **hf_kwargs: object,
 ) -> Plan:
-    """Plan a step of a model, a config, a Hub name or a folder. No weight is read, and a model is left as it is.
+    """Plan a step. No weight is read, and a model is left as it is.
 
-    `labels_per_row=None` means that every token is labelled. A PEFT model's adapters count as trained if their flags
-    say so. With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
+    With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
+
+    Args:
+        model: A model, a PEFT model, a config, a Hub name or a folder.
+        stages: A list of devices, a list of (device, blocks) pairs, or a `Plan`. By default the planner chooses.
+        max_memory: The budget: one size such as "24GiB", or a dict by device. With it, the devices need not be here.
+        batch_size: Rows in a call.
+        seq_len: Tokens in a row.
+        prompt_length: Tokens in a soft prompt.
+        labels_per_row: Labelled tokens in a row, or None for all. Few labels make the head light.
+        prefix_len: How many of their first tokens the rows of a group have in common. `seq_len` includes them.
+        group_size: Rows in such a group, or None for all.
+        optimizer: Whose state to count for trained weights: "adamw", "adam", "momentum", "sgd" or None.
+        dtype: The weights' dtype. By default the model's or the config's.
+        trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
+        recompute, micro_batch_size: As for `ShardedModel`.
+        **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
     step = Step(
         batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower(), prefix_len, group_size

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
@@ -198,7 +199,7 @@ class _Run:
         try:
             return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
         except Reached as reached:
-            return reached.value
+            return cast(Tensor, reached.value)
 
     def trace(self) -> Trace:
         meter, count = self._meter, self._parts[-1] + 1

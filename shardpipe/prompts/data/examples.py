@@ -26,10 +26,19 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Example(NamedTuple):
+    """One thing to learn.
+
+    Attributes:
+        text: What the model reads.
+        target: What it should give next.
+        file: The file that it came from, or "".
+        line: Its line in that file. Without a file, the example's number.
+    """
+
     text: str
     target: str
     file: str = ""
-    line: int = 0  # in the file; without one, the example's number
+    line: int = 0
 
     @property
     def place(self) -> str:
@@ -52,7 +61,20 @@ def read_examples(
     quotes: bool | None = None,
     encoding: str = "utf-8-sig",
 ) -> list[Example]:
-    """Read JSON Lines, a JSON array, CSV or TSV. Raises `ValueError` naming the file, line and cause."""
+    """Read a data file. A fault in it raises a `ValueError` that names the file, line and cause.
+
+    Args:
+        path: JSON Lines, a JSON array, CSV or TSV.
+        text_column, target_column: The columns' names. In a table without a header, their numbers from 1.
+        template: Builds the text. `{text}` is the text column, and `{name}` any other.
+        labels: A word for each label, such as {0: "negative", 1: "positive"}. A label that it lacks is an error.
+        no_header: The table's first row is an example.
+        header_line: The line of the table's header. Those above are skipped.
+        delimiter: The character between cells. By default a tab, comma, semicolon or |.
+        quotes: Whether quotes enclose values, or are plain text. By default they enclose values, except in a TSV
+            that is not validly quoted.
+        encoding: The file's encoding.
+    """
     path, form = Path(path), Template(template)
     words = {_label_key(str(label)): word for label, word in (labels or {}).items()}
     if len(words) < len(labels or {}):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
@@ -13,6 +14,7 @@ from shardpipe.compat.pretrained import read_generation_config
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, read_batch, read_prompt
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
+from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.direct import must_run_apart
 from shardpipe.partition.anatomy import Anatomy
 
@@ -44,12 +46,23 @@ class Start:
         ]
 
 
+@dataclass(frozen=True)
+class Generation:
+    """A call of `generate`, as it was made."""
+
+    ids: Tensor | None
+    prompt: Tensor | nn.Module | None
+    prompt_at: int | Tensor
+    output_device: torch.device | None
+    keywords: Inputs
+
+
 def read_start(
     assembly: Assembly, ids: Tensor | None, prompt: object, prompt_at: int | Tensor, keywords: Mapping[str, object]
 ) -> Start:
     anatomy = assembly.anatomy
     config, others = read_generation_config(anatomy.model, keywords)
-    embeds, cache = others.get("inputs_embeds"), cache_in(others)
+    embeds, cache = cast(Tensor | None, others.get("inputs_embeds")), cache_in(others)
     tokens = ids if embeds is None else embeds
     mask = others.get("attention_mask")
     mask = _inferred_mask(anatomy, config, ids) if mask is None and embeds is None else mask
