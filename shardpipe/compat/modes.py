@@ -1,13 +1,15 @@
 """torch's thread-local stacks of modes and hooks, which no public API reads or carries to another thread."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["ModeStacks", "TorchDispatchMode", "outside_dispatch_modes"]
+__all__ = ["ModeStacks", "TorchDispatchMode", "active_checkpoint", "outside_checkpoint", "outside_dispatch_modes"]
 
 
 class ModeStacks:
@@ -21,7 +23,7 @@ class ModeStacks:
     def apply(self, stack: ExitStack) -> None:
         """Make them hold in this thread, until `stack` is closed."""
         if self._saved_tensor_hooks is not None:
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks))
+            stack.enter_context(saved_tensors_hooks(*self._saved_tensor_hooks))
         # Pushed and not entered: entering resets some modes, such as torch's counter of operations.
         for function_mode in self._function_modes:
             _push_mode(function_mode)
@@ -33,3 +35,18 @@ class ModeStacks:
 
 def outside_dispatch_modes() -> AbstractContextManager[object]:
     return _python_dispatch._disable_current_modes()
+
+
+def active_checkpoint() -> str | None:
+    """It knows saved tensors by the order in which they come, and stages that overlap change that order."""
+    return "`torch.utils.checkpoint`" if torch.is_grad_enabled() and _has_checkpoint_hooks() else None
+
+
+def outside_checkpoint() -> AbstractContextManager[object]:
+    """For work that the checkpoint's second pass will not repeat, such as a probe."""
+    return saved_tensors_hooks(Tensor.detach, Tensor.detach) if _has_checkpoint_hooks() else nullcontext()
+
+
+def _has_checkpoint_hooks() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"

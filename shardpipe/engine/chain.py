@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.modes import active_checkpoint
 from shardpipe.compat.ops import is_batch_norm
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
@@ -95,7 +96,7 @@ class ChainRunner(Runner):
             if self._survey.structure != earlier.structure:
                 self._assemble()
         seen, rows = self._survey, len(tensors[0])
-        if transform := active_transform():
+        if transform := _needs_callers_thread(gradients):
             self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
         size = rows if is_nested or transform else self._micro_batch_size(rows, options, bool(seen.user_hooked))
         layout = _layout(rows, size, options.group_numbers(rows))
@@ -127,13 +128,17 @@ class ChainRunner(Runner):
         return options.micro_batch_size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
 
     def _run(self, job: "_ChainJob", is_nested: bool) -> None:
-        if not is_nested and active_transform() is None:
+        if not is_nested and _needs_callers_thread(job.gradients) is None:
             self.execute(job)
             return
         outputs: tuple[Tensor, ...] = ()
         for stage, device in enumerate(self.devices):
             outputs = job.forward(stage, 0, moved(outputs, device))
         job.finish(len(self.devices) - 1, 0, outputs)
+
+
+def _needs_callers_thread(gradients: Gradients | None) -> str | None:
+    return active_transform() or (active_checkpoint() if gradients is None else None)
 
 
 class _ChainJob:

@@ -10,7 +10,7 @@ from shardpipe.compat.disguise import Disguise
 from shardpipe.compat.ops import target_device
 from shardpipe.compat.peft_models import Method, ThroughPeft
 from shardpipe.engine.runners import AnyRunner
-from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
+from shardpipe.engine.runtime.adapters import adapter_loss_objection, forward_objection, outer_prompt
 from shardpipe.partition.placement import as_device
 
 
@@ -66,7 +66,8 @@ def _with_prompt_of(wrapper: nn.Module, method: Method) -> Method:
 
     @wraps(method)
     def with_prompt(*args: object, prompt_embeds: Tensor | nn.Module | None = None, **kwargs: object) -> object:
-        if objection := adapter_objection(wrapper):
+        objection = forward_objection(wrapper)
+        if objection := objection or (None if kwargs.get("loss_fn") else adapter_loss_objection(wrapper)):
             raise ValueError(f"this model cannot run as stages, as {objection}: add the adapter before sharding.")
         return method(*args, prompt_embeds=outer_prompt(wrapper, prompt_embeds), **kwargs)
 

@@ -1,5 +1,6 @@
 """Which accelerator a rank takes. Only the notes of the other ranks are made up."""
 
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -29,6 +30,7 @@ def test_ranks_of_a_host_that_are_all_on_one_device_move_to_their_own(hosts, cur
     with (
         torch.accelerator.device_index(current[3]),
         mock.patch.object(team, "dist", dist),
+        mock.patch.object(team, "read_job_timeout", return_value=(timedelta(minutes=30), False)),
         mock.patch.object(team.Team, "_exchange", exchange),
     ):
         assert team.Team(mesh).device == torch.device("vgpu", expected)

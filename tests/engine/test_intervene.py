@@ -140,6 +140,9 @@ UNDEFINED_AT_ZERO = {
     "a logarithm": lambda gain, x: x + gain * x.abs().sum(-1, keepdim=True).log(),
     "in place": lambda gain, x: gain * x.div_(x.detach().std(-1, keepdim=True)),
     "flattened": lambda gain, x: (gain * (x.flatten(0, 1) / x.flatten(0, 1).norm(dim=1, keepdim=True))).view_as(x),
+    "transposed": lambda gain, x: (gain[:, None] * (x.mT / x.transpose(1, 2).norm(dim=1, keepdim=True))).mT,
+    "by head": lambda gain, x: gain * (x.reshape(-1, 16) / x.reshape(-1, 16).norm(dim=1)[:, None]).view_as(x),
+    "by row": lambda gain, x: torch.stack([gain * row / row.norm(dim=-1, keepdim=True) for row in x]),
 }
 
 

@@ -76,6 +76,15 @@ def test_a_weight_changed_before_recomputation_is_refused(change):
         loss.backward()
 
 
+def test_so_is_a_buffer():
+    sharded, _ = two_adapters(recompute=True)
+    block_of(sharded).mlp.register_buffer("gain", torch.ones(()))
+    loss = sharded(**make_batch((5, 5))).loss
+    block_of(sharded).mlp.gain.fill_(2)
+    with pytest.raises(RuntimeError, match=r"changed in place.*run backward first"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_next"])
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_checkpointing_holds_in_a_call_of_the_trunk(model_type, use_cache):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from tests.adapted import ORDERS, adapted_pair
@@ -75,6 +76,26 @@ def test_hand_built_stages_under_a_transform():
     sharded = ShardedModel(stages=[("cpu", module) for module in copy.deepcopy(whole)])
     with pytest.warns(DirectPathWarning, match="torch.func"):
         assert_close(func.jacrev(sharded)(x), func.jacrev(whole)(x))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_checkpoint_around_the_call(recompute):
+    sharded, unsplit = sharded_pair("llama", recompute=recompute, micro_batch_size=1)
+    batch, prompt = make_batch(), make_prompt(unsplit)
+    sharded.config.is_causal = True  # So that the probes run inside the checkpoint, and only in its first pass.
+    with pytest.warns(DirectPathWarning, match="torch.utils.checkpoint"):
+        loss = checkpoint(lambda p: sharded(**batch, prompt_embeds=p).loss, prompt, use_reentrant=False)
+    expected = rows_alone(unsplit, **batch, prompt_embeds=prompt).loss
+    assert_close(*(torch.autograd.grad(x, prompt)[0] for x in (loss, expected)))
+
+
+def test_a_checkpoint_around_hand_built_stages():
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.randn(64, 3, requires_grad=True)
+    sharded = ShardedModel(stages=[("cpu", module) for module in copy.deepcopy(whole)], micro_batch_size=1)
+    with pytest.warns(DirectPathWarning, match="torch.utils.checkpoint"):
+        y = checkpoint(sharded, x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, whole(x))))
 
 
 def test_compiling_the_whole_model_keeps_the_result_and_says_that_it_does_nothing():

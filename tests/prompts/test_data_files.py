@@ -290,3 +290,18 @@ def test_a_huge_row_meets_the_row_limit_before_it_fills_the_memory(tmp_path, nam
     stderr = subprocess.run(command, capture_output=True, text=True).stderr
     (tmp_path / name).unlink()
     assert "line 2: the row is longer than the limit" in stderr
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_indentation_that_a_table_drops_is_warned_of(read, delimiter):
+    def table(*rows):
+        return "".join(delimiter.join(row) + "\n" for row in (("id", "text", "target"), *rows))
+
+    with pytest.warns(UserWarning, match="line 3: .* indentation, put the value in quotes") as caught:
+        read("a.txt", table(("1", "if a:", "x"), ("2", "    return 1", "y"), ("3", "    return 2", "x")))
+    assert len(caught) == 1
+    assert read("a.txt", table(("  1", f'"a{delimiter}  b"', "x"), ("2", '"  c"', " y"))) == [
+        (f"a{delimiter}  b", "x"),
+        ("  c", "y"),
+    ]

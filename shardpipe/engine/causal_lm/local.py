@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
+from shardpipe.engine.causal_lm.direct_reasons import own_loss_reason
 from shardpipe.engine.causal_lm.ends import embed
 from shardpipe.engine.causal_lm.generation import generate
 from shardpipe.engine.causal_lm.model_output import (
@@ -106,7 +107,7 @@ class LocalRunner(LanguageRunner):
 
     def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
         batch, options = prepared.batch, prepared.options
-        if self._needs_own_loss(batch, options):
+        if own_loss_reason(self.model, self.assembly, batch, options):
             batch = with_own_loss(batch, options.num_items_in_batch)
         run = DirectRun(self.assembly, self.direct_model, prepared.call, batch)
         groups = run.groups()

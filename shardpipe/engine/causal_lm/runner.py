@@ -14,18 +14,19 @@ from torch import Tensor, nn
 
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.compat.transforms import active_transform, outside_transforms
+from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
+from shardpipe.engine.causal_lm.batch import as_tensors, read_batch
 from shardpipe.engine.causal_lm.costly import costly_declines
 from shardpipe.engine.causal_lm.declines import Declines, Watching
+from shardpipe.engine.causal_lm.direct_reasons import direct_reason
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.causal_lm.readout import Readout
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
 from shardpipe.engine.request import Options
-from shardpipe.engine.runtime.adapters import adapter_objection, has_own_prompt, outer_prompt
+from shardpipe.engine.runtime.adapters import has_own_prompt, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.frames import Call
@@ -37,7 +38,6 @@ from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
-from shardpipe.partition.probing.probes import Randomness
 from shardpipe.partition.stage import Shell, Stage
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
@@ -168,7 +168,9 @@ class LanguageRunner(Runner, ABC):
         assert isinstance(given, Tensor)
         device = self.output_device(options.output_device, given)
         randomness = assembly.randomness(self._survey.training)
-        reason = "it is made inside another call" if is_nested else self._direct_reason(batch, options, randomness)
+        reason: str | None = "it is made inside another call"
+        if not is_nested:
+            reason = direct_reason(self.model, assembly, self._survey, self.stages, batch, options, randomness)
         if reason is not None:
             self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
             self.report(Decision(f"direct path, because {reason}"))
@@ -201,37 +203,6 @@ class LanguageRunner(Runner, ABC):
 
     def _has_stage_hooks(self) -> bool:
         return any(map(has_forward_hooks, self.stages.values()))
-
-    def _needs_own_loss(self, batch: Batch, options: Options) -> bool:
-        return self.assembly.loss_objection is not None and batch.labels is not None and options.loss_fn is None
-
-    def _direct_reason(self, batch: Batch, options: Options, randomness: Randomness) -> str | None:
-        objection = self.assembly.probes.stage_objection or adapter_objection(self.model)
-        if objection is not None:
-            return f"{type(self.assembly.anatomy.model).__name__} cannot run as stages: {objection}"
-        if transform := active_transform():
-            return f"{transform} is active, which holds only in the caller's thread"
-        if self._needs_own_loss(batch, options):
-            return (
-                f"only the model's forward gives its `loss`: {self.assembly.loss_objection}. The losses by row and "
-                "token are still plain cross-entropies; a `loss_fn` replaces both and keeps the overlap"
-            )
-        if len(self.assembly.odd_ids) and batch.ids is not None and batch.prompt is None:
-            for odd in np.intersect1d(batch.ids[batch.real], self.assembly.odd_ids):
-                return f"a row holds the id {odd} outside its padding, and this model treats that id specially"
-        if self._survey.has_row_hooks:
-            return "PEFT chooses an adapter for each row"
-        if randomness.other:
-            return "the model draws random numbers other than dropout masks in train mode"
-        hooked = self._survey.user_hooked
-        if hooked and not options.sets_micro_batch_size:
-            return (
-                "a module has a plain hook, which must see the whole batch at once; use `capture` or `intervene`, "
-                "or pass `micro_batch_size` to the call to let hooks fire for each micro-batch"
-            )
-        if hooked and not hooked <= {module for stage in self.stages.values() for module in stage.modules()}:
-            return "a module that spans the stages has a hook"
-        return "a cache is used" if batch.uses_cache else batch.irregularity()
 
     def _layout(self, prepared: Prepared, work: Work) -> tuple[Layout, Declines]:
         self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)

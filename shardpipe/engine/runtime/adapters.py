@@ -2,11 +2,12 @@
 
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardpipe.compat.peft_models import LanguageModel, is_peft
 
 _Given = TypeVar("_Given")
+_PLAIN_FORWARDS = ("BaseTuner.forward", nn.Module.forward.__qualname__)  # With the second, a tuner borrows the model's.
 
 
 def has_own_prompt(model: object) -> bool:
@@ -42,3 +43,22 @@ def adapter_objection(model: object) -> str | None:
     if getattr(config, "alora_invocation_tokens", None) or config.peft_type in ("XLORA", "POLY"):
         return "its PEFT adapter works on the whole batch"
     return None
+
+
+def forward_objection(model: object) -> str | None:
+    """To `forward` as stages. AdaLoRA is known to add only to the loss."""
+    if is_peft(model) and _has_own_forward(model) and model.active_peft_config.peft_type != "ADALORA":
+        return adapter_objection(model) or "its PEFT adapter has a forward of its own"
+    return adapter_objection(model)
+
+
+def adapter_loss_objection(model: object) -> str | None:
+    if is_peft(model) and _has_own_forward(model) and getattr(model.active_peft_config, "orth_reg_weight", None) != 0:
+        return "its PEFT adapter adds a term to the loss"
+    return None
+
+
+def _has_own_forward(model: object) -> bool:
+    if not is_peft(model) or model.active_peft_config.is_prompt_learning:
+        return False
+    return type(model.base_model).forward.__qualname__ not in _PLAIN_FORWARDS

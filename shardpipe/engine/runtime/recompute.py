@@ -17,7 +17,7 @@ class FirstPass:
     def __init__(self, module: nn.Module, caches: Sequence[Cache]) -> None:
         self._module = module
         self._caches = {id(cache): Snapshot(cache) for cache in caches}
-        self._weights = versions(module.parameters())
+        self._weights = versions((*module.parameters(), *module.buffers()))
         cached = [x for snapshot in self._caches.values() for x in snapshot.values if isinstance(x, Tensor)]
         self._lengths = {x: x.clone() for x in cached if x.ndim == 0}  # Even a new cache counts its tokens in place.
         self._cached = versions(x for x in cached if x.ndim)
@@ -30,7 +30,7 @@ class FirstPass:
     def module(self) -> nn.Module:
         """The block itself, or a copy of it with the attributes and hooks that it had."""
         if versions(self._weights) != self._weights:
-            raise RuntimeError(f"a weight of a recomputed block has changed in place since its forward: {_REMEDY}")
+            raise RuntimeError(f"a weight or buffer of a recomputed block has changed in place: {_REMEDY}")
         if versions(self._cached) != self._cached:
             raise RuntimeError("a block that writes to its cache in place cannot be recomputed: set recompute=False.")
         if self._state.is_current():

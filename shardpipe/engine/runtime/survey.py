@@ -33,12 +33,14 @@ class Survey:
             self._look_at(module, has_global_hooks)
         self.trained = [weight.requires_grad for weight in self._weights]
         self._weight_states = list(map(_WEIGHT_STATE, self._weights))
-        self._types = list(map(type, self.modules))
+        self._types = [type(module) for module in self.modules]
+        self._forwards = {kind: kind.forward for kind in self._types}
         self.watch = Watch([*containers_of(model), *global_hooks])
 
     def is_current(self) -> bool:
         """Several times as fast as a new survey."""
         is_same = self.watch.is_current() and list(map(type, self.modules)) == self._types
+        is_same = is_same and all(kind.forward == forward for kind, forward in self._forwards.items())
         return is_same and list(map(_WEIGHT_STATE, self._weights)) == self._weight_states
 
     def _look_at(self, module: nn.Module, has_global_hooks: bool) -> None:

@@ -1,11 +1,15 @@
 """Finding what a model does to its head's output, so that the fused loss can do the same."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.stage import Arities, Move, Shell
 
 
@@ -29,4 +33,43 @@ def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, mov
     scale, largest = float(tiny[0]) * 2**10, float(huge[0])
     form = HeadForm(scale, largest if largest < 2**39 * scale else None)
     fitted = form.softcap * torch.tanh(ramp * scale / form.softcap) if form.softcap else ramp * scale
-    return form if result.shape == ramp.shape and torch.allclose(result, fitted, rtol=1e-5, atol=1e-6) else None
+    if result.shape != ramp.shape or not torch.allclose(result, fitted, rtol=1e-5, atol=1e-6):
+        return None
+    return (
+        form if is_stock(anatomy.model) or _is_all_it_does(form, after_head, move(ramp[None, None], device)) else None
+    )
+
+
+def _is_all_it_does(form: HeadForm, after_head: Shell, ramp: Tensor) -> bool:
+    """Whether the gradient is the form's too, and no other tensor takes part, whose value could change unseen."""
+    x = ramp.detach().requires_grad_()
+    with torch.enable_grad():
+        with _Mixing(x) as mixing:
+            y = after_head(x)
+        fitted = form.softcap * torch.tanh(x * form.scale / form.softcap) if form.softcap else x * form.scale
+        if mixing.is_mixed or not y.requires_grad:
+            return False
+        actual, expected = (torch.autograd.grad(each.sum(), x)[0].cpu() for each in (y, fitted))
+    return torch.allclose(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+class _Mixing(TorchFunctionMode):
+    """Notes whether what is computed from `x` meets any other tensor."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self._derived, self.is_mixed = {x}, False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        given = {x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        if not given.isdisjoint(self._derived):
+            self.is_mixed |= not given <= self._derived
+            self._derived |= {x for x in tree_leaves(result) if isinstance(x, Tensor)}
+        return result

@@ -27,10 +27,13 @@ def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> str | None:
     """
     is_stock = "forward" not in vars(model) and type(model).forward.__module__.startswith("transformers.models.")
     made: list[tuple[Tensor, int]] = []
+    seen: list[object] = []
+    version = labels._version
 
     def recording(*args: object, **kwargs: object) -> Tensor:
         loss = ForCausalLMLoss(*args, **kwargs)
         made.append((loss, loss._version))
+        seen.extend((*args, *kwargs.values()))
         return loss
 
     set_loss_function(model, recording)
@@ -48,7 +51,9 @@ def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> str | None:
         return None
     # A term that is 0 now, such as a penalty on a new adapter, shows only in that the loss is another tensor.
     is_reworked = not is_stock and made and not any(loss is each and loss._version == v for each, v in made)
-    if not is_reworked and loss.numel() == 1 and output.logits is not None:
+    # Likewise, labels that it hides may be none of these.
+    is_relabelled = labels._version != version or (made and not any(each is labels for each in seen))
+    if not is_reworked and (is_stock or not is_relabelled) and loss.numel() == 1 and output.logits is not None:
         plain = functional.cross_entropy(output.logits[0, :-1].cpu().float(), labels[0, 1:].cpu())
         tolerance = max(_TOLERANCE, 4 * torch.finfo(loss.dtype).eps)
         if torch.isclose(loss.cpu().float(), plain, rtol=tolerance, equal_nan=True):

@@ -3,20 +3,18 @@
 Probes run on a twin of the model, so they fire no hook, change no mode and leave the generators as they were.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import SupportsIndex
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
 from shardpipe.compat.copies import twin
-from shardpipe.compat.modes import outside_dispatch_modes
+from shardpipe.compat.modes import outside_checkpoint, outside_dispatch_modes
 from shardpipe.compat.transforms import outside_transforms, untransformed
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, find_anatomy, logits_only
@@ -27,10 +25,12 @@ from shardpipe.partition.probing.generating import generated_logits
 from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.narrow import narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
+from shardpipe.partition.probing.own_code import is_stock, woken_weights
 from shardpipe.partition.probing.own_loss import try_loss
 from shardpipe.partition.probing.settings import changed_settings, read_settings
-from shardpipe.partition.probing.special_ids import fields_of_odd_ids
+from shardpipe.partition.probing.special_ids import fields_of_odd_ids, special_ids
 from shardpipe.partition.probing.structure import trace_structure
+from shardpipe.partition.probing.top_k import TopK
 from shardpipe.partition.rope import reset_rope
 from shardpipe.partition.stage import Move, Shell
 
@@ -60,14 +60,15 @@ class Probes:
         self.may_pad = False  # On the right, with no mask.
         self.may_replay = False
         self.head_form: HeadForm | None = None
-        with self._twin() as copy, _TopK() as among_long:
+        self._woken = woken_weights(anatomy.model)
+        with self._twin() as copy, TopK() as among_long:
             before = read_settings(copy.model, ())
             self.structure, long = trace_structure(copy, self._ids(_LONG))
             self.logits_device = long.device
             # Such as a count of calls. They are the forward's own notes, and a change in them is no reason to probe.
             self.written_settings = changed_settings(before, read_settings(copy.model, ()))
         with self._twin() as copy:
-            with _TopK() as among_short:
+            with TopK() as among_short:
                 self._expected = (long[0].cpu(), self._direct(copy, input_ids=self._ids(_SHORT))[0].cpu())
             # Sparse attention picks the top tokens, and how it breaks ties depends on how many there are to pick from.
             self._picks_tokens = among_long.sizes != among_short.sizes
@@ -82,8 +83,8 @@ class Probes:
             self.no_backward = find_no_backward(copy.model, partial(self._direct, copy, input_ids=self._ids(_SHORT)))
             objects_to = partial(_attempt, self._try_special_ids, copy)
             self.odd_id_fields = set() if self.stage_objection else fields_of_odd_ids(copy, objects_to)
-            labels = torch.tensor([_LABELS], device=self.logits_device).clamp(max=anatomy.vocab_size - 1)
-            self.loss_objection = _attempt(try_loss, copy.model, self._ids(_LONG), labels)
+            self.training_objection = None if is_stock(copy.model) else _attempt(self._try_training, copy)
+            self.loss_objection = _attempt(self._try_loss, copy)
         self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in _TOLERANCE else None
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
@@ -133,21 +134,23 @@ class Probes:
     def _twin(self, *, keep_mode: bool = False) -> Iterator[Anatomy]:
         with ExitStack() as stack:
             stack.enter_context(outside_transforms())
+            stack.enter_context(outside_checkpoint())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             for kind in {device.type for device in self._devices} | {"cpu"}:
                 indices = [device.index for device in self._devices if device.type == kind != "cpu"]
                 stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            model = twin(
-                self._anatomy.model, lambda x: x if isinstance(x, nn.Parameter) else untransformed(x).detach().clone()
-            )
+            model = twin(self._anatomy.model, self._twin_tensor)
             for module in model.modules():
                 module.training &= keep_mode
             reset_rope(model)
             copy = replace(self._anatomy, model=model)
             self._wire(copy)
             yield copy
+
+    def _twin_tensor(self, x: Tensor) -> Tensor:
+        return self._woken.get(x, x) if isinstance(x, nn.Parameter) else untransformed(x).detach().clone()
 
     def _generator_states(self) -> list[Tensor]:
         accelerators = (device for device in self._devices if device.type != "cpu")
@@ -208,6 +211,18 @@ class Probes:
         ids = self._ids(_SHORT[:1] + special + _SHORT[1:])
         logits = self._direct(copy, inputs_embeds=copy.module(copy.embedding)(ids))
         return None if self._agree(logits, self._direct(copy, input_ids=ids)) else "they are more than their embeddings"
+
+    def _try_training(self, copy: Anatomy) -> str | None:
+        """Stages run what follows the head in eval mode."""
+        copy.model.training = True
+        agree = self._agree(self._direct(copy, input_ids=self._ids(_LONG))[0], self._expected[0])
+        return None if agree else "the model's forward gives other logits in train mode"
+
+    def _try_loss(self, copy: Anatomy) -> str | None:
+        """A loss of the user's own is likeliest to single out the ids that the config names."""
+        named = () if is_stock(copy.model) else sorted({0, *(i for ids in special_ids(copy).values() for i in ids)})
+        labels = torch.tensor([(*_LABELS, *named)], device=self.logits_device).clamp(max=copy.vocab_size - 1)
+        return try_loss(copy.model, self._ids(_LONG + (8,) * len(named)), labels)
 
     def _try_sharing(self, copy: Anatomy) -> str | None:
         """Three tokens once, then several for two rows, and one alone: models have special code for that."""
@@ -304,28 +319,6 @@ def _narrow_probes(config: PreTrainedConfig, blocks: tuple[range, ...] | None, m
         return None
     blocks = blocks or (range(len(narrow.blocks)),)
     return Probes(narrow, Placement((torch.device("cpu"),) * len(blocks), blocks), lambda _: None, move)
-
-
-class _TopK(TorchFunctionMode):
-    """Notes how many values each top-k chooses among."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: set[int] = set()
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: Sequence[type],
-        args: tuple[object, ...] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        if func in (torch.topk, Tensor.topk) and args:
-            x, axis = args[0], kwargs.get("dim", args[2] if len(args) > 2 else -1)
-            assert isinstance(x, Tensor) and isinstance(axis, SupportsIndex)
-            self.sizes.add(x.shape[axis])
-        return func(*args, **kwargs)
 
 
 def _attempt(probe: Callable[..., str | None], *args: object) -> str | None:

@@ -32,7 +32,7 @@ def read_settings(model: nn.Module, blocks: Collection[str]) -> Settings:
 
     for name, module in model.named_modules():
         read(f"{name}." if name else "", module, module in in_blocks)
-        settings[f"{name}.__class__"] = type(module)
+        settings[f"{name}.__class__"] = type(module), type(module).forward
     return settings
 
 

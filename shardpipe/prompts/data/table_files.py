@@ -30,16 +30,19 @@ class Table:
     header_line: int | None
     no_header: bool
 
-    def rows(self, *, strict: bool = True) -> Iterator[Row]:
-        """Each row that is not blank."""
+    def rows(self, *, strict: bool = True, texts: Sequence[int] = ()) -> Iterator[Row]:
+        """Each row that is not blank. The first that loses an indentation in the columns `texts` is warned of."""
         line = first = self.header_line or 1
+        written = ""  # the row's first line
 
         def lines() -> Iterator[str]:
+            nonlocal written
             size = 0  # of the row so far, which is refused before it can fill the memory
             with self.path.open(encoding=self.encoding) as file:
                 for number, text in enumerate(iter(partial(file.readline, _MAX_WRITTEN_CHARS + 1), ""), 1):
                     if (size := len(text) + (size if number > line else 0)) > _MAX_WRITTEN_CHARS:
                         raise row_too_long(self.path, min(line, number))
+                    written = text if number == line else written
                     if number >= first:
                         yield text
 
@@ -50,6 +53,10 @@ class Table:
                 if sum(map(len, row)) > MAX_ROW_CHARS:
                     raise row_too_long(self.path, line)
                 if any(cells := list(map(_unpadded, row))):
+                    if texts and self._loses_indentation(written, cells, texts):
+                        cause = "the spaces before a text are dropped. If they are indentation, put the value in quotes"
+                        warnings.warn(f"{self.path}, line {line}: {cause}, or use JSON.", stacklevel=2)
+                        texts = ()
                     yield line, cells
                 line = first + reader.line_num
         except csv.Error as error:
@@ -57,6 +64,15 @@ class Table:
                 raise row_too_long(self.path, line) from None
             cause = f'a quoted value is not closed properly ({error}). Write a quote inside quotes as "".'
             raise DataError(self.path, line, f"{cause} If quotes are plain text here, pass --no-quotes.") from None
+
+    def _loses_indentation(self, written: str, cells: list[str], texts: Sequence[int]) -> bool:
+        if not written.startswith("  ") and f"{self.delimiter}  " not in written:
+            return False
+        quoting: Final = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
+        pairs = enumerate(
+            zip(next(csv.reader([written], delimiter=self.delimiter, quoting=quoting)), cells, strict=False)
+        )
+        return any(i in texts and cell and raw.startswith("  ") and raw.strip() == cell for i, (raw, cell) in pairs)
 
     def head(self) -> list[Row]:
         """The first rows, to find names and labels in. A fault in the quotes is left for the full read to report."""
@@ -92,7 +108,7 @@ def table_rows(given: Table, columns: Sequence[str], is_label: Callable[[str], b
             positions, width = _by_position(table, head, columns, is_label)
         # If the last column is not a wanted one, a row with a cell too many or too few would still seem whole.
         usual = {width, *(count for count, _ in Counter(len(cells) for _, cells in head).most_common(1))}
-        for line, cells in islice(table.rows(), bool(table.header_line), None):
+        for line, cells in islice(table.rows(texts=positions[:-1]), bool(table.header_line), None):
             if not (header and _is_header(table.path, (line, cells), header, columns, positions)):
                 is_odd = max(positions) < width - 1 and len(cells) not in usual
                 if is_odd or len(cells) <= max(positions) or any(cells[width:]):
