@@ -44,5 +44,5 @@ class Past(Cache):
         return self._length + query_length, 0
 
 
-def joined(earlier: Sequence[Tensor], own: Tensor, token_axis: int = -2) -> Tensor:
-    return torch.cat([*(part.expand(len(own), *part.shape[1:]) for part in earlier), own], token_axis)
+def joined(earlier: Sequence[Tensor], own: Tensor) -> Tensor:
+    return torch.cat([*(part.expand(len(own), *part.shape[1:]) for part in earlier), own], -2)

@@ -111,13 +111,13 @@ class StageRun:
 
     def _forward(self, action: Action) -> None:
         job, links, i = self._job, self._links, action.micro_batch
-        piece, trains = job.layout.micro_batches[i], job.gradients is not None
-        onward = links.outputs or (links.to_other_end if piece.lent_head else None)
+        micro_batch, trains = job.layout.micro_batches[i], job.gradients is not None
+        onward = links.outputs or (links.to_other_end if micro_batch.lent_head else None)
         inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
             inputs, self._input_gradients[i] = self._cut_off(inputs)
             outputs = job.forward(self._stage, i, inputs)
-            if onward is None and not (trains and piece.late_head):
+            if onward is None and not (trains and micro_batch.late_head):
                 self._roots[i] = job.finish(self._stage, i, outputs)
             elif trains:
                 self._outputs[i] = outputs

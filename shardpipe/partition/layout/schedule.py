@@ -92,10 +92,8 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
     """
     if isinstance(micro_batches, int):
         micro_batches = [MicroBatch((), 0, 1, (1, 1))] * micro_batches
-    holds, lent = (
-        [max(i, each.held_until) for i, each in enumerate(micro_batches)],
-        {i for i, x in enumerate(micro_batches) if x.lent_head},
-    )
+    holds = [max(i, each.held_until) for i, each in enumerate(micro_batches)]
+    lent = {i for i, each in enumerate(micro_batches) if each.lent_head}
     slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
     backwards = sorted(range(len(micro_batches)), key=lambda i: (holds[i], -i))
     result = []

@@ -45,10 +45,10 @@ class Slots:
         table = np.where(positions < forest.lengths[rows, None], table if len(table) == 1 else table[owners], -1)
         return cls(sources, source_positions, placed, rows, micro_batch.start, table, ends)
 
-    def of_rows(self, values: np.ndarray, missing: int, shift: int = 0) -> np.ndarray:
-        """For each entry of `table`, that of `values`, [all rows, positions], `shift` positions further on."""
+    def of_rows(self, values: np.ndarray, missing: int) -> np.ndarray:
+        """For each entry of `table`, that of `values`, [all rows, positions]."""
         found = np.full(self.table.shape, missing)
-        part = values[self.rows, self.start + shift : self.start + shift + self.table.shape[1]]
+        part = values[self.rows, self.start : self.start + self.table.shape[1]]
         found[:, : part.shape[1]] = part
         found[self.table < 0] = missing
         return found
