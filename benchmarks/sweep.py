@@ -4,6 +4,7 @@ python -m benchmarks.sweep [--write docs/supported-models.md] [TYPE ...]
 """
 
 import argparse
+import random
 import re
 import sys
 import warnings
@@ -17,15 +18,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from shardpipe import DirectPathWarning, ShardedModel
 from shardpipe.partition.anatomy import find_anatomy
-from tests import layouts
+from tests import forests, layouts
 from tests.oracle import assert_exact, make_batch, make_prompt, rows_alone
 from tests.tiny_models import tiny_config, tiny_model
 
 MARKER = "<!-- The rest of this page is written by the sweep. -->"
 HEADINGS = {
-    "packed": "Pipelined, with a shared prompt and packed rows",
-    "shared": "Pipelined, with a shared prompt",
-    "pipelined": "Pipelined, with the prompt computed for each row",
+    "packed": "Pipelined, with shared starts and packs",
+    "shared": "Pipelined, with shared starts",
+    "pipelined": "Pipelined, with each row computed whole",
     "direct": "Direct path",
     "refused": "Refused",
     "unchecked": "Not checked",
@@ -49,6 +50,22 @@ def build(model_type):
     return model
 
 
+def check_tree(sharded, unsplit):
+    """A prompt and three levels of forks, in one pack and then with a trunk. The kind, by the tokens computed."""
+    rng = random.Random(0)
+    rows = forests.grown_rows(rng, [(2, 4), (2, 3), (2, range(1, 4))])
+    batch = forests.padded(rng, rows) | {"prompt_embeds": make_prompt(unsplit)}
+    batch["labels"] = batch["input_ids"]
+    with layouts.forced(layouts.two_packs, lend=True):
+        assert_exact(sharded, unsplit, batch)
+    with layouts.forced(layouts.one_pack) as used:
+        assert_exact(sharded, unsplit, batch)
+    micro_batches = used[-1].micro_batches if used else ()  # The direct path has no layout.
+    if any(each.is_pack for each in micro_batches) and used[-1].slots <= forests.distinct_tokens(rows, 3):
+        return "packed"
+    return "shared" if any(each.is_trunk for each in micro_batches) else "pipelined"
+
+
 def check(model_type, devices):
     """The kind of result, and the reason for it."""
     try:
@@ -63,7 +80,7 @@ def check(model_type, devices):
             sharded = ShardedModel(tiny_model(model_type), stages=stages)
         except ValueError as error:
             return "refused", (first_line(error).partition(": ")[2] or first_line(error)).partition(" (")[0]
-        note, used = None, []
+        note, kind = "", "pipelined"
         try:
             assert_exact(sharded, unsplit, make_batch((11, 3, 7, 7), side="left"), micro_batch_size=3)
             try:
@@ -75,19 +92,14 @@ def check(model_type, devices):
                 note = "; it takes no soft prompt"
             else:
                 assert_exact(sharded, unsplit, prompted)
-                with layouts.forced(layouts.two_packs, lend=True) as used:
-                    assert_exact(sharded, unsplit, prompted)
+                kind = check_tree(sharded, unsplit)
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {first_line(error)}"
     for warning in caught:
         reason = str(warning.message).rstrip(".").partition(": ")[2].partition(": ")[0]
         if warning.category is DirectPathWarning:
-            return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason) + (
-                note or ""
-            )
-        if "cannot share" in str(warning.message):
-            return "pipelined", ""
-    return "packed" if any(piece.is_pack for piece in used[-1].micro_batches) else "shared", ""
+            return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason) + note
+    return kind, ""
 
 
 def table(results):
