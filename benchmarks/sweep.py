@@ -66,10 +66,10 @@ def check_tree(sharded, unsplit):
     return "shared" if any(each.is_trunk for each in micro_batches) else "pipelined"
 
 
-def check(model_type, devices):
+def check(model_type, devices, oracle_dtype=torch.float32):
     """The kind of result, and the reason for it."""
     try:
-        unsplit = build(model_type)
+        unsplit = build(model_type).to(oracle_dtype)
     except Exception:
         return "unchecked", "no tiny model of this type could be built, or run forward and backward unsplit"
     with warnings.catch_warnings(record=True) as caught:
@@ -94,6 +94,8 @@ def check(model_type, devices):
                 assert_exact(sharded, unsplit, prompted)
                 kind = check_tree(sharded, unsplit)
         except Exception as error:
+            if isinstance(error, AssertionError) and oracle_dtype == torch.float32:  # It may be the oracle that rounds.
+                return check(model_type, devices, torch.float64)
             return "wrong", f"{type(error).__name__}: {first_line(error)}"
     for warning in caught:
         reason = str(warning.message).rstrip(".").partition(": ")[2].partition(": ")[0]

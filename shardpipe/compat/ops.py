@@ -5,6 +5,7 @@ from types import FunctionType
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import counters
 from torch._ops import OpOverload
 from torch.nn import functional
 
@@ -35,6 +36,11 @@ def safe_softmax(scores: Tensor, dtype: torch.dtype) -> Tensor:
 def add_all_(targets: list[Tensor], terms: list[Tensor]) -> None:
     """In one call, which Ctrl-C cannot cut short."""
     torch._foreach_add_(targets, terms)
+
+
+def has_compiled() -> bool:
+    """Any graph in this process. A compiled backward may overwrite its saved tensors, and so refuses `retain_graph`."""
+    return counters["aot_autograd"]["total"] > 0
 
 
 def forbid_address(x: Tensor) -> Tensor:

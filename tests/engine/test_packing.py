@@ -1,6 +1,8 @@
 """Rows laid end to end give each row's own result, and a model for which they would not is never packed."""
 
 import math
+import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -173,3 +175,26 @@ def test_nor_does_a_row_whose_gradient_alone_is_not_finite():
     with layouts.forced(layouts.one_pack), pytest.warns(SlowPathWarning, match="not finite"):
         sharded.forward_backward(**batch, loss_fn=lambda out, rows: (out.token_losses.sum(1) * (rows != 2)).sqrt())
     assert_close(batch["inputs_embeds"].grad[others], expected[others])
+
+
+@pytest.mark.parametrize("by_row", ["inputs_embeds", "capture"])
+def test_a_nan_in_the_caller_s_own_backward_warns_and_names_the_switch_that_keeps_it_in_its_row(by_row):
+    sharded, unsplit = sharded_pair("llama")
+    batch = make_batch(labelled=1) if by_row == "capture" else with_embeds(unsplit, make_batch(labelled=1))
+
+    def gradient(weight):
+        with layouts.forced(layouts.one_pack), ExitStack() as stack:
+            if by_row == "capture":
+                seen = stack.enter_context(sharded.capture("model.layers.1", grad=True))
+            loss = sharded(**batch).row_losses @ torch.tensor([1, 1, weight, 1, 1])
+            if by_row == "inputs_embeds":
+                return torch.autograd.grad(loss, batch["inputs_embeds"])[0][[0, 1, 3, 4]]
+            loss.backward()
+        return seen.grads["model.layers.1"][[0, 1, 3, 4]]
+
+    with warnings.catch_warnings(action="error"):
+        expected = gradient(1.0)
+    with pytest.warns(RuntimeWarning, match=r"FastPaths\(pack=False\)"):
+        gradient(math.nan)
+    sharded.fast_paths = FastPaths(pack=False)
+    assert_close(gradient(math.nan), expected)

@@ -175,7 +175,8 @@ class StageRun:
     def _go_back(self, roots: Roots) -> None:
         job, roots = self._job, [(x, grad) for x, grad in roots if x.requires_grad]
         if roots and job.gradients is not None:  # There are none before the first stage that has something to train.
-            job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code)
+            frees_late = job.layout.is_host_bound and not job.call.recompute
+            job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code, frees_late=frees_late)
 
 
 def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable[[], None]]:

@@ -1,5 +1,6 @@
 """What the modules that are running now, in this thread, are working on."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -31,7 +32,20 @@ class Call:
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     is_cancelled: bool = False
     row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
-    finite_checks: list[Tensor] = field(default_factory=list)  # Sums over packs, which a NaN in any row would spoil.
+    # Sums over packs, which a NaN in any row would spoil. None once it is too late to run the call again.
+    finite_checks: list[Tensor] | None = field(default_factory=list)
+
+    def check_finite(self, x: Tensor) -> None:
+        total = x.detach().sum(dtype=torch.float32)
+        if self.finite_checks is not None:
+            self.finite_checks.append(total)
+        elif not total.isfinite():
+            warnings.warn(
+                "a gradient is not finite, and may have spread from one row to others in its pack: "
+                "use `forward_backward`, or set `FastPaths(pack=False)`.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def dropout_keys(
         self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None, *, is_pack: bool = False
@@ -55,7 +69,7 @@ class Frame:
 
     def check_finite(self, x: Tensor) -> None:
         if self.is_pack:
-            self.call.finite_checks.append(x.detach().sum(dtype=torch.float32))
+            self.call.check_finite(x)
 
     def entered(self) -> "_Entered":
         return _Entered(self)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from shardpipe.compat.ops import add_all_
+from shardpipe.compat.ops import add_all_, has_compiled
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.modes import without_autocast
 from shardpipe.engine.runtime.transfer import arrive, transfer
@@ -60,11 +60,16 @@ class Gradients:
         self._proxies.append((tensor, leaf))
         return leaf
 
-    def backward(self, roots: Sequence[tuple[Tensor, Tensor]], stage: int, *, has_user_code: bool) -> None:
-        """One micro-batch's backward on one stage. Users' code may have brought in tensors of its own."""
+    def backward(
+        self, roots: Sequence[tuple[Tensor, Tensor]], stage: int, *, has_user_code: bool, frees_late: bool = False
+    ) -> None:
+        """One micro-batch's backward on one stage. Users' code may have brought in tensors of its own.
+
+        Autograd takes the GIL for each saved tensor that it frees. With `frees_late` they all go with `roots` instead.
+        """
         self.has_run = True
         if not has_user_code:
-            _backward(roots)
+            _backward(roots, retain=frees_late and not has_compiled())
             return
         gathered = self._gathered.setdefault(stage, {})
 
@@ -148,9 +153,11 @@ def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:
         leaf.grad = None
 
 
-def _backward(roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | None = None) -> None:
+def _backward(
+    roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | None = None, *, retain: bool = False
+) -> None:
     with without_autocast():
-        torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], inputs=leaves)
+        torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], retain, inputs=leaves)
 
 
 def leaves_of(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:

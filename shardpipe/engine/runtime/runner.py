@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -23,7 +23,7 @@ from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.kernels.transforms import active_transform
-from shardpipe.partition.layout.schedule import Action, one_f_one_b
+from shardpipe.partition.layout.schedule import Action, Kind, one_f_one_b
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
 _TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
@@ -142,10 +142,10 @@ class Runner:
         # A rank sees at its next action that it is cancelled, and so needs no waking.
         links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
         overlaps = self.fast_paths.overlap and not _TAKES_TURNS.get()
-        working: Callable[[int, Action], AbstractContextManager[None]]
-        working = partial(_working, tuple(self.profiles), None if overlaps else threading.Lock())
-        if overlaps and not self.profiles:
-            working = _unwatched
+        in_turn = () if overlaps else tuple(Kind)
+        if overlaps and job.layout.is_host_bound and not job.call.has_user_code:
+            in_turn = (Kind.FORWARD,)  # Threads that are all in Python would hand the GIL over at every operation.
+        working = partial(_working, tuple(self.profiles), dict.fromkeys(in_turn, threading.Lock()))
 
         def cancel() -> None:
             job.call.is_cancelled = True
@@ -175,15 +175,18 @@ class Runner:
         return None if stage is None else f"stage {stage} ({self.devices[stage]})"
 
 
-def _unwatched(_stage: int, _action: Action) -> AbstractContextManager[None]:
-    return nullcontext()
+def _working(
+    profiles: Sequence[Profile], locks: Mapping[Kind, AbstractContextManager[object]], stage: int, action: Action
+) -> AbstractContextManager[object]:
+    turn = locks.get(action.kind, nullcontext())
+    return _profiled(profiles, turn, stage, action) if profiles else turn
 
 
 @contextmanager
-def _working(
-    profiles: Sequence[Profile], one_at_a_time: AbstractContextManager[bool] | None, stage: int, action: Action
+def _profiled(
+    profiles: Sequence[Profile], turn: AbstractContextManager[object], stage: int, action: Action
 ) -> Iterator[None]:
-    with one_at_a_time or nullcontext(), ExitStack() as stack:
+    with turn, ExitStack() as stack:
         for profile in profiles:
             stack.enter_context(profile.span(stage, action))
         yield

@@ -49,6 +49,7 @@ class Layout:
     micro_batches: tuple[MicroBatch, ...]  # In forward order.
     lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
     recompute: bool = False  # Though it was not asked for: a row is too long for the budgets without it.
+    is_host_bound: bool = False  # The micro-batches are so small that Python's time, not the devices', is the limit.
 
     @property
     def slots(self) -> int:
@@ -68,4 +69,5 @@ class Layout:
         count = len(micro_batches)
         parts = [f"{count} micro-batch{'es' * (count > 1)} of up to {largest[0]} x {largest[1]}"]
         parts += [f"{count} {kind}" for kind, count in counts.items() if count]
-        return ", ".join(parts + ["recomputed to fit the budget"] * self.recompute)
+        notes = ["recomputed to fit the budget"] * self.recompute + ["limited by the host"] * self.is_host_bound
+        return ", ".join(parts + notes)

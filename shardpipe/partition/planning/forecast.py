@@ -1,6 +1,7 @@
 """The memory and time of a call on stages that are already placed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from shardpipe.partition.planning.simulator import Clock, Outcome, Times, sharin
 
 Budgets = Mapping[torch.device, int]
 _HOST_MARGIN, _MOST_TOKENS_TO_HIDE_THE_HOST = 1.5, 16384
+_MOST_DEVICE_SHARE = 0.25  # Of the host's time, on each stage of a call that is limited by the host.
 
 
 class Forecast:
@@ -49,9 +51,8 @@ class Forecast:
         load = Load.of(self.costs, demand, layout.micro_batches)
         schedule = one_f_one_b(len(self.devices), layout.micro_batches, layout.lookahead)
         copies = (1 + self._optimizer_copies) * is_training
-        return np.concatenate(
-            [each.peak_bytes(load, schedule.stages[i], copies) for i, each in enumerate(self._memories)]
-        )
+        stages = zip(self._memories, schedule.stages, strict=True)
+        return np.concatenate([each.peak_bytes(load, own, copies, layout.is_host_bound) for each, own in stages])
 
     def excess_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> dict[torch.device, int]:
         """For each device that would pass its budget, by how much."""
@@ -69,6 +70,17 @@ class Forecast:
     def times(self, load: Load) -> Times:
         stages = [clock.times(load) for clock in self._clocks]
         return Times(*(np.concatenate(each, axis=2) for each in zip(*stages, strict=True)))
+
+    def marked(self, demand: Demand, layout: Layout) -> Layout:
+        """`layout`, marked if its stages could overlap but each spends nearly all its time in Python."""
+        if not self._is_one_process or min(len(self.devices), len(layout.micro_batches)) == 1:
+            return layout
+        times = self.times(Load.of(self.costs, demand, layout.micro_batches))
+        host, device = times.host.sum((0, 1)), times.device.sum((0, 1))
+        device -= host * [not clock.speed.is_queued for clock in self._clocks]
+        bound = replace(layout, is_host_bound=True)
+        is_bound = (device < _MOST_DEVICE_SHARE * host).all() and not self.excess_bytes(demand, bound, self.can_train())
+        return bound if is_bound else layout
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))

@@ -42,13 +42,16 @@ class Memory:
         self._moments = trace.running if is_plain else trace.recomputing
         self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
 
-    def peak_bytes(self, load: Load, actions: Sequence[Action], copies: int) -> np.ndarray:
-        """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state."""
+    def peak_bytes(self, load: Load, actions: Sequence[Action], copies: int, frees_late: bool = False) -> np.ndarray:
+        """`copies` of each trained weight are there before the call: an earlier gradient, and the optimizer's state.
+
+        With `frees_late`, a backward frees nothing that was saved for it until it ends.
+        """
         options, demand = self._options, load.demand
         order = np.array([action.micro_batch for action in actions])
         kinds = np.array([[action.kind.value] for action in actions])
         is_backward, first = kinds == "B", int((kinds == "B").argmax())
-        held, running, borrowing = self._micro_batch_bytes(load)
+        held, running, borrowing = self._micro_batch_bytes(load, frees_late)
         after = (held[order] * (kinds == "F") - held[order] * is_backward).cumsum(0)  # [action, option]
         during = np.where(kinds == "H", borrowing[order, None], running[order, None])
         levels = (after + held[order] * is_backward + during) * _MARGIN
@@ -56,7 +59,7 @@ class Memory:
         if demand.backward and self.trained_bytes.any():
             before, meanwhile = self._gradients_to_come(load, order[first])
             levels[:first] -= before
-            levels[first] -= meanwhile
+            levels[first] -= meanwhile * (not frees_late)
         peak = levels.max(0)
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
@@ -69,7 +72,7 @@ class Memory:
         fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
         return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes + peak + fixed
 
-    def _micro_batch_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _micro_batch_bytes(self, load: Load, frees_late: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What each holds from forward to backward, what more it needs as it runs, and what its lent head needs."""
         head_held, head_peak = self._head_bytes(load)
         if self._options.head is not None:
@@ -80,7 +83,8 @@ class Memory:
         head_held, head_peak = np.array([head_held, head_peak]) * self._options.runs_head(load)
         lent = 2 * load.terms @ self._options.trace.passed * load.lent_head  # A hidden state and its gradient.
         held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept
-        running = (load.terms @ self._moments.T).max(1) + self._casts
+        moments = self._options.trace.recomputing if frees_late else self._moments
+        running = (load.terms @ moments.T).max(1) + self._casts
         if self._options.is_last:
             return held + (head_held + lent)[:, None], np.maximum(running, head_peak) - head_held, 0 * lent
         return held, running, head_peak + lent
@@ -93,7 +97,8 @@ class Memory:
         activations = (self._saved[:-1] @ load.terms[micro_batch])[:, None] * options.in_graph[:-1]
         activations[0] = 0  # The stage's input is held to the end, as is its output.
         absent = gradients.cumsum(0) - gradients + activations.sum(0) - activations.cumsum(0)  # At each part.
-        least = np.where(options.in_graph[:-1] > 0, absent, gradients.sum(0)).min(0)
+        # The embedding's own backward is counted apart.
+        least = np.where(options.in_graph[1:-1] > 0, absent[1:], gradients.sum(0)).min(0)
         return gradients.sum(0), (least - load.terms[micro_batch] @ options.trace.passed).clip(0)
 
     def _head_bytes(self, load: Load) -> tuple[np.ndarray, np.ndarray]:

@@ -129,6 +129,7 @@ class Problem:
         layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
         if forecast.excess_bytes(demand, layout):
             return None
+        layout = forecast.marked(demand, layout)
         weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
         seconds, busy = forecast.outcome(demand, layout)
         stages = tuple(

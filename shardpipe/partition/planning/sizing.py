@@ -24,17 +24,21 @@ class Sizer:
         self._devices = plan.placement.devices
         self._costs = {anatomy.model.training: Costs(anatomy, self._devices, plan.machine)}  # Dropout takes memory.
         self._forecasts: dict[tuple[Costs, Mode], Forecast] = {}
-        self._layouts: dict[tuple[Demand, bool, bool, bool], Layout] = {}
+        self._layouts: dict[tuple[Demand, int | None, bool, bool, bool], Layout] = {}
 
     def layout(self, demand: Demand, *, micro_batch_size: int | None, recompute: bool) -> Layout:
-        if micro_batch_size is not None:
-            return fixed_layout(demand, micro_batch_size)
         is_cast = any(torch.is_autocast_enabled(kind) for kind in {device.type for device in self._devices})
-        key = demand, recompute, is_cast, self._anatomy.model.training
+        key = demand, micro_batch_size, recompute, is_cast, self._anatomy.model.training
         if key not in self._layouts:
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[key] = self._choose(demand, recompute, is_cast and self._anatomy.dtype == torch.float32)
+            autocast = is_cast and self._anatomy.dtype == torch.float32
+            if micro_batch_size is None:
+                layout = self._choose(demand, recompute, autocast)
+            else:
+                layout = fixed_layout(demand, micro_batch_size)
+            forecast = self._forecast(demand, recompute or layout.recompute, autocast)
+            self._layouts[key] = forecast.marked(demand, layout)
         return self._layouts[key]
 
     def _choose(self, demand: Demand, recompute: bool, autocast: bool) -> Layout:

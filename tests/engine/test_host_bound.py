@@ -1,0 +1,52 @@
+"""Calls whose micro-batches are so small that the stages' threads would only fight over the GIL."""
+
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from shardpipe.engine.causal_lm.pipelined import PipelinedJob
+from shardpipe.engine.runtime import gradients
+from tests.oracle import assert_exact, make_batch, sharded_pair
+
+SHORT, LONG = (4,) * 6, (128,) * 3
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 128}
+
+
+def retained(sharded, batch):
+    """Whether the stages' backwards left their saved tensors to be freed afterwards."""
+    with mock.patch.object(torch.autograd, "backward", wraps=torch.autograd.backward) as backward:
+        sharded.forward_backward(**batch, micro_batch_size=1)
+    sharded.zero_grad()
+    (answer,) = {call.args[2] for call in backward.call_args_list}
+    return answer
+
+
+@pytest.mark.parametrize(("lengths", "config", "is_bound"), [(SHORT, {}, True), (LONG, WIDE, False)])
+def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, monkeypatch):
+    monkeypatch.setattr(gradients, "has_compiled", lambda: False)  # Other tests compile.
+    sharded, unsplit = sharded_pair("llama", config=config)
+    batch, forward, inside, met = make_batch(lengths), PipelinedJob.forward, threading.Lock(), []
+
+    def watched(*args):
+        met.append(not (is_alone := inside.acquire(blocking=False)))
+        time.sleep(0.05)
+        result = forward(*args)
+        if is_alone:
+            inside.release()
+        return result
+
+    with mock.patch.object(PipelinedJob, "forward", watched), sharded.profile() as profile:
+        assert retained(sharded, batch) == is_bound
+    assert ("limited by the host" in str(profile)) == is_bound
+    assert any(met) != is_bound
+    assert_exact(sharded, unsplit, batch, micro_batch_size=1)
+
+
+def test_a_compiled_block_frees_as_usual():
+    sharded, unsplit = sharded_pair("llama")
+    sharded.model.layers[1].mlp.compile(backend="aot_eager")
+    assert not retained(sharded, make_batch(SHORT))
+    assert_exact(sharded, unsplit, make_batch(SHORT), micro_batch_size=1)
