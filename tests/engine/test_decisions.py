@@ -25,7 +25,8 @@ def test_the_logger_and_the_profile_tell_the_path_the_layout_and_each_decline(ca
         sharded.generate(batch["input_ids"], max_new_tokens=1)
     pipelined, _, direct, generated = (record.getMessage() for record in caplog.records if record.name == "shardpipe")
     assert pipelined.splitlines() == [
-        "pipelined; 3 micro-batches of up to 1 x 10, 1 shared start, limited by the host; 22 tokens computed for 34 given",
+        "pipelined; 3 micro-batches of up to 1 x 10, 1 shared start, limited by the host; "
+        "22 tokens computed for 34 given",
         "  no pack, token_chunks, lend_head: `micro_batch_size` is set",
         "  no replay: it is switched off",
     ]

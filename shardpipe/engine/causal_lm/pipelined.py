@@ -117,10 +117,10 @@ class PipelinedJob:
     def are_packs_finite(self) -> bool:
         """A mask does not keep one row's NaN from the others in its pack. With packs, this waits for the devices."""
         call, embeds = self.call, self.inputs.embeds
-        if embeds is not None and embeds.requires_grad and any(each.is_pack for each in self.layout.micro_batches):
-            if self.gradients is None:
+        if embeds is not None and any(each.is_pack for each in self.layout.micro_batches):
+            if embeds.grad_fn is not None:
                 embeds.register_hook(call.check_finite)
-            elif embeds.grad is not None:
+            elif self.gradients is not None:
                 call.check_finite(embeds.grad)
         checks, call.finite_checks = call.finite_checks or [], None
         by_device = ([x for x in checks if x.device == device] for device in {x.device for x in checks})

@@ -90,7 +90,7 @@ class StageRun:
     """
 
     def __init__(
-        self, job: Job, stage: int, links: Links, working: Callable[[int, Action], AbstractContextManager[None]]
+        self, job: Job, stage: int, links: Links, working: Callable[[int, Action], AbstractContextManager[object]]
     ) -> None:
         self._job, self._stage, self._links, self._working = job, stage, links, working
         self._outputs: dict[int, tuple[Tensor, ...]] = {}

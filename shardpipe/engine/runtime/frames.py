@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.compat.transforms import needs_plain_ops
 from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
@@ -35,7 +36,9 @@ class Call:
     # Sums over packs, which a NaN in any row would spoil. None once it is too late to run the call again.
     finite_checks: list[Tensor] | None = field(default_factory=list)
 
-    def check_finite(self, x: Tensor) -> None:
+    def check_finite(self, x: Tensor | None) -> None:
+        if x is None or needs_plain_ops(x):  # A batched gradient's values cannot be read.
+            return
         total = x.detach().sum(dtype=torch.float32)
         if self.finite_checks is not None:
             self.finite_checks.append(total)
