@@ -37,7 +37,7 @@ class Pack:
 
 def takes_masks(anatomy: Anatomy) -> bool:
     """The other kernels take no mask of any shape, or compile a new one for each pack."""
-    return anatomy.model.config._attn_implementation in ("eager", "sdpa") and "position_ids" in anatomy.keywords
+    return anatomy.model.config._attn_implementation in ("eager", "sdpa")
 
 
 @contextmanager
@@ -47,12 +47,21 @@ def masking(modules: Iterable[nn.Module], pack: Pack) -> Iterator[None]:
     configs = [(vars(module), vars(module)["config"]) for module in modules if "config" in vars(module)]
     try:
         for state, config in configs:
-            state["config"] = with_attention(config, _BUILDER)
-            vars(state["config"])[_BUILDER] = (pack, config)
+            state["config"] = _masking_config(config, pack)
         yield
     finally:
         for state, config in configs:
             state["config"] = config
+
+
+def _masking_config(config: PreTrainedConfig, pack: Pack) -> PreTrainedConfig:
+    """A vision-language model makes the masks itself, from its text model's config."""
+    inner = {name: each for name in config.sub_configs if isinstance(each := vars(config).get(name), PreTrainedConfig)}
+    result = with_attention(config, _BUILDER)
+    vars(result).update(
+        {name: _masking_config(each, pack) for name, each in inner.items()}, **{_BUILDER: (pack, config)}
+    )
+    return result
 
 
 def _build(*, mask_function: Rule, config: PreTrainedConfig, **arguments: object) -> Tensor:

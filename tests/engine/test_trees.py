@@ -115,7 +115,7 @@ def test_random_forests_paddings_and_options(seed):
 
 
 @pytest.mark.parametrize("levels", [GROUPS, FOUR_LEVELS], ids=["groups", "four levels"])
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", [*TYPES, "gemma3", "whisper"])
 def test_little_more_than_the_distinct_tokens_is_computed(model_type, levels):
     sharded, unsplit, shapes = models(model_type, False)
     rng, sharded.recompute = random.Random(0), False

@@ -77,7 +77,7 @@ class Problem:
             may_chunk=may_share,
             may_lend=anatomy.is_head_the_embedding,
             may_pad=may_pad,
-            pack_limit=sys.maxsize * (may_share and takes_masks(anatomy)),
+            pack_limit=sys.maxsize * (may_share and takes_masks(anatomy) and "position_ids" in anatomy.keywords),
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
             else 0,

@@ -248,7 +248,7 @@ class Probes:
         for a window, say, then loses sight of the common tokens.
         """
         if not takes_masks(copy):
-            return "this model's attention takes no mask, or its forward no `position_ids`"
+            return "this model's attention takes no mask"
         start, ids = _COMMON if keys else 0, _LONG + _SHORT[_COMMON:]
         hidden = max(keys - len(ids), 0)
         pasts = [Past(keep=True) for _ in self._devices]
