@@ -16,6 +16,13 @@ from shardpipe import ShardedModel
 ROWS, COMMON, DIFFERENT, TARGET = 64, 64, 16, 8
 
 
+def candidates():
+    ids = torch.randint(1000, 20_000, (ROWS, COMMON + DIFFERENT + TARGET), generator=torch.Generator().manual_seed(0))
+    ids[:, :COMMON], ids[:, -TARGET:] = ids[0, :COMMON], ids[0, -TARGET:]
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < COMMON + DIFFERENT, -100)
+    return ids, labels
+
+
 def target_losses(logits, ids):
     return functional.cross_entropy(logits.flatten(0, 1), ids[:, -TARGET:].flatten(), reduction="none").view(-1, TARGET)
 
@@ -41,9 +48,7 @@ def cached_start(model, ids, rows):
 @click.option("--repeats", default=3)
 def main(repeats):
     harness.start()
-    ids = torch.randint(1000, 20_000, (ROWS, COMMON + DIFFERENT + TARGET), generator=torch.Generator().manual_seed(0))
-    ids[:, :COMMON], ids[:, -TARGET:] = ids[0, :COMMON], ids[0, -TARGET:]
-    labels = ids.masked_fill(torch.arange(ids.shape[1]) < COMMON + DIFFERENT, -100)
+    ids, labels = candidates()
     gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
     shape = {"batch_size": ROWS, "seq_len": DIFFERENT + TARGET, "prompt_length": COMMON, "labels_per_row": TARGET}
     planned = ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step=shape)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
 from shardpipe.engine.runtime.decisions import LOGGER, Decision
 from shardpipe.engine.runtime.errors import explain
@@ -22,7 +23,6 @@ from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, swit
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
-from shardpipe.kernels.transforms import active_transform
 from shardpipe.partition.layout.schedule import Action, Kind, one_f_one_b
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
