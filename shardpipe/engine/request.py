@@ -26,7 +26,7 @@ class Options:
     loss_fn: LossFunction | None = None
     grad_scaler: GradScaler | None = None
     groups: Tensor | None = None
-    is_repeat: bool = False  # A first try found a NaN in a pack.
+    is_repeat: bool = False  # A first try found a NaN in a line that holds several rows.
 
     def counts(self, rows: int, labels: np.ndarray | None) -> np.ndarray:
         """How much each row counts towards the divisor of the loss."""

@@ -168,6 +168,24 @@ def test_a_row_that_is_not_finite_spoils_no_other(cause, dtype):
     assert cause == "a weight" or batch["inputs_embeds"].grad[others].isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("layout", "size"), [(layouts.single_rows, None), (layouts.one_pack, None), (None, None), (None, 8)]
+)
+def test_nor_a_shorter_row_that_it_starts_with(layout, size):
+    sharded, unsplit = sharded_pair("llama")
+    for model in (sharded, unsplit):
+        model.model.embed_tokens.weight.data[0] = math.inf
+    batch = make_batch((7, 4, 7, 2, 4), labelled=1) | {"prompt_embeds": make_prompt(unsplit)}
+    batch["input_ids"][:] = torch.tensor([3, 4, 5, 6, 7, 0, 9])
+    batch["labels"][3, 1] = -100  # So that this row needs only the prompt.
+    expected = rows_alone(unsplit, **batch).row_losses
+    with layouts.forced(layout) if layout else ExitStack(), pytest.warns(SlowPathWarning, match="not finite"):
+        results = [call(**batch, micro_batch_size=size) for call in (sharded.score, sharded, sharded.forward_backward)]
+    for result in results:
+        assert result.row_losses[[0, 2]].isnan().all()
+        assert_close(result.row_losses[[1, 3, 4]], expected[[1, 3, 4]])
+
+
 def test_nor_does_a_row_whose_gradient_alone_is_not_finite():
     sharded, unsplit = sharded_pair("llama")
     batch, others = with_embeds(unsplit, make_batch(labelled=1)), [0, 1, 3, 4]

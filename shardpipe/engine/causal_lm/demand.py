@@ -30,11 +30,13 @@ def needed_lengths(
     return last.clip(0) + 1
 
 
-def find_forest(tokens: Tokens, lengths: np.ndarray, groups: np.ndarray | None, declines: Declines) -> Forest:
+def find_forest(
+    tokens: Tokens, lengths: np.ndarray, groups: np.ndarray | None, declines: Declines, *, nests: bool = True
+) -> Forest:
     keys = tokens.keys(
         prompt="share_prompt" not in declines, prefix="share_prefix" not in declines and len(lengths) > 1
     )
-    return grow(keys, lengths, groups, None if tokens.batch.embeds is None else tokens.confirmed)
+    return grow(keys, lengths, groups, None if tokens.batch.embeds is None else tokens.confirmed, nests=nests)
 
 
 def find_demand(

@@ -25,7 +25,7 @@ from shardpipe.engine.causal_lm.model_output import (
 )
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.causal_lm.readout import Readout
-from shardpipe.engine.causal_lm.runner import LanguageRunner, PackNotFinite
+from shardpipe.engine.causal_lm.runner import LanguageRunner, RowNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import DirectPathWarning
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
@@ -97,8 +97,8 @@ class LocalRunner(LanguageRunner):
         work = Work.of(self.assembly, prepared, readout, self.fast_paths)
         job = self._job(prepared, work, *self._layout(prepared, work), gradients)
         self.execute(job)
-        if not job.are_packs_finite():
-            raise PackNotFinite(prepared.call.seeds)
+        if not job.are_mixed_rows_finite():
+            raise RowNotFinite(prepared.call.seeds)
         return job
 
     def _fall_back(self, reason: str, *, is_expected: bool) -> None:

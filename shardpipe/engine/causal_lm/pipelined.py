@@ -79,7 +79,8 @@ class PipelinedJob:
             share = self._sharing(stage, index)
             self._keys_values[stage, index] = {i: (share(k), share(v)) for i, (k, v) in own.items()}
         if stage == self._assembly.last_stage:
-            frame.check_finite(hidden)
+            if slots.mixes_rows:
+                self.call.check_finite(hidden)
             if not micro_batch.lent_head:
                 self._frames[index] = frame
         return (hidden,)
@@ -114,8 +115,8 @@ class PipelinedJob:
         own, *lent = (losses.whole() for losses in self._losses.values())
         return own + arrive(lent[0], own.device) if lent else own
 
-    def are_packs_finite(self) -> bool:
-        """A mask does not keep one row's NaN from the others in its pack. With packs, this waits for the devices."""
+    def are_mixed_rows_finite(self) -> bool:
+        """A mask does not keep one row's NaN from the others in its line. With such lines, this waits for devices."""
         call, embeds = self.call, self.inputs.embeds
         if embeds is not None and any(each.is_pack for each in self.layout.micro_batches):
             if embeds.grad_fn is not None:

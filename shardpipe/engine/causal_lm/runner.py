@@ -44,7 +44,7 @@ _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for wh
 _Result = TypeVar("_Result")
 
 
-class PackNotFinite(Exception):  # Not an error: it makes the call start again without packs.
+class RowNotFinite(Exception):  # Not an error: it makes the call start again with its rows apart.
     def __init__(self, seeds: Tensor | None) -> None:
         self.seeds = seeds
 
@@ -63,7 +63,7 @@ class LanguageRunner(Runner, ABC):
 
     @abstractmethod
     def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        """One attempt, which may raise `PackNotFinite`."""
+        """One attempt, which may raise `RowNotFinite`."""
 
     @abstractmethod
     def _fall_back(self, reason: str, *, is_expected: bool) -> None:
@@ -137,9 +137,9 @@ class LanguageRunner(Runner, ABC):
     def _keeping_rows_apart(self, attempt: Callable[[Options], _Result], options: Options) -> _Result:
         try:
             return attempt(options)
-        except PackNotFinite as stop:
+        except RowNotFinite as stop:
             options = replace(options, is_repeat=True, row_seeds=stop.seeds)
-        self.warn_once("a row is not finite, so this call runs again without packs, in which it would spoil others.")
+        self.warn_once("a row is not finite, so this call runs again with its rows apart, or it would spoil others.")
         return attempt(options)
 
     def _loss_readout(self, prepared: Prepared, backward: bool) -> Readout:

@@ -52,7 +52,8 @@ class Work:
         declines = find_declines(assembly, batch, prepared.options, readout, watching, prepared.randomness, paths)
         reader = Reader(Tokens(batch), Head(assembly, prepared.call, paths, is_watched=watching.head), readout.labels)
         lengths = needed_lengths(assembly, reader, readout, watching, declines)
-        return cls(reader, readout, declines, find_forest(reader.tokens, lengths, readout.groups, declines))
+        forest = find_forest(reader.tokens, lengths, readout.groups, declines, nests=not prepared.options.is_repeat)
+        return cls(reader, readout, declines, forest)
 
     def laid_out(self, assembly: Assembly, sizer: Sizer, prepared: Prepared) -> tuple[Layout, Declines]:
         """Packs are probed only once they are chosen, and at about their size, which may decline them after all."""

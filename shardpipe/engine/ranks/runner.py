@@ -15,7 +15,7 @@ from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.declines import Declines, Watching
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.ends import embed
-from shardpipe.engine.causal_lm.runner import LanguageRunner, PackNotFinite
+from shardpipe.engine.causal_lm.runner import LanguageRunner, RowNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
@@ -98,9 +98,9 @@ class RankRunner(LanguageRunner):
                 self.execute(job, links)
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
-                end.mine = totals.note() | {"is_finite": job.are_packs_finite()}
+                end.mine = totals.note() | {"is_finite": job.are_mixed_rows_finite()}
             if not all(note["is_finite"] for note in end.everyone):
-                raise PackNotFinite(prepared.call.seeds)
+                raise RowNotFinite(prepared.call.seeds)
             totals.add_up(end.everyone)
             losses = job.losses().detach().float() * (not is_spare)
             for group in (team.along_dp, team.along_pp):  # The first stage has those of lent heads.

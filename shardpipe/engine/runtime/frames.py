@@ -33,7 +33,7 @@ class Call:
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     is_cancelled: bool = False
     row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
-    # Sums over packs, which a NaN in any row would spoil. None once it is too late to run the call again.
+    # Sums over lines of several rows, which a NaN in any would spoil. None once it is too late to run the call again.
     finite_checks: list[Tensor] | None = field(default_factory=list)
 
     def check_finite(self, x: Tensor | None) -> None:

@@ -24,6 +24,8 @@ class Slots:
     start: int
     table: np.ndarray  # [rows, positions from `start` on]: the slot, or -1 past the row's end.
     ends: np.ndarray | None = None  # In a pack: slots `i` to `ends[i] - 1` are those that see slot `i`.
+    # Only a mask keeps some row from another's tokens: it is a pack, or a row ends within a longer one's line.
+    mixes_rows: bool = False
 
     @classmethod
     def of(cls, forest: Forest, micro_batch: MicroBatch) -> "Slots":
@@ -43,7 +45,9 @@ class Slots:
         is_here = forest.lengths[rows] > micro_batch.start
         rows, owners = rows[is_here], owners[is_here]
         table = np.where(positions < forest.lengths[rows, None], table if len(table) == 1 else table[owners], -1)
-        return cls(sources, source_positions, placed, rows, micro_batch.start, table, ends)
+        ends_within = forest.lengths[rows] < lengths[owners].clip(max=micro_batch.stop)
+        mixes_rows = micro_batch.is_pack or bool(ends_within.any())
+        return cls(sources, source_positions, placed, rows, micro_batch.start, table, ends, mixes_rows)
 
     def of_rows(self, values: np.ndarray, missing: int) -> np.ndarray:
         """For each entry of `table`, that of `values`, [all rows, positions]."""

@@ -89,6 +89,8 @@ def grow(
     lengths: np.ndarray,
     groups: np.ndarray | None = None,
     confirm: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
+    *,
+    nests: bool = True,
 ) -> Forest:
     """The tree of rows whose tokens have these `keys`.
 
@@ -99,6 +101,7 @@ def grow(
         groups: [rows], counted from 0. Beyond the start that a whole group has in common, its rows share only with
             one another. That keeps them neighbours, so that no group is held while others run.
         confirm: For keys that are only hashes. Given the rows in order and the forks by key, it returns the true forks.
+        nests: If False, a row that a longer one starts with is a leaf too.
     """
     keys = np.pad(keys, ((0, 0), (0, 1)))
     keys[np.arange(keys.shape[1]) >= lengths[:, None]] = 0
@@ -115,6 +118,8 @@ def grow(
     forks = forks if confirm is None else confirm(order, forks)
 
     is_leaf = np.append(forks[1:] < lengths[order[:-1]], True)
+    if not nests:
+        is_leaf[:-1] |= np.diff(lengths[order]) != 0
     if groups is not None:
         is_leaf[:-1] |= np.diff(groups[order]) != 0
     ends = np.flatnonzero(is_leaf)
