@@ -1,9 +1,13 @@
 """Your own loss: token losses without logits, groups, and logits a few rows at a time."""
 
+import copy
+import dataclasses
 import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe import DirectPathWarning, ShardedModel
 from shardpipe.engine.causal_lm.head import Head
@@ -118,6 +122,30 @@ def test_the_output_still_reads_like_a_transformers_output():
     sharded.score(make_batch()["input_ids"], loss_fn=loss_fn)
 
 
+def with_item(out):
+    out["logits"] = 1 * out["logits"]
+    return out
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda out: (out if isinstance(out, CausalLMOutputWithPast) else None).get("logits"),
+        lambda out: next(iter(out.values())),
+        lambda out: {**out}["logits"],
+        lambda out: dataclasses.replace(out, loss=None)[0],
+        lambda out: type(out)({name: x.float() for name, x in out.items()}).logits,  # As accelerate does.
+        lambda out: tree_map(torch.clone, out).logits,
+        lambda out: copy.copy(out).logits,
+        lambda out: with_item(out).logits,
+    ],
+)
+def test_tools_for_transformers_outputs_take_it(read):
+    (sharded, unsplit), batch = sharded_pair("llama"), make_batch()
+    result = sharded.score(**batch, loss_fn=lambda out, _: read(out).square().sum((1, 2)))
+    assert_close(result.row_losses, rows_alone(unsplit, **batch).logits.square().sum((1, 2)))
+
+
 def test_hand_built_stages_keep_groups_together():
     layer, x, groups = torch.nn.Linear(3, 1), torch.randn(6, 3, requires_grad=True), torch.tensor([5, 2, 5, 9, 2, 9])
     (expected,) = torch.autograd.grad((layer(x)[:, 0] * layer(x)[[2, 4, 0, 5, 1, 3], 0]).mean(), x)
@@ -133,6 +161,7 @@ def test_hand_built_stages_keep_groups_together():
         (torch.zeros(6, dtype=torch.long), ValueError, "there is no row 5"),
         (torch.zeros(5, 1, dtype=torch.long), ValueError, "row 0 does not get one integer"),
         (torch.zeros(5), TypeError, "`groups` must be a tensor of integers"),
+        (torch.arange(5).numpy(), TypeError, "must be a tensor of integers, not ndarray"),
     ],
 )
 def test_bad_groups_are_refused(groups, error, message):
@@ -141,3 +170,9 @@ def test_bad_groups_are_refused(groups, error, message):
         sharded.score(**make_batch(), loss_fn=lambda out, _: out.token_losses.sum(1), groups=groups)
     with pytest.raises(ValueError, match="pass a `loss_fn`"):
         sharded.score(**make_batch(), groups=groups)
+
+
+@pytest.mark.parametrize("name", ["groups", "loss_fn", "grad_scaler"])
+def test_a_keyword_of_another_call_names_that_call(name):
+    with pytest.raises(TypeError, match=f"`{name}` is an argument of `forward_backward`"):
+        sharded_pair("llama")[0](**make_batch(), **{name: 0})

@@ -19,7 +19,8 @@ from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
 IGNORED = -100
 _Given = TypeVar("_Given")
 _ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels")
-_OWN_KEYWORDS = ("prompt_embeds", "prompt_at", "groups", "return_logits", "micro_batch_size", "row_seeds", "loss_fn")
+_STEP_KEYWORDS = ("loss_fn", "groups", "grad_scaler")
+_OWN_KEYWORDS = ("prompt_embeds", "prompt_at", "return_logits", "micro_batch_size", "row_seeds", *_STEP_KEYWORDS)
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
 
 
@@ -172,6 +173,8 @@ def _read_keywords(anatomy: Anatomy, given: dict[str, object]) -> dict[str, obje
     """Those that ask for something. transformers would swallow a misspelt one."""
     known = anatomy.keywords | _ALWAYS_KNOWN
     for name in given.keys() - known:
+        if name in _STEP_KEYWORDS:
+            raise TypeError(f"`{name}` is an argument of `forward_backward`, and not of this call.")
         near = "".join(
             f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, [*known, *_OWN_KEYWORDS], 1)
         )
@@ -245,7 +248,8 @@ def _read_shape(anatomy: Anatomy, ids: object, embeds: object) -> tuple[int, int
 
 def read_integers(name: str, given: object, shape: tuple[int, ...], *, broadcast: bool = False) -> np.ndarray:
     if not isinstance(given, Tensor) or given.is_floating_point() or given.dtype == torch.bool:
-        raise TypeError(f"`{name}` must be a tensor of integers, not {getattr(given, 'dtype', type(given).__name__)}.")
+        found = given.dtype if isinstance(given, Tensor) else type(given).__name__
+        raise TypeError(f"`{name}` must be a tensor of integers, not {found}.")
     if given.shape != shape and not (broadcast and given.shape == (1, *shape[1:])):
         raise ValueError(f"`{name}` has shape {tuple(given.shape)} but must have the inputs' shape, {shape}.")
     return np.broadcast_to(_on_host(name, given), shape).astype(np.int64)

@@ -1,6 +1,6 @@
 """Running the caller's `loss_fn` on whole rows and whole groups, which may lie in several micro-batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,43 +8,13 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from shardpipe.compat.lazy_output import LazyOutput
 from shardpipe.engine.causal_lm.readout import Reader, Readout, Wanted
 from shardpipe.engine.outputs import Logits, Losses, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.demand import loss_fn_tokens
 from shardpipe.partition.layout.slots import Slots
-
-
-class RowsOutput(Mapping[str, Tensor]):
-    """What `loss_fn` gets: a transformers output whose `logits` and `token_losses` are computed when first read."""
-
-    def __init__(self, logits: Callable[[], Tensor], token_losses: Callable[[], Tensor | None]) -> None:
-        self._logits, self._token_losses = logits, token_losses
-
-    @cached_property
-    def logits(self) -> Tensor:
-        return self._logits()
-
-    @cached_property
-    def token_losses(self) -> Tensor | None:
-        return self._token_losses()
-
-    def __getattr__(self, name: str) -> object:
-        is_unset = name in CausalLMOutputWithPast.__dataclass_fields__ and name != "logits"
-        if name.startswith("_") or not (is_unset or hasattr(CausalLMOutputWithPast, name)):
-            raise AttributeError(f"the output that `loss_fn` gets has `logits` and `token_losses`, but no `{name}`.")
-        return None if is_unset else getattr(CausalLMOutputWithPast(logits=self.logits), name)
-
-    def __getitem__(self, key: str | int | slice) -> Tensor:
-        return CausalLMOutputWithPast(logits=self.logits)[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(["logits"])
-
-    def __len__(self) -> int:
-        return 1
 
 
 @dataclass
@@ -96,11 +66,11 @@ class LossFnCalls:
     def release(self, micro_batch: int) -> None:
         del self._held[micro_batch]
 
-    def _output(self, rows: np.ndarray, device: torch.device) -> RowsOutput:
+    def _output(self, rows: np.ndarray, device: torch.device) -> LazyOutput:
         held = [each for each in self._held.values() if np.isin(each.slots.rows, rows).any()]
         in_our_modes = _present_modes(device)
         logits, token_losses = partial(self._logits, rows, held), partial(self._token_losses, rows, held)
-        out = RowsOutput(in_our_modes(logits), in_our_modes(token_losses))
+        out = LazyOutput.of(in_our_modes(logits), in_our_modes(token_losses))
         if not self._reader.head.is_plain:  # `loss_fn` could switch the head's adapter off before it reads them.
             _ = out.logits, out.token_losses
         return out
