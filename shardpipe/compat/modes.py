@@ -1,6 +1,7 @@
 """torch's thread-local stacks of modes and hooks, which no public API reads or carries to another thread."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -38,13 +39,27 @@ def outside_dispatch_modes() -> AbstractContextManager[object]:
 
 
 def active_checkpoint() -> str | None:
-    """It knows saved tensors by the order in which they come, and stages that overlap change that order."""
-    return "`torch.utils.checkpoint`" if torch.is_grad_enabled() and _has_checkpoint_hooks() else None
+    """It knows saved tensors by the order in which they come, and stages that overlap change that order.
+
+    A selective one knows the results of operations in the same way, also under `no_grad`.
+    """
+    is_active = (torch.is_grad_enabled() and _has_checkpoint_hooks()) or _is_checkpoint_selective()
+    return "`torch.utils.checkpoint`" if is_active else None
 
 
-def outside_checkpoint() -> AbstractContextManager[object]:
+@contextmanager
+def outside_checkpoint() -> Iterator[None]:
     """For work that the checkpoint's second pass will not repeat, such as a probe."""
-    return saved_tensors_hooks(Tensor.detach, Tensor.detach) if _has_checkpoint_hooks() else nullcontext()
+    with (
+        saved_tensors_hooks(Tensor.detach, Tensor.detach) if _has_checkpoint_hooks() else nullcontext(),
+        outside_dispatch_modes() if _is_checkpoint_selective() else nullcontext(),
+    ):
+        yield
+
+
+def _is_checkpoint_selective() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def _has_checkpoint_hooks() -> bool:

@@ -148,6 +148,8 @@ def test_rotary_tables_are_made_once_for_each_run_of_equal_shapes(monkeypatch, r
     rotary, calls = type(unsplit.model.rotary_emb), []
     forward = rotary.forward
     monkeypatch.setattr(rotary, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
+    sharded.forward_backward(**batch, micro_batch_size=1)  # The new forward is probed.
+    calls.clear()
     sharded.forward_backward(**batch, micro_batch_size=1)
     assert len(calls) == tables
 

@@ -1,12 +1,13 @@
 """`torch.func`, forward-mode AD, batched backward and `torch.compile` give the unsplit model's results."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from tests.adapted import ORDERS, adapted_pair
@@ -86,6 +87,25 @@ def test_a_checkpoint_around_the_call(recompute):
     with pytest.warns(DirectPathWarning, match="torch.utils.checkpoint"):
         loss = checkpoint(lambda p: sharded(**batch, prompt_embeds=p).loss, prompt, use_reentrant=False)
     expected = rows_alone(unsplit, **batch, prompt_embeds=prompt).loss
+    assert_close(*(torch.autograd.grad(x, prompt)[0] for x in (loss, expected)))
+
+
+@pytest.mark.parametrize("change", [False, True])
+def test_a_selective_checkpoint_around_a_student_and_its_teacher(change):
+    sharded, unsplit = sharded_pair("llama", micro_batch_size=1)
+    batch, prompt = make_batch(), make_prompt(unsplit)
+    if change:
+        sharded.config.is_causal = True
+
+    def distance(model, p):
+        with torch.no_grad():
+            teacher = model(**batch).logits
+        return (model(**batch, prompt_embeds=p).logits - teacher).square().sum()
+
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with pytest.warns(DirectPathWarning, match="torch.utils.checkpoint"):
+        loss = checkpoint(distance, sharded, prompt, use_reentrant=False, context_fn=keeping)
+    expected = distance(partial(rows_alone, unsplit), prompt)
     assert_close(*(torch.autograd.grad(x, prompt)[0] for x in (loss, expected)))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.calls import has_forward_hooks
+from shardpipe.compat.modes import outside_checkpoint
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
@@ -71,7 +72,7 @@ class LanguageRunner(Runner, ABC):
 
     def _assemble(self, anatomy: Anatomy) -> None:
         self._look()
-        with torch.inference_mode(False), outside_transforms():
+        with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
             self.assembly = self._new_assembly(anatomy)
         for i, stage in self.stages.items():
             owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
@@ -97,7 +98,7 @@ class LanguageRunner(Runner, ABC):
             self._probings_in_a_row = 0
             return self.assembly
         seen = self._look()
-        with torch.inference_mode(False), outside_transforms():
+        with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
             if seen.structure != self._survey.structure:
                 self._assemble(find_anatomy(self.model))
             else:
