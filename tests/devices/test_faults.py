@@ -98,7 +98,8 @@ def test_running_out_of_memory_at_any_point_of_a_step_is_harmless():
     for device in ("vgpu:0", "vgpu:1"):
         torch.accelerator.reset_peak_memory_stats(device)
         model.forward_backward(**batch)
-        needed = torch.accelerator.max_memory_allocated(device) - held(device)
+        before = held(device)
+        needed = torch.accelerator.max_memory_allocated(device) - before
         for share in (0, 0.1, 0.3, 0.5, 0.7, 0.8):
             with (
                 unchanged_gradients(*model.parameters(), batch["prompt_embeds"]),
@@ -106,6 +107,7 @@ def test_running_out_of_memory_at_any_point_of_a_step_is_harmless():
                 room_for(int(share * needed), device),
             ):
                 model.forward_backward(**batch)
+            assert held(device) <= before
     take_gradients(model, prompt=batch["prompt_embeds"])
     assert_exact(model, unsplit, batch)
 

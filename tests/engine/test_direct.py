@@ -78,9 +78,10 @@ def test_the_auxiliary_loss_of_experts_is_added():
 
 
 def test_a_model_whose_blocks_share_state_takes_the_direct_path():
-    sharded, unsplit = sharded_pair("gemma4_text")
+    unsplit = tiny_model("gemma4_text").double()  # Its attention is not scaled, and magnifies rounding.
+    sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu", "cpu"])
     with pytest.warns(DirectPathWarning, match="cannot run as stages"):
-        assert_exact(sharded, unsplit.double(), make_batch(side="left"))
+        assert_exact(sharded, unsplit, make_batch(side="left"))
 
 
 def test_a_model_that_left_padding_misleads_runs_its_rows_apart():

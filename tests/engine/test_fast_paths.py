@@ -144,11 +144,10 @@ def test_changes_to_the_model_are_seen_by_the_next_call():
 def test_rotary_tables_are_made_once_for_each_run_of_equal_shapes(monkeypatch, replay, tables):
     sharded, unsplit = sharded_pair("llama", fast_paths=FastPaths(replay=replay), recompute=True)
     batch = make_batch((8, 8, 8, 5, 5), labelled=1)
-    assert_exact(sharded, unsplit, batch, micro_batch_size=1)
     rotary, calls = type(unsplit.model.rotary_emb), []
     forward = rotary.forward
     monkeypatch.setattr(rotary, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
-    sharded.forward_backward(**batch, micro_batch_size=1)  # The new forward is probed.
+    assert_exact(sharded, unsplit, batch, micro_batch_size=1)
     calls.clear()
     sharded.forward_backward(**batch, micro_batch_size=1)
     assert len(calls) == tables

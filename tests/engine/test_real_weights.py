@@ -1,4 +1,4 @@
-"""Real checkpoints, against the unsplit model in fp64: stock fp32 gradients are themselves 2e-4 off."""
+"""Real checkpoints, against the unsplit model in fp64. Stock GPT-2's fp32 gradients are up to 1e-3 off that."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 @pytest.mark.parametrize(
     ("name", "stages", "dtype"),
-    [(GPT2, cut(["cpu"] * 2, 6, blocks=12), "float32"), (SMOL, ["cpu"] * 3, "float32"), (SMOL, ["cpu"] * 3, "float64")],
+    [(GPT2, cut(["cpu"] * 2, 6, blocks=12), "float64"), (SMOL, ["cpu"] * 3, "float32"), (SMOL, ["cpu"] * 3, "float64")],
 )
 def test_logits_losses_and_gradients(name, stages, dtype):
     sharded = ShardedModel.from_pretrained(name, stages=stages, trainable=True, dtype=dtype)

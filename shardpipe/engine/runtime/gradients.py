@@ -157,7 +157,12 @@ def _backward(
     roots: Sequence[tuple[Tensor, Tensor]], leaves: list[Tensor] | None = None, *, retain: bool = False
 ) -> None:
     with without_autocast():
-        torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], retain, inputs=leaves)
+        try:
+            torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots], retain, inputs=leaves)
+        except Exception:
+            # Autograd leaves the steps that it did not reach, and all that they hold, queued until the thread's next.
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+            raise
 
 
 def leaves_of(roots: Sequence[tuple[Tensor, Tensor]], *, stop_at_replicas: bool) -> list[Tensor]:
