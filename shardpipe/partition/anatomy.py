@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from shardpipe.compat.copies import Part, StandIn, twin, with_parts
 from shardpipe.partition.rope import rope_limit
 
+CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _OTHER_MEDIA = ("vision", "visual", "audio", "image", "projector")
 _TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for positions.
@@ -49,7 +50,7 @@ class Anatomy:
 
     @property
     def cache_keyword(self) -> str:
-        return next((name for name in ("cache", "cache_params") if name in self.keywords), "past_key_values")
+        return next((name for name in CACHE_NAMES if name in self.keywords), "past_key_values")
 
     @property
     def padding_limit(self) -> int:
@@ -121,8 +122,16 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         vocab_size=next(base.get_submodule(embedding).parameters()).shape[0],
         max_positions=max_positions or _buffered_positions(base),
         rope_limit=rope_limit(base) or getattr(base.config, "keep_window_size", None),
-        keywords=frozenset(inspect.signature(type(base).forward).parameters) - {"self", "kwargs"},
+        keywords=_keywords(type(base)),
     )
+
+
+def _keywords(kind: type[PreTrainedModel]) -> frozenset[str]:
+    """A subclass whose forward names no cache passes it on, under the name that its parent gives it."""
+    forwards = (vars(each)["forward"] for each in kind.__mro__ if "forward" in vars(each))
+    own, *inherited = (frozenset(inspect.signature(forward).parameters) for forward in forwards)
+    caches = next((found for names in (own, *inherited) if (found := names.intersection(CACHE_NAMES))), ())
+    return own.union(caches) - {"self", "kwargs"}
 
 
 def _find_block_list(model: PreTrainedModel) -> str:

@@ -38,6 +38,15 @@ def after_head(change):
     return forward
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_forward_that_passes_its_keywords_on_takes_a_cache_by_its_parents_name():
+    sharded, unsplit = pair(lambda self, **kwargs: LlamaForCausalLM.forward(self, **kwargs))
+    assert_exact(sharded, unsplit, make_batch() | {"prompt_embeds": make_prompt(unsplit)})
+    ids = make_batch((6, 6))["input_ids"]
+    name, cache = list(sharded(ids[:, :4], use_cache=True).items())[-1]
+    assert_close(sharded(ids[:, 4:], **{name: cache}).logits, unsplit(input_ids=ids).logits[:, 4:])
+
+
 def test_a_temperature_in_a_tensor_may_change():
     forward = after_head(lambda model, logits: logits / model.temperature)
     models = pair(forward, lambda model: model.register_buffer("temperature", torch.ones(())))

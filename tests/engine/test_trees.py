@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from contextlib import ExitStack
 from functools import cache
 
@@ -208,3 +209,13 @@ def test_a_common_start_that_cannot_be_shared_is_warned_of(tree):
     with pytest.warns(SlowPathWarning, match="in common is computed for each .* `intervene`"):  # noqa: SIM117
         with sharded.intervene("layers.1", lambda x, rows: x):
             sharded.score(**tree[0])
+
+
+def test_so_are_groups_that_cut_across_common_starts():
+    (sharded, _), rng = sharded_pair("llama"), random.Random(0)
+    batch = padded(rng, sorted(grown_rows(rng, [(2, 30), (4, 3)])))
+    batch |= {"labels": batch["input_ids"], "loss_fn": lambda out, _: out.token_losses.sum(1)}
+    with warnings.catch_warnings(action="error", category=SlowPathWarning):
+        along = sharded.score(**batch, groups=torch.arange(8) // 2)
+    with pytest.warns(SlowPathWarning, match="rows of different `groups`"):
+        assert_close(sharded.score(**batch, groups=torch.arange(8) % 4).row_losses, along.row_losses)

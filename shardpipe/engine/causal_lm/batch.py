@@ -12,9 +12,9 @@ from transformers import Cache
 from transformers.utils import TransformersKwargs
 
 from shardpipe.compat.transforms import outside_transforms, untransformed
-from shardpipe.engine.causal_lm.caches import CACHE_NAMES, after_cache, cached_columns, prompt_first
+from shardpipe.engine.causal_lm.caches import after_cache, cached_columns, prompt_first
 from shardpipe.engine.causal_lm.splice import Splice
-from shardpipe.partition.anatomy import EXTRA_OUTPUTS, Anatomy, extra_outputs
+from shardpipe.partition.anatomy import CACHE_NAMES, EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
 _Given = TypeVar("_Given")

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import Cache
 
 from shardpipe.engine.causal_lm.splice import Splice
+from shardpipe.partition.anatomy import CACHE_NAMES
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _PROMPT_LENGTH = "_shardpipe_prompt_length"  # On the cache itself, so that its copies have it too.
 
 

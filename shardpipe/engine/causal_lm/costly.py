@@ -27,6 +27,12 @@ def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: 
         without = find_forest(tokens, forest.lengths, None, {"share_prefix": ""}).tree.tokens
         if _is_much_more(without, find_forest(tokens, forest.lengths, None, {}).tree.tokens):
             yield f"what rows have in common is computed for each of them, because {forced['share_prefix']}."
+    is_divided = len(set(tree.groups)) > 1 and "share_prefix" not in declines and batch.ids is not None
+    if is_divided and _is_much_more(tree.tokens, find_forest(tokens, forest.lengths, None, declines).tree.tokens):
+        yield (
+            "what rows of different `groups` have in common is computed for each group, because a group shares with "
+            "others only a start that all its rows have: give rows that start alike one group."
+        )
     if "trim" in forced and len(np.unique(tree.lengths)) > 2 * stages:
         yield f"only rows of equal length run together, because {forced['trim']}."
     if "pack" in forced and _is_much_more(layout.slots, tree.tokens):
