@@ -133,6 +133,10 @@ def test_a_result_of_the_wrong_shape_is_refused(models, function):
     assert hook_count(sharded) == 0
 
 
+def unit(x):
+    return x / x.norm(dim=-1, keepdim=True)
+
+
 UNDEFINED_AT_ZERO = {
     "a norm": lambda gain, x: gain * x / x.norm(dim=-1, keepdim=True),
     "a saved quotient": lambda gain, x: gain * (x / x.norm(dim=-1, keepdim=True)),
@@ -143,6 +147,9 @@ UNDEFINED_AT_ZERO = {
     "transposed": lambda gain, x: (gain[:, None] * (x.mT / x.transpose(1, 2).norm(dim=1, keepdim=True))).mT,
     "by head": lambda gain, x: gain * (x.reshape(-1, 16) / x.reshape(-1, 16).norm(dim=1)[:, None]).view_as(x),
     "by row": lambda gain, x: torch.stack([gain * row / row.norm(dim=-1, keepdim=True) for row in x]),
+    "by torch's functions": lambda gain, x: torch.transpose(gain * unit(torch.permute(x, (1, 0, 2))), 0, 1),
+    "narrowed": lambda gain, x: torch.cat([gain * unit(x.narrow(1, 0, 1)), gain * unit(x[:, 1:])], 1),
+    "beside its bits": lambda gain, x: gain * unit(x) + 0 * x.detach().view(dtype=torch.int32),
 }
 
 

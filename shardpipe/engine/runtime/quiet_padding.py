@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 _REARRANGING = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "T", "mT"),
-    *("__getitem__", "unbind", "split", "chunk"),
+    *("view_as", "reshape_as", "swapaxes", "swapdims", "moveaxis", "t", "expand", "expand_as"),
+    *("__getitem__", "unbind", "split", "chunk", "tensor_split", "select", "narrow", "index_select"),
 }
 
 
@@ -64,7 +65,8 @@ class QuietPadding(TorchFunctionMode):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The results that are by token, each with its padding."""
         known = [self._known[id(each)] for each in args if id(each) in self._known]
-        if known and known[0][0] is args[0] and _name(func) in _REARRANGING and torch.dtype not in map(type, args):
+        rearranges = _name(func) in _REARRANGING and torch.dtype not in map(type, (*args, *kwargs.values()))
+        if rearranges and known and known[0][0] is args[0] and "out" not in kwargs:
             source, mask = known[0]
             moved = func(mask.expand(source.shape).contiguous(), *args[1:], **kwargs)
             pairs = zip(results, moved if isinstance(moved, tuple) else (moved,), strict=True)
@@ -84,7 +86,8 @@ class QuietPadding(TorchFunctionMode):
 
 def _name(func: Callable[..., object]) -> str:
     """A property, such as `mT`, comes as the getter of its descriptor."""
-    return getattr(getattr(func, "__self__", func), "__name__", "")
+    name = getattr(func, "__name__", "")
+    return getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
 
 
 def _fitted(mask: Tensor, source: Tensor, x: Tensor) -> Tensor | None:
