@@ -171,7 +171,9 @@ def arrange(
     result: list[MicroBatch] = []
 
     def add_chunks(leaves: Sequence[int], lines: int, start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
-        for begin, end in pairwise([*chunk_starts(start, stop, lines < len(leaves)), stop]):
+        is_trunk = lines < len(leaves)
+        last = stop if is_trunk else max(demand.tree.lengths[leaf] for leaf in leaves)  # No chunk is all padding.
+        for begin, end in pairwise([*(x for x in chunk_starts(start, stop, is_trunk) if x < last), stop]):
             result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
             reads = (*reads, len(result) - 1)
         return reads
