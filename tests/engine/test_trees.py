@@ -80,7 +80,7 @@ def group_loss(token_losses, logits, groups):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_forests_paddings_and_options(seed):
+def test_random_forests_paddings_and_options(seed, monkeypatch):
     rng = random.Random(seed)
     sharded, unsplit, shapes = models(rng.choice([*TYPES, "gpt2"]), rng.random() < 0.3)
     sharded.recompute = rng.random() < 0.3
@@ -88,6 +88,8 @@ def test_random_forests_paddings_and_options(seed):
     prompt, count, is_chosen = batch.get("prompt_embeds"), len(batch["labels"]), seed % 3 == 0
     groups = torch.tensor([rng.randrange(rng.choice([2, count])) * 7 - 9 for _ in range(count)])
     reads_logits, block = rng.random() < 0.5, sharded.block_names[1]
+    if not is_chosen:
+        monkeypatch.setattr(sharded, "fast_paths", FastPaths(**{x: rng.random() < 0.9 for x in vars(FastPaths())}))
 
     def loss_fn(out, rows):
         return group_loss(out.token_losses, out.logits if reads_logits else None, groups[rows])

@@ -161,6 +161,9 @@ def test_a_row_too_long_for_the_budget_is_recomputed_and_then_warned_of(anatomy)
     assert max(peaks(anatomy, plan, dense(2, 512), layout)) <= 700 * 2**20
     with pytest.warns(UserWarning, match="a row of 9000 tokens is expected to pass the budget of cuda:0 by"):
         sizer.layout(dense(2, 9000), micro_batch_size=None, recompute=False)
+    one_group = replace(dense(64, 512), tree=Tree((512,) * 64, (0,) * 64, (0,) * 64), loss_fn_columns=1)
+    with pytest.warns(UserWarning, match="with its group, .* smaller groups"):
+        sizer.layout(one_group, micro_batch_size=None, recompute=False)
 
 
 def test_autocast_counts_a_copy_of_the_weights_for_each_micro_batch_in_flight(anatomy):

@@ -49,9 +49,11 @@ class Sizer:
             layout, fits = best_layout(forecast, demand)
             layout = replace(layout, recompute=True)
         if not fits and (excess := forecast.excess_bytes(demand, layout, is_training=False)):
+            groups = demand.tree.groups
+            held, fewer = (", with its group,", " smaller groups,") if len(set(groups)) < len(groups) else ("", "")
             warnings.warn(
-                f"a row of {max(demand.tree.lengths)} tokens is expected to pass the budget of "
-                f"{describe_excess(excess)}: use shorter rows, or more memory.",
+                f"a row of {max(demand.tree.lengths)} tokens{held} is expected to pass the budget of "
+                f"{describe_excess(excess)}: use shorter rows,{fewer} or more memory.",
                 stacklevel=2,
             )
         return layout
