@@ -26,7 +26,7 @@ LLAMA_70B = LlamaConfig(
     vocab_size=128_256,
     dtype="bfloat16",
 )
-MODEL_TYPES = ("gpt2", "gptj", "llama", "qwen3", "gemma2", "mixtral")
+MODEL_TYPES = ("gpt2", "gptj", "llama", "qwen3", "gemma2", "mixtral", "qwen3_5_text", "lfm2", "llava")
 
 
 def gpus(count):

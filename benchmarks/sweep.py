@@ -1,9 +1,10 @@
-"""Checks every causal LM type of the installed transformers against the unsplit model, and writes the table.
+"""Checks every causal LM and image-text type against the unsplit model, and writes the tables.
 
 python -m benchmarks.sweep [--write docs/supported-models.md] [TYPE ...]
 """
 
 import argparse
+import copy
 import random
 import re
 import sys
@@ -13,24 +14,32 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from shardpipe import DirectPathWarning, ShardedModel
 from shardpipe.partition.anatomy import find_anatomy
-from tests import forests, layouts
-from tests.oracle import assert_exact, make_batch, make_prompt, rows_alone
-from tests.tiny_models import tiny_config, tiny_model
+from tests import forests, layouts, vision
+from tests.oracle import assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
+from tests.tiny_models import randomized, tiny_config
 
 MARKER = "<!-- The rest of this page is written by the sweep. -->"
 HEADINGS = {
     "packed": "Pipelined, with shared starts and packs",
     "shared": "Pipelined, with shared starts",
     "pipelined": "Pipelined, with each row computed whole",
+    "images": "Pipelined",
     "direct": "Direct path",
     "refused": "Refused",
     "unchecked": "Not checked",
     "wrong": "Wrong",
+}
+SECTIONS = {
+    "text": ("Causal LM types", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "images": ("Image-text types, given images", MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
 LARGEST = 20_000_000  # Weights. A config that shrinking leaves larger has sizes under names that it does not know.
 
@@ -39,15 +48,40 @@ def first_line(error):
     return str(error).strip().partition("\n")[0][:160]
 
 
-def build(model_type):
+def build(model_type, has_images, dtype):
+    auto_class = AutoModelForImageTextToText if has_images else AutoModelForCausalLM
+    config = vision.vision_config(model_type) if has_images else tiny_config(model_type)
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(tiny_config(model_type))
+        outline = auto_class.from_config(copy.deepcopy(config))
     if sum(x.numel() for x in [*outline.parameters(), *outline.buffers()]) > LARGEST:
         raise ValueError("too large")
-    model = tiny_model(model_type)
-    rows_alone(model, **make_batch((5,))).loss.backward()
-    model.zero_grad()
+    model = randomized(auto_class, config).to(dtype)
+    if dtype == torch.float64:
+        model.set_experts_implementation("eager")
     return model
+
+
+def try_unsplit(model, has_images):
+    if has_images:
+        rows = vision.Conversations(model, vision.MIXED)
+        model(**rows.batch)
+    (rows.alone(model) if has_images else rows_alone(model, **make_batch((5,)))).loss.backward()
+    model.zero_grad()
+
+
+def check_images(sharded, unsplit):
+    """Rows with none, one and two images, with left padding and then with a prompt."""
+    left, right = (vision.Conversations(unsplit, vision.MIXED, side) for side in ("left", "right"))
+    assert_exact(sharded, unsplit, left.batch, expected=left.alone(unsplit), micro_batch_size=2)
+    prompt = {"prompt_embeds": make_prompt(unsplit)}
+    assert_exact(sharded, unsplit, right.batch | prompt, expected=right.alone(unsplit, **prompt))
+    return "images"
+
+
+def check_text(sharded, unsplit):
+    assert_exact(sharded, unsplit, make_batch((11, 3, 7, 7), side="left"), micro_batch_size=3)
+    assert_exact(sharded, unsplit, {**make_batch((11, 1, 7)), "prompt_embeds": make_prompt(unsplit)})
+    return check_tree(sharded, unsplit)
 
 
 def check_tree(sharded, unsplit):
@@ -66,10 +100,11 @@ def check_tree(sharded, unsplit):
     return "shared" if any(each.is_trunk for each in micro_batches) else "pipelined"
 
 
-def check(model_type, devices, oracle_dtype=torch.float32):
+def check(model_type, devices, has_images, dtype=torch.float32):
     """The kind of result, and the reason for it."""
     try:
-        unsplit = build(model_type).to(oracle_dtype)
+        unsplit = build(model_type, has_images, dtype)
+        try_unsplit(unsplit, has_images)
     except Exception:
         return "unchecked", "no tiny model of this type could be built, or run forward and backward unsplit"
     with warnings.catch_warnings(record=True) as caught:
@@ -77,35 +112,27 @@ def check(model_type, devices, oracle_dtype=torch.float32):
         try:
             blocks = len(find_anatomy(unsplit).blocks)
             stages = [(devices[i % len(devices)], range(i, i + 1)) for i in range(blocks)]
-            sharded = ShardedModel(tiny_model(model_type), stages=stages)
+            sharded = ShardedModel(build(model_type, has_images, dtype), stages=stages)
         except ValueError as error:
             return "refused", (first_line(error).partition(": ")[2] or first_line(error)).partition(" (")[0]
-        note, kind = "", "pipelined"
         try:
-            assert_exact(sharded, unsplit, make_batch((11, 3, 7, 7), side="left"), micro_batch_size=3)
-            try:
-                prompted = {**make_batch((11, 1, 7)), "prompt_embeds": make_prompt(unsplit)}
-                sharded.score(**prompted)
-            except ValueError as error:
-                if "cannot take a soft prompt" not in str(error):
-                    raise
-                note = "; it takes no soft prompt"
-            else:
-                assert_exact(sharded, unsplit, prompted)
-                kind = check_tree(sharded, unsplit)
+            kind = (check_images if has_images else check_text)(sharded, unsplit)
         except Exception as error:
-            if isinstance(error, AssertionError) and oracle_dtype == torch.float32:  # It may be the oracle that rounds.
-                return check(model_type, devices, torch.float64)
+            if isinstance(error, AssertionError) and dtype == torch.float32:  # It may be rounding.
+                with staying_in_fp64():
+                    return check(model_type, devices, has_images, torch.float64)
+            if isinstance(error, ValueError) and "one row at a time" in str(error):
+                return "refused", "its results change with padding, so it takes images one row at a time"
             return "wrong", f"{type(error).__name__}: {first_line(error)}"
     for warning in caught:
         reason = str(warning.message).rstrip(".").partition(": ")[2].partition(": ")[0]
         if warning.category is DirectPathWarning:
-            return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason) + note
+            return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason)
     return kind, ""
 
 
-def table(results):
-    lines = [MARKER, "", f"Checked with transformers {transformers.__version__} and torch {torch.__version__}."]
+def table(title, results):
+    lines = ["", f"## {title}"]
     for kind, heading in HEADINGS.items():
         by_reason = defaultdict(list)
         for model_type, (found, reason) in results.items():
@@ -113,7 +140,7 @@ def table(results):
                 by_reason[reason].append(f"`{model_type}`")
         if not by_reason:
             continue
-        lines += ["", f"## {heading} ({sum(map(len, by_reason.values()))})", ""]
+        lines += ["", f"### {heading} ({sum(map(len, by_reason.values()))})", ""]
         if list(by_reason) == [""]:
             lines.append(", ".join(by_reason[""]))
         else:
@@ -124,7 +151,8 @@ def table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--only", choices=["text", "images"])
     parser.add_argument("--write", type=Path, help="the page whose table is replaced")
     parser.add_argument("--cpu", action="store_true", help="use CPU stages, not a virtual device for each block")
     arguments = parser.parse_args()
@@ -135,13 +163,19 @@ def main():
         from tests import virtual
 
         devices = virtual.install(4)
-    results = {}
-    for model_type in arguments.types:
-        results[model_type] = check(model_type, devices)
-        print(model_type, *results[model_type], sep="\t", flush=True)
+    page = f"{MARKER}\n\nChecked with transformers {transformers.__version__} and torch {torch.__version__}.\n"
+    is_wrong = False
+    for name, (title, known) in SECTIONS.items():
+        results = {}
+        for model_type in sorted(known) if arguments.only in (None, name) else ():
+            if model_type in (arguments.types or known):
+                results[model_type] = check(model_type, devices, name == "images")
+                print(model_type, *results[model_type], sep="\t", flush=True)
+        page += table(title, results)
+        is_wrong |= any(kind == "wrong" for kind, _ in results.values())
     if arguments.write:
-        arguments.write.write_text(arguments.write.read_text().partition(MARKER)[0] + table(results))
-    sys.exit(any(kind == "wrong" for kind, _ in results.values()))
+        arguments.write.write_text(arguments.write.read_text().partition(MARKER)[0] + page)
+    sys.exit(is_wrong)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardpipe.engine.runtime.transfer import Transfer, transfer
     from shardpipe.partition.planning.plan import Plan
     from shardpipe.partition.planning.planner import make_plan
+    from shardpipe.partition.probing.summary import describe_fast_paths
     from shardpipe.prompts.data.examples import read_examples
     from shardpipe.prompts.search import search_prompt
     from shardpipe.prompts.soft_prompt import SoftPrompt
@@ -24,6 +25,7 @@ __all__ = [
     "SlowPathWarning",
     "SoftPrompt",
     "Transfer",
+    "describe_fast_paths",
     "make_plan",
     "read_examples",
     "search_prompt",
@@ -42,6 +44,7 @@ _HOMES = {
     "SlowPathWarning": "engine.fast_paths",
     "SoftPrompt": "prompts.soft_prompt",
     "Transfer": "engine.runtime.transfer",
+    "describe_fast_paths": "partition.probing.summary",
     "make_plan": "partition.planning.planner",
     "read_examples": "prompts.data.examples",
     "search_prompt": "prompts.search",

@@ -1,7 +1,9 @@
 """The oracle: each row run alone, without its padding, through the unsplit model."""
 
 import copy
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -10,12 +12,27 @@ from shardpipe import ShardedModel
 from tests.tiny_models import VOCAB, tiny_model
 
 TOLERANCE = 1e-4  # Of the largest value.
+# These get a prompt at their embedding's output, and the pad id in its places.
+NEED_IDS = {"cpmant", "deepseek_v4", "falcon_h1", "gemma3n_text", "gemma4", "gemma4_text"}
 
 
 def sharded_pair(model_type="gpt2", stages=("cpu", "cpu"), config=None, **options):
     """A sharded tiny model, and an unsplit copy of it."""
     unsplit = tiny_model(model_type, **(config or {}))
     return ShardedModel(copy.deepcopy(unsplit), stages=list(stages), **options), unsplit
+
+
+@contextmanager
+def staying_in_fp64():
+    """Recurrent layers cast to fp32 inside, where their decay rates' gradients are up to 3e-4 off in any layout."""
+    stock = torch.Tensor.to
+
+    def to(x, *args, **kwargs):
+        result = stock(x, *args, **kwargs)
+        return stock(x, result.device) if (x.dtype, result.dtype) == (torch.float64, torch.float32) else result
+
+    with mock.patch.multiple(torch.Tensor, to=to, float=lambda x: to(x, torch.float32)):
+        yield
 
 
 def cut(devices, *starts, blocks=4):
@@ -76,9 +93,10 @@ def rows_alone(
     labels=None,
     prompt_embeds=None,
     prompt_at=0,
+    from_ids=None,
     **given,
 ):
-    """Differentiable. `position_ids` may be among `given`."""
+    """Differentiable. `position_ids` may be among `given`. `from_ids` makes more inputs from a row's ids."""
     rows, width = (inputs_embeds if input_ids is None else input_ids).shape[:2]
     length = 0 if prompt_embeds is None else len(prompt_embeds)
     all_logits, all_losses, counts = [], [], []
@@ -93,7 +111,14 @@ def rows_alone(
             embeds = embeds.to(model.dtype)
             prompt = [] if prompt_embeds is None else [prompt_embeds.to(embeds.dtype)[None]]
             inputs["inputs_embeds"] = torch.cat([embeds[:, :at], *prompt, embeds[:, at:]], 1)
-        logits = model(**inputs, use_cache=False).logits[0]
+        with ExitStack() as hooks:
+            if input_ids is not None and length and (from_ids or model.config.model_type in NEED_IDS):
+                ids = input_ids[row, columns]
+                pads = ids.new_full((length,), model.config.get_text_config().pad_token_id or 0)
+                inputs["input_ids"], soft = torch.cat([ids[:at], pads, ids[at:]])[None], inputs.pop("inputs_embeds")
+                hooks.enter_context(embed.register_forward_hook(lambda *_, soft=soft: soft))
+            inputs |= from_ids(inputs["input_ids"]) if from_ids else {}
+            logits = model(**inputs, use_cache=False).logits[0]
         places = torch.tensor([i + length * (i >= at) for i in range(len(columns))], dtype=torch.long)
         all_logits.append(logits.new_zeros(width, logits.shape[-1]).index_copy(0, columns, logits[places]))
         predicted = columns[places > 0]
@@ -135,10 +160,10 @@ def assert_same_gradients(actual, expected, tolerance=TOLERANCE):
         assert_close(actual.get(name, zeros), wanted, tolerance, name, max(float(wanted.abs().max()), floor))
 
 
-def assert_exact(sharded, unsplit, batch, tolerance=TOLERANCE, **options):
+def assert_exact(sharded, unsplit, batch, tolerance=TOLERANCE, expected=None, **options):
     """`model(...)`, `forward_backward` and `score` all give the oracle's results and gradients."""
-    leaves = {name: batch.get(name) for name in ("prompt_embeds", "inputs_embeds")}
-    expected = rows_alone(unsplit, **batch)
+    leaves = {name: batch.get(name) for name in ("prompt_embeds", "inputs_embeds", "pixel_values")}
+    expected = expected or rows_alone(unsplit, **batch)
     expected.loss.backward()
     gradients = take_gradients(unsplit, **leaves)
 

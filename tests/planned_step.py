@@ -5,12 +5,15 @@ import gc
 import torch
 
 from shardpipe import ShardedModel, make_plan
+from tests import vision
 from tests.tiny_models import tiny_model
 
 SIZES = {"vocab_size": 1000, "max_position_embeddings": 256}
 
 
 def small_model(model_type, trained=False, **overrides):
+    if model_type in vision.TYPES:
+        return vision.vision_model(model_type).requires_grad_(trained)
     return tiny_model(model_type, **SIZES | overrides).requires_grad_(trained)
 
 

@@ -63,3 +63,9 @@ def test_grpo():
     assert abs(numbers(r"loss (\S+)", output)[0]) < 1e-3  # Advantages sum to 0 in each group, and the ratios are 1.
     assert numbers(r"then (\S+),", output)[0] < -0.01
     assert numbers(r"(\d+)% computed", output)[0] < 40
+
+
+def test_image_gradient():
+    output = run_example("image_gradient", "--stages", "cpu,cpu", "--steps", "2")
+    first, second = numbers(r"loss (\S+)", output)
+    assert "red" in output.splitlines()[0].lower() and second < first

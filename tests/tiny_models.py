@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
@@ -90,7 +91,7 @@ _SPECIAL = {
 }
 
 
-def _shrunk_fields(default):
+def shrunk_fields(default):
     depth = getattr(default, "num_hidden_layers", None)
     fields = {}
     for field in dataclasses.fields(default):
@@ -100,7 +101,7 @@ def _shrunk_fields(default):
         except Exception:  # A few configs raise for a field that differs from layer to layer.
             value = field.default
         if isinstance(value, PreTrainedConfig):
-            fields[name] = {**_shrunk_fields(value), "model_type": value.model_type}
+            fields[name] = {**shrunk_fields(value), "model_type": value.model_type}
         elif name in _SIZE_OF and (type(value) is int or name in _ALWAYS_SET):
             fields[name] = _SIZE_OF[name]
         elif name.endswith("token_id") and value is not None:
@@ -120,17 +121,26 @@ def _shrunk_fields(default):
 
 def tiny_config(model_type, **overrides):
     config_class = CONFIG_MAPPING[model_type]
-    fields = _shrunk_fields(config_class())
+    fields = shrunk_fields(config_class())
     overrides = {config_class.attribute_map.get(name, name): value for name, value in overrides.items()}
     return config_class(**copy.deepcopy(fields | overrides))
 
 
 def tiny_model(model_type, **overrides):
     """In fp32 and eval mode, with every weight trainable. The same arguments give the same weights."""
+    return randomized(AutoModelForCausalLM, tiny_config(model_type, **overrides))
+
+
+def randomized(auto_class, config):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides), dtype=torch.float32)
+        model = auto_class.from_config(config, dtype=torch.float32)
         for weight in model.parameters():
             if weight.is_floating_point():  # Gates and biases that start at 0 would hide a fault.
                 weight.add_(0.05 * torch.randn_like(weight))
     return model.eval()
+
+
+def skip_if_absent(model_type):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")

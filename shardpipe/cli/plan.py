@@ -1,5 +1,6 @@
 """shardpipe plan"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -19,12 +20,14 @@ from shardpipe.cli.placement import budgets_and_stages
 @click.option("--group-size", type=COUNT, metavar="N", help="Rows that share them; by default all.")
 @click.option("--trainable", metavar="NAMES", help="'all', or patterns of module names with commas between.")
 @click.option("--optimizer", default="adamw", metavar="NAME", help="Whose state to count for trainable weights.")
+@click.option("--vision", is_flag=True, help="Count the vision tower, also where the text alone could be loaded.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @click.option("--save", type=PATH, metavar="FILE", help="Write the plan to a file that --stages accepts.")
 def plan(
     model: str,
     trainable: str | None,
     optimizer: str,
+    vision: bool,
     as_json: bool,
     save: Path | None,
     batch_size: int,
@@ -36,7 +39,7 @@ def plan(
 ) -> None:
     """Plan MODEL's stages from its config alone. With --max-memory, the devices need not be on this machine."""
 
-    from shardpipe import Plan, make_plan
+    from shardpipe import Plan, describe_fast_paths, make_plan
 
     if save is not None and save.is_file() and save.absolute().parent.resolve() == Path(model).expanduser().resolve():
         try:
@@ -54,10 +57,12 @@ def plan(
         dtype=flags["dtype"],
         trainable=trainable == "all" or patterns,
         optimizer=None if optimizer.lower() == "none" else optimizer,
+        vision=vision,
         recompute=flags["recompute"],
         micro_batch_size=flags["micro_batch_size"],
         **budgets_and_stages(flags["max_memory"], flags["stages"]),
     )
+    planned = replace(planned, notes=(*planned.notes, describe_fast_paths(model, vision=vision)))
     click.echo(planned.to_json() if as_json else str(planned))
     if save is not None:
         planned.save(save)

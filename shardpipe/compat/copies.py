@@ -46,7 +46,9 @@ def twin(module: nn.Module, swap: Callable[[Tensor], Tensor] | None = None, *, k
     if swap is not None:
         for table in (vars(result)["_parameters"], vars(result)["_buffers"]):
             table.update({name: swap(tensor) for name, tensor in table.items() if tensor is not None})
-    if keep_hooks:
+    if not keep_hooks:  # transformers collects hidden states through hooks, which it then puts on the copy anew.
+        vars(result).pop("_output_capturing_hooks_installed", None)
+    else:
         for name in HOOK_TABLES:
             for key, hook in vars(module)[name].items():
                 vars(result)[name][key] = partial(call_for, module, hook)

@@ -98,6 +98,7 @@ class ShardedModel(InspectableModel):
         *,
         trainable: bool | str | Iterable[str] = False,
         peft_config: "PeftConfig | None" = None,
+        vision: bool = False,
         mesh: DeviceMesh | None = None,
         stages: Stages | Plan | None = None,
         max_memory: MaxMemory | None = None,
@@ -115,13 +116,14 @@ class ShardedModel(InspectableModel):
             name_or_path: The Hub name or folder of a model, or of a PEFT adapter.
             trainable: What is not frozen: True, or patterns of module names. With an adapter, True is its weights.
             peft_config: Add a new adapter, and train only that.
+            vision: Load the vision tower also where transformers has a class for the text alone, as for Qwen3.5.
             mesh: A `DeviceMesh` named ("dp", "pp") or ("pp",). Each rank is one stage, and loads only its weights.
             stages, max_memory, step, micro_batch_size, recompute, output_device, return_logits, fast_paths:
                 As for `ShardedModel`.
             **hf_kwargs: For transformers' `from_pretrained`, such as `dtype` or `revision`.
         """
         planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device)
-        loading = cast(Loading, {"trainable": trainable, "peft_config": peft_config, **hf_kwargs})
+        loading = cast(Loading, {"trainable": trainable, "peft_config": peft_config, "vision": vision, **hf_kwargs})
         runner = building.load(name_or_path, mesh, planning, loading, fast_paths)
         sharded = cls.__new__(cls)
         sharded._adopt(runner, micro_batch_size, recompute, output_device, return_logits)

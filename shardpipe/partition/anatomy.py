@@ -2,9 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from shardpipe.compat.copies import Part, StandIn, twin, with_parts
+from shardpipe.compat.vision import image_token
 from shardpipe.partition.rope import rope_limit
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -34,6 +36,7 @@ class Anatomy:
     block_list: str
     blocks: tuple[str, ...]
     prelude: tuple[str, ...]  # With the first stage.
+    towers: tuple[str, ...]  # Those of the prelude that only images or sound go through.
     epilogue: tuple[str, ...]  # With the last stage.
     embedding: str
     head: str | None
@@ -42,6 +45,7 @@ class Anatomy:
     max_positions: int | None  # Rows in a table of positions, if the model has one.
     rope_limit: int | None  # Past this length, rotary tables (or the keys that Doge keeps) depend on a call's length.
     keywords: frozenset[str]  # Those that the model's forward names.
+    features: Mapping[str, tuple[int, ...]]  # Of each part of the prelude whose output is [rows, tokens, *features].
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -57,6 +61,12 @@ class Anatomy:
         """Rows are never padded past this. Some models build a table of their config's length in each forward."""
         declared = getattr(self.model.config, "max_seq_len", None)
         return min(limit for limit in (self.max_positions, self.rope_limit, declared, sys.maxsize) if limit)
+
+    @property
+    def filler_id(self) -> int:
+        """What a model that needs ids is given at soft tokens."""
+        pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        return pad if isinstance(pad, int) and 0 <= pad < self.vocab_size else 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -107,22 +117,28 @@ def find_anatomy(model: nn.Module) -> Anatomy:
     block_list = _find_block_list(base)
     blocks = tuple(f"{block_list}.{i}" for i in range(len(base.get_submodule(block_list))))
     outer = [name for name in _branches(base, "", [block_list, embedding, head or ""]) if name != block_list]
-    called, width, max_positions = _trace_prelude(base, outer, block_list, embedding)
-    prelude = [name for name in outer if name in called or any(word in name for word in _OTHER_MEDIA)]
+    called, features, max_positions = _trace_prelude(base, outer, block_list, embedding)
+    # Whatever a vision-language model has beside its language model and its head is for other media.
+    decoder = f"{block_list.rpartition('.')[0]}." if image_token(base) is not None else ""
+    is_media = {name: any(word in name for word in _OTHER_MEDIA) or not name.startswith(decoder) for name in outer}
+    towers = tuple(name for name in outer if is_media[name] and name not in called and name != head)
+    prelude = [name for name in outer if name in called or name in towers]
     prelude.sort(key=lambda name: name != embedding)  # A tied weight lives with the first part that has it.
     return Anatomy(
         model=base,
         block_list=block_list,
         blocks=blocks,
         prelude=tuple(prelude),
+        towers=towers,
         epilogue=tuple(name for name in outer if name not in prelude),
         embedding=embedding,
         head=head,
-        width=width,
+        width=features[embedding][-1],
         vocab_size=next(base.get_submodule(embedding).parameters()).shape[0],
         max_positions=max_positions or _buffered_positions(base),
         rope_limit=rope_limit(base) or getattr(base.config, "keep_window_size", None),
         keywords=_keywords(type(base)),
+        features=features,
     )
 
 
@@ -183,7 +199,7 @@ class _PositionTables(TorchFunctionMode):
 
 def _trace_prelude(
     model: PreTrainedModel, outer: list[str], block_list: str, embedding: str
-) -> tuple[set[str], int, int | None]:
+) -> tuple[set[str], dict[str, tuple[int, ...]], int | None]:
     """Run up to the first block, on weights that take no memory, to see which modules come first."""
 
     def hollow(tensor: Tensor) -> Tensor:
@@ -195,24 +211,29 @@ def _trace_prelude(
     def hollow_weight(tensor: Tensor) -> Tensor:
         return hollow(tensor) if isinstance(tensor, nn.Parameter) else hollow(tensor).clone()  # Buffers get written.
 
+    def note_output(name: str, _module: nn.Module, _args: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == (1, len(_TRACED_IDS)):
+            features[name] = tuple(output.shape[2:])
+
     hollowed = twin(model, hollow).eval()
-    called = {embedding}
+    called, features = {embedding}, dict[str, tuple[int, ...]]()
     copies = {name: twin(model.get_submodule(name), hollow_weight).eval() for name in outer}
     for name in outer:
+        copies[name].register_forward_hook(partial(note_output, name))
         for module in copies[name].modules():
             module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     blocks: list[Part] = [StandIn(block, stop) for block in hollowed.get_submodule(block_list).children()]
     with torch.no_grad(), torch.device("cpu"), _PositionTables() as tables:
         ids = torch.tensor([_TRACED_IDS])
         try:
-            width = copies[embedding](ids).shape[-1]
+            features[embedding] = (copies[embedding](ids).shape[-1],)
             with suppress(Reached):
                 with_parts(hollowed, {**copies, block_list: blocks})(input_ids=ids, **logits_only(model))
         except Exception as error:
             writes = "written-to tensor" in str(error)  # Probes share the real weights, and would change them too.
             reason = "its forward changes its own weights" if writes else f"it fails on plain ids ({error})"
             raise ValueError(f"{type(model).__name__} cannot be split: {reason}.") from error
-    return called, width, min(tables.sizes, default=None)
+    return called, features, min(tables.sizes, default=None)
 
 
 def _buffered_positions(model: PreTrainedModel) -> int | None:

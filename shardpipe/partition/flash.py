@@ -5,6 +5,7 @@ It does not if it is told where the rows start and stop. Several rows are told o
 """
 
 import inspect
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,11 +24,11 @@ def takes_row_bounds(model: PreTrainedModel) -> bool:
     return has_only_attention and inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is not None
 
 
-def row_bounds(x: Tensor, past: object) -> dict[str, Tensor | int]:
+def row_bounds(shape: Sequence[int], device: torch.device, past: object) -> dict[str, Tensor | int]:
     """Keywords for the model's forward. A cache that is not ours may hold fewer keys in some layers, and gets none."""
-    rows, width = x.shape[:2]
+    rows, width = shape
     if not isinstance(past, Past | None):
         return {}
     keys = width if past is None else past.get_mask_sizes(width, 0)[0]
-    ends = torch.arange(rows + 1, dtype=torch.int32, device=x.device)  # A copy from the host would itself wait.
+    ends = torch.arange(rows + 1, dtype=torch.int32, device=device)  # A copy from the host would itself wait.
     return {"cu_seq_lens_q": ends * width, "cu_seq_lens_k": ends * keys, "max_length_q": width, "max_length_k": keys}

@@ -11,6 +11,7 @@ from shardpipe import Plan, SoftPrompt
 from shardpipe.cli.report import Report
 from shardpipe.prompts.task import Step
 from tests.prompts.tiny_lm import mean_loss
+from tests.tiny_models import tiny_config
 
 SMALL = ["--steps", 2, "--prompt-length", 3, "--stages", "cpu,cpu"]
 
@@ -82,6 +83,15 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 def test_plan_takes_budgets_for_devices_that_are_not_here(run, model_folder, flags, budgets):
     stages = json.loads(run("plan", model_folder, *flags, "--seq-len", 16, "--json").stdout)["stages"]
     assert [(stage["device"], stage["budget_bytes"]) for stage in stages] == list(budgets.items())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "said"),
+    [("llama", "overlap, shared starts, token chunks, packs, fused head."), ("lfm2", "No packs: this model's layers")],
+)
+def test_plan_says_which_fast_paths_a_model_gets(run, model_type, said):
+    tiny_config(model_type).save_pretrained("config")
+    assert said in run("plan", "config", "--seq-len", 16).stdout
 
 
 def test_a_saved_plan_is_accepted_as_stages(run, model_folder):

@@ -11,7 +11,7 @@ DATA += " --header-line --quotes"
 RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --prompt-length --steps --batch-size"
 FLAGS = {
     "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save"
-    " --prefix-len --group-size",
+    " --prefix-len --group-size --vision",
     "tune": f"model {RUN} --lr --checkpoint-every --resume",
     "search": f"model {RUN} --candidates --top-k",
     "generate": f"model text {MODEL} --prompt --max-new-tokens --chat",

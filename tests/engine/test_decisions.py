@@ -48,8 +48,8 @@ def costly_call(kind):
     rows = padded(random.Random(0), grown_rows(random.Random(0), [(1, 60), (6, range(2, 9))]))
     return {
         "dropout": ("gpt2", {}, rows, "in common is computed for each of them, because dropout"),
-        "recurrent": ("qwen3_next", {}, rows, "in common is computed for each of them, because this model"),
-        "one long row": ("qwen3_next", {}, make_batch((300,)), "stages wait for each other"),
+        "recurrent": ("jamba", {}, rows, "in common is computed for each of them, because this model"),
+        "one long row": ("jamba", {}, make_batch((300,)), "stages wait for each other"),
         "long rope": (
             "llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 8},

@@ -77,8 +77,8 @@ def test_the_auxiliary_loss_of_experts_is_added():
     assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
 
 
-def test_a_model_whose_blocks_share_state_takes_the_direct_path():
-    unsplit = tiny_model("gemma4_text").double()  # Its attention is not scaled, and magnifies rounding.
+def test_a_model_whose_blocks_are_no_chain_takes_the_direct_path():
+    unsplit = tiny_model("ctrl")
     sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu", "cpu"])
     with pytest.warns(DirectPathWarning, match="cannot run as stages"):
         assert_exact(sharded, unsplit, make_batch(side="left"))

@@ -38,7 +38,7 @@ def test_the_prompt_is_computed_once_and_rows_end_at_their_last_label():
 
 
 def test_a_model_that_cannot_share_says_so():
-    sharded, unsplit = sharded_pair("qwen3_next")
+    sharded, unsplit = sharded_pair("jamba")
     shapes = count_tokens(sharded)
     with pytest.warns(SlowPathWarning, match="computed for each row"):
         sharded.score(**make_batch((4, 4), labelled=1), prompt_embeds=make_prompt(unsplit, 5), micro_batch_size=2)

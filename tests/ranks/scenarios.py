@@ -27,6 +27,7 @@ from tests.oracle import (
     make_batch,
     make_prompt,
     rows_alone,
+    staying_in_fp64,
     take_gradients,
     with_embeds,
 )
@@ -80,6 +81,17 @@ def losses_and_gradients(folder, shape):
     sharded.recompute = True
     results.append(assert_matches(sharded, unsplit, with_embeds(unsplit, make_batch((4, 11, 7)))))
     return results, list(held(sharded))
+
+
+def in_fp64(folder, shape):
+    options = {"dtype": torch.float64, "experts_implementation": "eager"}
+    with staying_in_fp64():
+        sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), trainable=True, **options)
+        unsplit = AutoModelForCausalLM.from_pretrained(folder, **options)
+        batch = make_batch((9, 9, 5))
+        assert_matches(sharded, unsplit, {**batch, "prompt_embeds": make_prompt(unsplit)}, micro_batch_size=1)
+        ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 4, "do_sample": False}
+        assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(ids, **greedy))
 
 
 def token_chunks(folder, shape):

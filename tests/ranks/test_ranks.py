@@ -11,9 +11,12 @@ by_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """GPT-2 has a tied head and dropout, Mistral a sliding window, and Qwen3-Next cannot share a prompt."""
+    """GPT-2 has a tied head and dropout, and Mistral a sliding window.
+
+    Qwen3-Next has recurrent layers, Mamba cannot share a prompt, and the cuts of GLM and Gemma carry more.
+    """
     root = tmp_path_factory.mktemp("models")
-    for model_type in ("gpt2", "mistral", "qwen3_next"):
+    for model_type in ("gpt2", "mistral", "qwen3_next", "mamba", "glm_moe_dsa", "gemma3n_text"):
         tiny_model(model_type).save_pretrained(root / model_type)
     model_type, config = scaled_rope("longrope")
     tiny_model(model_type, **config).save_pretrained(root / "longrope")
@@ -31,7 +34,7 @@ def run(tmp_path_factory, folders):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "shape"), [*(("gpt2", shape) for shape in SHAPES), ("mistral", (2, 2)), ("qwen3_next", (2,))]
+    ("model_type", "shape"), [*(("gpt2", shape) for shape in SHAPES), ("mistral", (2, 2)), ("mamba", (2,))]
 )
 def test_every_rank_gets_the_unsplit_results_and_holds_only_its_stage(run, model_type, shape):
     results, held = zip(*run(scenarios.losses_and_gradients, model_type, shape), strict=True)
@@ -75,6 +78,11 @@ def test_dropout_is_that_of_one_process(run, shape):
 def test_loss_fn_capture_and_intervene(run, shape, lengths):
     names = run(scenarios.custom_loss_and_taps, "gpt2", shape, lengths)
     assert [name for own in names[: shape[-1]] for name in own] == [f"transformer.h.{i}.mlp" for i in range(4)]
+
+
+@pytest.mark.parametrize(("model_type", "shape"), [("qwen3_next", (2,)), ("glm_moe_dsa", (4,)), ("gemma3n_text", (4,))])
+def test_recurrent_state_and_what_cuts_carry(run, model_type, shape):
+    run(scenarios.in_fp64, model_type, shape)
 
 
 @pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)

@@ -1,25 +1,28 @@
 """A language model placed on its devices, made callable across them, and probed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.runtime.frames import Frame
 from shardpipe.engine.runtime.gates import Gate
 from shardpipe.engine.runtime.quantized import refuse_backward
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.past import KeysValues, Past
+from shardpipe.partition.past import Past, State
 from shardpipe.partition.placement import Placement, place
 from shardpipe.partition.probing.own_loss import has_own_loss_function
 from shardpipe.partition.probing.probes import Probes, Randomness
 from shardpipe.partition.probing.settings import Settings, changed_settings, read_settings
 from shardpipe.partition.probing.special_ids import special_ids
 from shardpipe.partition.stage import Shell
+from shardpipe.partition.wiring import Wiring
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
 _MOST_FINDINGS = 8  # Enough for a loop that goes through a few adapters, each on and off.
@@ -38,6 +41,8 @@ class _Findings:
 
 class Assembly:
     """Valid until the model's modules or weights are replaced. `recomputes` reads the model's `recompute`."""
+
+    has_whole_model = True
 
     def __init__(
         self, model: nn.Module, anatomy: Anatomy, placement: Placement, recomputes: Callable[[], bool]
@@ -122,20 +127,35 @@ class Assembly:
     def _probe_randomness(self) -> Randomness:
         return self.probes.randomness()
 
-    def shell(self, stage: int, *, replays: bool = False) -> Shell:
-        arities, blocks = self.probes.structure.arities, self.placement.blocks[stage]
+    def check_prompt(self, batch: Batch) -> None:
+        if self.probes.wiring.needs_ids and batch.prompt is not None and batch.ids is None:
+            raise ValueError(
+                "this model needs each token's id, so a soft prompt cannot go with `inputs_embeds`: pass `input_ids`."
+            )
+
+    def soft_inputs(
+        self, frame: Frame, embeds: Tensor, ids: Callable[[], Tensor], has_images: bool
+    ) -> tuple[Frame, dict[str, Tensor]]:
+        """How the model's own forward is given `embeds`, with the frame in which to call it."""
+        if not self.probes.wiring.needs_ids and not has_images:
+            return frame, {"inputs_embeds": embeds}
+        return replace(frame, given_outputs={self.anatomy.embedding: embeds}), {"input_ids": ids()}
+
+    def shell(self, stage: int, wiring: Wiring | None = None, *, replays: bool = False) -> Shell:
+        wiring, blocks = wiring or self.probes.wiring, self.placement.blocks[stage]
         # In inference mode tensors keep no count of changes, which a replay needs to check.
         replays = replays and self.probes.may_replay and not torch.is_inference_mode_enabled()
-        return Shell(self.anatomy, arities, blocks, self.devices[stage], arrive, replays=replays)
+        return Shell(self.anatomy, wiring, blocks, self.devices[stage], arrive, replays=replays)
 
     def shell_after_blocks(self, *, after_head: bool = False) -> Callable[[Tensor], Tensor]:
-        arities = self.probes.structure.arities
-        shell = Shell.after_blocks(self.anatomy, arities, self.devices[-1], arrive, after_head=after_head)
+        shell = Shell.after_blocks(self.anatomy, self.probes.wiring, self.devices[-1], arrive, after_head=after_head)
         return partial(shell, past=self.past())
 
-    def past(self, length: int = 0, earlier: Sequence[KeysValues] = (), *, keep: bool = False) -> Past | None:
+    def past(
+        self, length: int = 0, earlier: Sequence[State] = (), lines: int = 1, *, keep: bool = False
+    ) -> Past | None:
         """Even an empty one keeps transformers from looking for packed rows, which syncs with the host."""
-        return Past(length, earlier, keep=keep) if self.probes.sharing_objection is None else None
+        return Past(length, earlier, lines, keep=keep) if self.probes.sharing_objection is None else None
 
 
 def random_settings(module: nn.Module) -> list[str]:

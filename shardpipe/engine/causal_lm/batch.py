@@ -1,6 +1,7 @@
 """One call's arguments, read to the host once and checked before any stage runs."""
 
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
@@ -12,13 +13,14 @@ from transformers import Cache
 from transformers.utils import TransformersKwargs
 
 from shardpipe.compat.transforms import outside_transforms, untransformed
+from shardpipe.compat.vision import TOKEN_TYPES, image_token, is_about_images, is_for_images
 from shardpipe.engine.causal_lm.caches import after_cache, cached_columns, prompt_first
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.partition.anatomy import CACHE_NAMES, EXTRA_OUTPUTS, Anatomy, extra_outputs
 
 IGNORED = -100
 _Given = TypeVar("_Given")
-_ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels")
+_ARRAYS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "labels", *TOKEN_TYPES)
 _STEP_KEYWORDS = ("loss_fn", "groups", "grad_scaler")
 _OWN_KEYWORDS = ("prompt_embeds", "prompt_at", "return_logits", "micro_batch_size", "row_seeds", *_STEP_KEYWORDS)
 _ALWAYS_KNOWN = {"use_cache", "return_dict", "past_key_values", *TransformersKwargs.__annotations__}
@@ -97,8 +99,8 @@ class Batch:
             return self.prompt_length + int(self.counts.max())
         return self.prompt_length + int(self.positions[self.real].max()) + 1
 
-    def irregularity(self) -> str | None:
-        """What about this batch only the model's own forward can take."""
+    def irregularity(self, handled: Collection[str]) -> str | None:
+        """What about this batch only the model's own forward can take. Stages take the keywords that are `handled`."""
         if self.has_custom_mask:
             return "the attention mask is not [rows, tokens]"
         if self.has_holes:
@@ -107,7 +109,7 @@ class Batch:
             return "`position_ids` are packed"
         if self.positions is not None and self.prompt is not None:
             return "`position_ids` are given together with a prompt"
-        return next((f"`{name}` is set" for name in self.keywords), None)
+        return next((f"`{name}` is set" for name in self.keywords if name not in handled), None)
 
     def finite_embeds(self) -> Tensor:
         """NaN under padding would spread through a masked attention, or into the gradients of weights."""
@@ -164,20 +166,22 @@ def read_batch(
     embeds = inputs_embeds if isinstance(inputs_embeds, Tensor) else None
     batch = Batch(ids, embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
     if prompt is not None:
-        _check_prompt(batch)
+        _check_prompt(anatomy, batch)
     _check_positions(anatomy, batch)
     return batch
 
 
 def _read_keywords(anatomy: Anatomy, given: dict[str, object]) -> dict[str, object]:
     """Those that ask for something. transformers would swallow a misspelt one."""
-    known = anatomy.keywords | _ALWAYS_KNOWN
+    known = anatomy.keywords | _ALWAYS_KNOWN | set(TOKEN_TYPES if image_token(anatomy.model) is not None else ())
     for name in given.keys() - known:
         if name in _STEP_KEYWORDS:
             raise TypeError(f"`{name}` is an argument of `forward_backward`, and not of this call.")
         near = "".join(
             f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, [*known, *_OWN_KEYWORDS], 1)
         )
+        if any(map(is_about_images, given.keys() - known)) and image_token(anatomy.model) is None:
+            near = " If its checkpoint has a vision tower, load it with `vision=True`."
         raise TypeError(f"`{name}` is not an argument of this call or of {type(anatomy.model).__name__}.{near}")
     defaults = dict.fromkeys(extra_outputs(anatomy.model), True)
     keywords = defaults | {name: value for name, value in given.items() if value is not None}
@@ -325,7 +329,7 @@ def _check_positions(anatomy: Anatomy, batch: Batch) -> None:
         )
 
 
-def _check_prompt(batch: Batch) -> None:
+def _check_prompt(anatomy: Anatomy, batch: Batch) -> None:
     if batch.cache is not None:
         raise ValueError(
             "a prompt cannot be placed in rows that come with a cache. Pass it to the first call only, with "
@@ -337,7 +341,7 @@ def _check_prompt(batch: Batch) -> None:
             "put it into `inputs_embeds` yourself."
         )
     for name, value in batch.keywords.items():
-        if isinstance(value, Tensor) and value.shape[:2] == batch.shape:
+        if isinstance(value, Tensor) and value.shape[:2] == batch.shape and not is_for_images(anatomy.model, name):
             raise ValueError(f"`{name}` has no entries for the prompt: leave it out, or use `inputs_embeds`.")
     if batch.uses_cache:  # A later call works out the prompt's columns from its own mask.
         is_lost = (batch.splice.mask != prompt_first(batch.real, batch.prompt_length)).any(1) | (batch.counts == 0)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardpipe.engine.causal_lm.declines import SIZE_GIVEN, SWITCHED_OFF, Declines
+from shardpipe.engine.causal_lm.declines import HAS_IMAGES, SIZE_GIVEN, SWITCHED_OFF, Declines
 from shardpipe.engine.causal_lm.demand import find_forest
 from shardpipe.engine.causal_lm.readout import Reader
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.tree import Forest
+from shardpipe.partition.probing.probes import KEEPS_STATE
 
 _MUCH = 1.25  # Times the tokens that would have been computed.
 _MANY_TOKENS = 64  # Fewer take no time worth a warning.
@@ -35,7 +36,8 @@ def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: 
         )
     if "trim" in forced and len(np.unique(tree.lengths)) > 2 * stages:
         yield f"only rows of equal length run together, because {forced['trim']}."
-    if "pack" in forced and _is_much_more(layout.slots, tree.tokens):
+    is_avoidable = forced.get("pack") not in (None, HAS_IMAGES, KEEPS_STATE)  # For those, stacks are the fast path.
+    if is_avoidable and _is_much_more(layout.slots, tree.tokens):
         yield f"rows are padded, and short common starts computed for each, because {forced['pack']}."
     if "token_chunks" in forced and len(micro_batches) < stages and max(tree.lengths) >= _LONG_ROW:
         yield f"stages wait for each other, as the few rows are not cut, because {forced['token_chunks']}."

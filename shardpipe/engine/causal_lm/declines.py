@@ -4,6 +4,7 @@ Two tokens are one node of the tree only if all that decides their values is the
 can read from them or send back through them.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,12 +13,14 @@ import torch
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.readout import Readout
+from shardpipe.engine.causal_lm.tokens import Tokens
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.request import Options
 from shardpipe.partition.probing.probes import Randomness
 
 Declines = dict[str, str]  # The reason, by the name of the field of `FastPaths`.
 SWITCHED_OFF, SIZE_GIVEN = "it is switched off", "`micro_batch_size` is set"
+HAS_IMAGES = "the call has images"
 
 
 class Watching(NamedTuple):
@@ -32,7 +35,7 @@ class Watching(NamedTuple):
 
 def find_declines(
     assembly: Assembly,
-    batch: Batch,
+    tokens: Tokens,
     options: Options,
     readout: Readout,
     watching: Watching,
@@ -40,28 +43,45 @@ def find_declines(
     paths: FastPaths,
 ) -> Declines:
     declines = {name: SWITCHED_OFF for name, is_on in vars(paths).items() if not is_on}
-    for names, reason in _rules(assembly, batch, options, readout, watching, randomness):
+    for names, reason in _rules(assembly, tokens, options, readout, watching, randomness):
         declines = dict.fromkeys(names.split(), reason) | declines
     return {name: declines[name] for name in vars(paths) if name in declines}
 
 
+def padding_objection(assembly: Assembly, batch: Batch) -> str | None:
+    probes, longest = assembly.probes, batch.longest
+    if not probes.may_pad:
+        return "this model's results change with padding"
+    if longest + probes.least_width - 1 > (assembly.anatomy.rope_limit or sys.maxsize):
+        return "a row is so long that its rotary tables depend on its length"
+    if longest > probes.pick_limit:
+        return (
+            f"a row has more than the {probes.pick_limit} tokens that sparse attention picks, and which it picks among "
+            "equals depends on the row's length"
+        )
+    return None
+
+
 def may_pad(assembly: Assembly, batch: Batch) -> bool:
-    return assembly.probes.may_pad and batch.longest <= (assembly.anatomy.rope_limit or batch.longest)
+    return padding_objection(assembly, batch) is None
 
 
 def _rules(
-    assembly: Assembly, batch: Batch, options: Options, readout: Readout, watching: Watching, randomness: Randomness
+    assembly: Assembly, tokens: Tokens, options: Options, readout: Readout, watching: Watching, randomness: Randomness
 ) -> Iterator[tuple[str, str]]:
     """The fast paths that each fact rules out. The first reason for each is the one that is told."""
-    probes, has_gradients = assembly.probes, torch.is_grad_enabled()
+    batch, probes, has_gradients = tokens.batch, assembly.probes, torch.is_grad_enabled()
     through_the_past = "share_prompt share_prefix token_chunks"
-    if not may_pad(assembly, batch):
-        reason = "a row is so long that its rotary tables depend on its length"
-        yield f"trim pack {through_the_past}", reason if probes.may_pad else "this model's results change with padding"
+    if objection := padding_objection(assembly, batch):
+        yield f"trim pack {through_the_past}", objection
     if probes.sharing_objection is not None:
         yield f"pack {through_the_past}", f"this model cannot share it: {probes.sharing_objection}"
     if probes.pack_objection is not None:
         yield "pack", probes.pack_objection
+    if tokens.images is not None:
+        yield "pack token_chunks replay", HAS_IMAGES
+        if objection := tokens.images.found.sharing_objection:
+            yield through_the_past, f"with images, this model cannot share it: {objection}"
     if randomness.dropout:
         yield f"{through_the_past} replay", "dropout is active, which gives each row its own masks"
     if not randomness.fits_packs:

@@ -5,8 +5,10 @@ import sys
 import numpy as np
 import torch
 
+from shardpipe.compat.vision import PIXELS
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.declines import Declines, Watching, may_pad
+from shardpipe.engine.causal_lm.images import PlacedImages
 from shardpipe.engine.causal_lm.readout import Reader, Readout
 from shardpipe.engine.causal_lm.tokens import Tokens
 from shardpipe.partition.layout.demand import Demand
@@ -27,7 +29,8 @@ def needed_lengths(
     last = tokens.kept.max(1) if readout.logits or readout.loss_fn is not None else np.zeros_like(tokens.lengths)
     if reader.predicted is not None:
         last = np.maximum(last, np.where(reader.predicted >= 0, np.arange(reader.predicted.shape[1]), 0).max(1))
-    return last.clip(0) + 1
+    lengths = last.clip(0) + 1
+    return lengths if tokens.images is None else np.maximum(lengths, tokens.images.least_lengths(tokens.lengths))
 
 
 def find_forest(
@@ -42,7 +45,8 @@ def find_forest(
 def find_demand(
     assembly: Assembly, forest: Forest, reader: Reader, readout: Readout, watching: Watching, declines: Declines
 ) -> Demand:
-    batch, embeds = reader.tokens.batch, reader.tokens.batch.embeds
+    batch, embeds, images = reader.tokens.batch, reader.tokens.batch.embeds, reader.tokens.images
+    given = embeds if images is None else images.images.tensors[PIXELS]
     backward, pads = torch.is_grad_enabled(), may_pad(assembly, batch)
     is_on_cpu = all(device.type == "cpu" for device in assembly.devices)
     counts, starts = _labels_by_leaf(forest, reader)
@@ -58,15 +62,24 @@ def find_demand(
         has_prompt=batch.prompt is not None and not batch.splice.at.any(),
         backward=backward,
         keeps_graph=backward and readout.loss_gradient is None,
-        inputs_need_gradient=any(x is not None and x.requires_grad for x in (batch.prompt, embeds)) or any(watching),
-        input_bytes=embeds.nbytes if embeds is not None and embeds.device != assembly.devices[0] else 0,
-        input_gradient_bytes=embeds.nbytes if embeds is not None and embeds.requires_grad and backward else 0,
+        inputs_need_gradient=any(x is not None and x.requires_grad for x in (batch.prompt, given)) or any(watching),
+        input_bytes=given.nbytes if given is not None and given.device != assembly.devices[0] else 0,
+        input_gradient_bytes=given.nbytes if given is not None and given.requires_grad and backward else 0,
+        tower_bytes=() if images is None else _tower_bytes(assembly, forest, images),
         may_chunk="token_chunks" not in declines,
         may_lend="lend_head" not in declines and reader.head.is_fused,
         may_pad=pads,
+        least_width=assembly.probes.least_width,
         pack_limit=0 if "pack" in declines else sys.maxsize,
         round_up_to=assembly.anatomy.padding_limit if pads and not is_on_cpu else 0,
     )
+
+
+def _tower_bytes(assembly: Assembly, forest: Forest, images: PlacedImages) -> tuple[tuple[int, int, int], ...]:
+    weights = (weight for name in assembly.anatomy.towers for weight in assembly.anatomy.module(name).parameters())
+    if not images.need_gradient and not (torch.is_grad_enabled() and any(x.requires_grad for x in weights)):
+        return ()
+    return tuple(dict.fromkeys((int(forest.leaves[x.row]), x.start, x.saved_bytes) for x in images.spans))
 
 
 def _labels_by_leaf(forest: Forest, reader: Reader) -> tuple[tuple[int, ...], tuple[int, ...]]:

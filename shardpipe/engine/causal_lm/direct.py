@@ -1,5 +1,6 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.vision import PIXELS, TOKEN_TYPES, forget_images, has_image_positions
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real
+from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real, read_integers
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.engine.outputs import Logits, Losses, cross_entropies
@@ -50,6 +52,7 @@ class DirectRun:
     def __init__(self, assembly: Assembly, forward: nn.Module, call: Call, batch: Batch) -> None:
         self._assembly, self._forward, self._call, self._batch = assembly, forward, call, batch
         self._anatomy, self._device = assembly.anatomy, assembly.devices[0]
+        self._has_image_positions = has_image_positions(self._anatomy.model)
         self._is_left = bool(batch.first.any()) or batch.has_holes
         self._is_too_wide = batch.prompt_length + batch.shape[1] > (self._position_limit() or np.inf)
 
@@ -132,25 +135,31 @@ class DirectRun:
             inputs[anatomy.cache_keyword] = batch.cache
         elif anatomy.rope_limit is not None:
             reset_rope(anatomy.model)
+        if batch.cache is None and self._has_image_positions:
+            forget_images([anatomy.model.base_model])
         if keep and "logits_to_keep" in anatomy.keywords:
             inputs["logits_to_keep"] = keep
+        frame = Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys)
         with Frame(self._call, None, rows, own_columns, batch.shape[1]).entered():
-            inputs |= self._tokens(rows, columns, splice)
-        with Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys).entered():
-            return self._forward(**inputs, return_dict=True)
+            frame, tokens = self._tokens(frame, rows, columns, splice)
+        with frame.entered():
+            return self._forward(**inputs, **tokens, return_dict=True)
 
-    def _tokens(self, rows: np.ndarray, columns: np.ndarray, splice: Splice) -> dict[str, Tensor]:
-        batch, anatomy = self._batch, self._anatomy
+    def _tokens(
+        self, frame: Frame, rows: np.ndarray, columns: np.ndarray, splice: Splice
+    ) -> tuple[Frame, dict[str, Tensor]]:
+        batch, anatomy, device = self._batch, self._anatomy, self._device
         if batch.ids is None:
-            embeds = arrive(batch.finite_embeds(), self._device).to(anatomy.dtype)
+            embeds = arrive(batch.finite_embeds(), device).to(anatomy.dtype)
             if columns.shape != batch.shape:
-                embeds = embeds[upload(rows[:, None], self._device), upload(columns, self._device)]
-        else:
-            ids = upload(batch.ids[rows[:, None], columns], self._device)
-            if batch.prompt is None:
-                return {"input_ids": ids}
-            embeds = anatomy.module(anatomy.embedding)(ids)
-        return {"inputs_embeds": embeds if batch.prompt is None else splice.embeds(batch.prompt, embeds)}
+                embeds = embeds[upload(rows[:, None], device), upload(columns, device)]
+            return frame, {"inputs_embeds": embeds if batch.prompt is None else splice.embeds(batch.prompt, embeds)}
+        ids = batch.ids[rows[:, None], columns]
+        if batch.prompt is None:
+            return frame, {"input_ids": upload(ids, device)}
+        embeds = splice.embeds(batch.prompt, anatomy.module(anatomy.embedding)(upload(ids, device)))
+        spliced = partial(upload, splice.spread(ids, anatomy.filler_id), device)
+        return self._assembly.soft_inputs(frame, embeds, spliced, PIXELS in batch.keywords)
 
     def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, object]:
         """The attention mask and the positions."""
@@ -159,6 +168,10 @@ class DirectRun:
         if batch.prompt is not None or not is_whole:
             mask = None if splice.mask.all() and batch.positions is None else torch.from_numpy(splice.mask).long()
         result = {} if mask is None else {"attention_mask": mask}
+        for name in (name for name in TOKEN_TYPES if name in batch.keywords and batch.prompt is not None):
+            result[name] = torch.from_numpy(splice.spread(read_integers(name, batch.keywords[name], batch.shape), 0))
+        if batch.positions is None and self._has_image_positions and (batch.keywords or batch.cache is not None):
+            return result  # Only the model knows how images move the positions, and it skips padding.
         if batch.positions is not None:
             result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))
         elif isinstance(mask, Tensor) and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:

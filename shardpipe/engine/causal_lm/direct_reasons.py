@@ -7,8 +7,10 @@ from torch import nn
 
 from shardpipe.compat.modes import active_checkpoint
 from shardpipe.compat.transforms import active_transform
+from shardpipe.compat.vision import PIXELS
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.images import image_keywords
 from shardpipe.engine.request import Options
 from shardpipe.engine.runtime.adapters import adapter_loss_objection, forward_objection
 from shardpipe.engine.runtime.survey import Survey
@@ -43,9 +45,11 @@ def direct_reason(
             f"only the model's forward gives its `loss`: {objection}. The losses by row and "
             "token are still plain cross-entropies; a `loss_fn` replaces both and keeps the overlap"
         )
-    if len(assembly.odd_ids) and batch.ids is not None and batch.prompt is None:
+    if len(assembly.odd_ids) and batch.ids is not None and batch.prompt is None and PIXELS not in batch.keywords:
         for odd in np.intersect1d(batch.ids[batch.real], assembly.odd_ids):
             return f"a row holds the id {odd} outside its padding, and this model treats that id specially"
+    if assembly.probes.wiring.needs_ids and batch.ids is None:
+        return "this model needs each token's id, and is given `inputs_embeds`"
     if survey.has_row_hooks:
         return "PEFT chooses an adapter for each row"
     if randomness.other:
@@ -58,4 +62,4 @@ def direct_reason(
         )
     if hooked and not hooked <= {module for stage in stages.values() for module in stage.modules()}:
         return "a module that spans the stages has a hook"
-    return "a cache is used" if batch.uses_cache else batch.irregularity()
+    return "a cache is used" if batch.uses_cache else batch.irregularity(image_keywords(assembly, batch))

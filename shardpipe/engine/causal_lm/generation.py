@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -10,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.copies import shallow_copy
 from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.vision import PIXELS, TOKEN_TYPES, has_image_positions, image_positions
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
 from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
@@ -51,6 +53,8 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             adapter_names=_take_adapter_names(runner, keywords, rows),
             output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
             is_tapped=bool(runner.watchers) and not is_nested,
+            has_images=PIXELS in start.model_inputs,
+            image_positions=_image_positions(anatomy, start, keywords),
         )
         if batch is not None:
             reset_rope(anatomy.model)
@@ -118,6 +122,18 @@ def _own_prepare(anatomy: Anatomy) -> Prepare:
     prepare = model.prepare_inputs_for_generation
     is_replaced = is_peft(getattr(prepare, "__self__", None))
     return type(model).prepare_inputs_for_generation.__get__(model) if is_replaced else prepare
+
+
+def _image_positions(anatomy: Anatomy, start: Start, keywords: Inputs) -> np.ndarray | None:
+    batch, model = start.batch, anatomy.model
+    if batch is None or batch.prompt is None or PIXELS not in start.model_inputs or not has_image_positions(model):
+        return None
+    assert batch.ids is not None
+    ids = torch.from_numpy(batch.splice.spread(batch.ids, anatomy.filler_id))
+    inputs = {name: x.cpu() for name, x in keywords.items() if isinstance(x, Tensor) and not x.is_floating_point()}
+    inputs |= dict.fromkeys(TOKEN_TYPES, ids.eq(model.config.image_token_id).long())
+    mask = torch.from_numpy(batch.splice.mask).long()
+    return image_positions(model, inputs | {"input_ids": ids, "attention_mask": mask}).numpy()
 
 
 def _step_and_prepare(forward: Forward, start: Start) -> tuple[Step, Prepare]:

@@ -1,4 +1,4 @@
-"""The first stage's input for a micro-batch: the embedding of each of its slots."""
+"""The first stage's input for a micro-batch: the embedding of each of its slots, and its images."""
 
 from functools import partial
 
@@ -21,6 +21,8 @@ class Inputs:
         self._embedding = assembly.anatomy.module(assembly.anatomy.embedding)
         self._gradients, batch = gradients, tokens.batch
         self._prompt = None if batch.prompt is None else self._brought(batch.prompt)
+        self._images = {} if tokens.images is None else tokens.images.images.tensors
+        self._images = {name: self._brought(x) for name, x in self._images.items()}
         self.embeds = None
         if batch.embeds is not None:  # Only a row that is all padding reads what lies under padding.
             self.embeds = self._brought((batch.embeds if batch.counts.all() else batch.finite_embeds()).flatten(0, 1))
@@ -34,6 +36,17 @@ class Inputs:
         if self._gradients is None:
             return arrive(x, self._device)
         return self._gradients.proxy(x, arrive(x.detach(), self._device))
+
+    def images(self, slots: Slots) -> dict[str, Tensor]:
+        placed = self._tokens.images
+        if placed is None:
+            return {}
+        images = placed.within(slots.source_rows[:, 0], slots.start, slots.start + slots.positions.shape[1])
+        return (
+            placed.images.keywords(images, lambda name, index: self._picked(self._images[name], index))
+            if images
+            else {}
+        )
 
     def embed(self, slots: Slots, frame: Frame) -> Tensor:
         rows = slots.source_rows
@@ -51,12 +64,15 @@ class Inputs:
         if batch.ids is not None:
             return self._embedding(upload(batch.ids[rows, columns], self._device))
         assert self.embeds is not None
-        index = upload((rows * batch.shape[1] + columns).ravel(), self._device)
-        if self._gradients is None or not self.embeds.requires_grad:
-            picked = self.embeds.index_select(0, index)
-        else:  # Autograd would make a gradient the size of the whole batch for each micro-batch.
-            picked = inlet(self.embeds.detach().index_select(0, index), partial(_add_gradient, self.embeds, index))
+        picked = self._picked(self.embeds, (rows * batch.shape[1] + columns).ravel())
         return picked.view(*columns.shape, -1).to(self._dtype)
+
+    def _picked(self, x: Tensor, indices: np.ndarray) -> Tensor:
+        index = upload(indices, self._device)
+        if self._gradients is None or not x.requires_grad:
+            return x.index_select(0, index)
+        # Autograd would make a gradient the size of the whole batch for each micro-batch.
+        return inlet(x.detach().index_select(0, index), partial(_add_gradient, x, index))
 
 
 def _add_gradient(leaf: Tensor, index: Tensor, grad: Tensor) -> None:

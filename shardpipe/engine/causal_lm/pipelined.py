@@ -9,18 +9,18 @@ from torch import Tensor
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.inputs import Inputs
 from shardpipe.engine.causal_lm.loss_fn import LossFnCalls
+from shardpipe.engine.causal_lm.placing import Placer
 from shardpipe.engine.causal_lm.readout import distinct
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.outputs import Logits, Losses
 from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.engine.runtime.gates import moved
-from shardpipe.engine.runtime.gradients import Gradients, SharedResults
+from shardpipe.engine.runtime.gradients import Gradients, SharedResults, together
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.slots import Slots
-from shardpipe.partition.masks import Pack
-from shardpipe.partition.past import KeysValues
+from shardpipe.partition.past import State
 from shardpipe.partition.stage import Stage
 
 
@@ -38,11 +38,13 @@ class PipelinedJob:
         self.call, self.layout, self.gradients = call, layout, gradients
         self._assembly, self._stages = assembly, stages
         self._forest, self._reader, self._readout = forest, reader, readout
-        self._shells = {stage: assembly.shell(stage, replays=call.replays) for stage in stages}
-        self._tokens, batch = reader.tokens, reader.tokens.batch
+        self._tokens, batch, images = reader.tokens, reader.tokens.batch, reader.tokens.images
+        wiring = assembly.probes.wiring if images is None else images.found.wiring
+        self._shells = {stage: assembly.shell(stage, wiring, replays=call.replays) for stage in stages}
         self.inputs = Inputs(assembly, self._tokens, gradients)
+        self._placer = Placer(assembly, self._tokens, wiring)
         self._slots: dict[int, Slots] = {}
-        self._keys_values: dict[tuple[int, int], KeysValues] = {}
+        self._states: dict[tuple[int, int], State] = {}
         self._shared = SharedResults(is_cut=gradients is not None)
         self._frames: dict[int, Frame] = {}
         self._loss_fn = None
@@ -64,32 +66,33 @@ class PipelinedJob:
             self._slots[index] = Slots.of(self._forest, micro_batch)
         slots = self._slots[index]
         frame = self._frame(stage, slots, micro_batch.shape)
-        x = inputs[0] if inputs else self.inputs.embed(slots, frame)
-        earlier = [self._keys_values[stage, source] for source in micro_batch.reads]
-        past = self._assembly.past(micro_batch.start, earlier, keep=micro_batch.is_read)
-        pack, position_ids = self._placing(slots, self._assembly.devices[stage])
+        pack, placing = self._placer.place(slots, self._assembly.devices[stage])
+        if not inputs:
+            inputs, placing = (self.inputs.embed(slots, frame),), placing | self.inputs.images(slots)
+        earlier = [self._states[stage, source] for source in micro_batch.reads]
+        past = self._assembly.past(micro_batch.start, earlier, micro_batch.shape[0], keep=micro_batch.is_read)
         try:
             with frame.entered():
-                hidden = self._stages[stage](
-                    x, shell=self._shells[stage], past=past, pack=pack, position_ids=position_ids
-                )
+                result = self._stages[stage](*inputs, shell=self._shells[stage], past=past, pack=pack, **placing)
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
         if micro_batch.is_read:
             share = self._sharing(stage, index)
-            self._keys_values[stage, index] = {i: (share(k), share(v)) for i, (k, v) in own.items()}
+            self._states[stage, index] = {entry: share(x) for entry, x in own.items()}
+        if not isinstance(result, Tensor):
+            return together(*result) if self.gradients is None else result
         if stage == self._assembly.last_stage:
             if slots.mixes_rows:
-                self.call.check_finite(hidden)
+                self.call.check_finite(result)
             if not micro_batch.lent_head:
                 self._frames[index] = frame
-        return (hidden,)
+        return (result,)
 
     def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
         micro_batch, slots, gradient = self.layout.micro_batches[index], self._slots[index], self._loss_gradients[stage]
         frame = Frame(self.call, stage) if micro_batch.lent_head else self._frames.pop(index)
         # A capture needs each micro-batch's gradient, even one of zeros. Otherwise a trunk without results of its own
-        # needs its last block's backward only as far as the keys and values.
+        # needs its last block's backward only as far as the state that it leaves.
         is_needed = not micro_batch.is_read or frame.rows is not None
         with frame.entered():
             states = self._reader.head.states(outputs[0])
@@ -103,7 +106,7 @@ class PipelinedJob:
         return [] if total is None or gradient is None else [(total, gradient.to(total.dtype))]
 
     def release(self, stage: int, index: int) -> Roots:
-        self._keys_values.pop((stage, index), None)
+        self._states.pop((stage, index), None)
         if stage == min(self._stages):  # Its backward is the last in this process.
             del self._slots[index]
         if stage == self._assembly.last_stage and self._loss_fn is not None:
@@ -141,16 +144,6 @@ class PipelinedJob:
             return Frame(call, stage, dropout=keys, is_pack=is_pack)
         width = self._tokens.batch.shape[1]
         return Frame(call, stage, slots.rows, columns, width, keys, slots=slots.table, shape=shape, is_pack=is_pack)
-
-    def _placing(self, slots: Slots, device: torch.device) -> tuple[Pack | None, Tensor | None]:
-        """The pack, if it is one, and `position_ids` where the model's own would be wrong."""
-        batch, pack = self._tokens.batch, None
-        if slots.ends is not None:
-            pack = Pack(*upload(Pack.table(slots.start, slots.positions[0], slots.ends), device))
-        if batch.positions is None:
-            return pack, None if pack is None else pack.positions[None, slots.start :]
-        positions = slots.positions + self._tokens.offsets[slots.source_rows]
-        return pack, upload(positions.clip(0, batch.longest - 1), device)
 
     def _add_logits(self, slots: Slots, states: Tensor, is_needed: bool) -> None:
         if not self._readout.logits:

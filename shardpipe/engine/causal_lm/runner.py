@@ -21,6 +21,7 @@ from shardpipe.engine.causal_lm.batch import as_tensors, read_batch
 from shardpipe.engine.causal_lm.costly import costly_declines
 from shardpipe.engine.causal_lm.declines import Declines, Watching
 from shardpipe.engine.causal_lm.direct_reasons import direct_reason
+from shardpipe.engine.causal_lm.images import Unsplittable, place_images
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.causal_lm.readout import Readout
 from shardpipe.engine.causal_lm.work import Prepared, Work
@@ -124,8 +125,8 @@ class LanguageRunner(Runner, ABC):
 
     def prompt_for(self, given: object) -> object:
         given = outer_prompt(self.model, given)
-        if given is not None and self.assembly.probes.embeds_objection:
-            raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.embeds_objection}.")
+        if given is not None and self.assembly.probes.prompt_objection:
+            raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.prompt_objection}.")
         return given
 
     @property
@@ -162,6 +163,7 @@ class LanguageRunner(Runner, ABC):
         inputs = as_tensors(inputs) | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
         known = assembly.anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
         batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
+        assembly.check_prompt(batch)
         rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
         counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
         divisor, groups = options.divisor(counts), options.group_numbers(rows)
@@ -172,6 +174,11 @@ class LanguageRunner(Runner, ABC):
         reason: str | None = "it is made inside another call"
         if not is_nested:
             reason = direct_reason(self.model, assembly, self._survey, self.stages, batch, options, randomness)
+        images = None
+        try:
+            images = None if reason else place_images(assembly, batch)
+        except Unsplittable as objection:
+            reason = str(objection)
         if reason is not None:
             self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
             self.report(Decision(f"direct path, because {reason}"))
@@ -188,7 +195,9 @@ class LanguageRunner(Runner, ABC):
                 has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
             )
             watching = self._watching(taps)
-            yield Prepared(batch, call, options, groups, counts, divisor, device, is_direct, watching, randomness)
+            yield Prepared(
+                batch, call, options, groups, counts, divisor, device, is_direct, watching, randomness, images
+            )
 
     def _watching(self, taps: list[Tap]) -> Watching:
         anatomy, watchers = self.assembly.anatomy, [tap.watcher for tap in taps]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.images import PlacedImages
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.tree import KEY_BITS
 
@@ -17,8 +18,8 @@ _COMPARED_VALUES = 2**22  # At once, which bounds the memory for comparing embed
 class Tokens:
     """Arrays are [rows, positions]. The batch's mask must have no holes."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch, splice = batch, batch.splice
+    def __init__(self, batch: Batch, images: PlacedImages | None = None) -> None:
+        self.batch, self.images, splice = batch, images, batch.splice
         self.lengths = batch.counts + splice.length
         self._first = splice.mask.argmax(1)[:, None]
         positions = np.arange(self.lengths.max())
@@ -47,7 +48,10 @@ class Tokens:
             if batch.positions is not None:  # Rows that start at different positions have nothing in common.
                 starts = np.unique(self.offsets, return_inverse=True)[1]
                 own[:, 0] = np.unique(np.stack([own[:, 0], starts]), axis=1, return_inverse=True)[1].ravel() + 1
-        return np.where(sources < 0, -sources * prompt, own)
+        keys = np.where(sources < 0, -sources * prompt, own)
+        if prefix and self.images is not None:
+            self.images.mark(keys, self.lengths)
+        return keys
 
     @cached_property
     def offsets(self) -> np.ndarray:

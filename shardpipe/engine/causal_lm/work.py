@@ -10,6 +10,7 @@ from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.declines import Declines, Watching, find_declines
 from shardpipe.engine.causal_lm.demand import find_demand, find_forest, needed_lengths
 from shardpipe.engine.causal_lm.head import Head
+from shardpipe.engine.causal_lm.images import PlacedImages
 from shardpipe.engine.causal_lm.readout import Reader, Readout
 from shardpipe.engine.causal_lm.tokens import Tokens
 from shardpipe.engine.fast_paths import FastPaths
@@ -37,6 +38,7 @@ class Prepared:
     is_direct: bool
     watching: Watching
     randomness: Randomness
+    images: PlacedImages | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,9 @@ class Work:
     @classmethod
     def of(cls, assembly: Assembly, prepared: Prepared, readout: Readout, paths: FastPaths) -> "Work":
         batch, watching = prepared.batch, prepared.watching
-        declines = find_declines(assembly, batch, prepared.options, readout, watching, prepared.randomness, paths)
-        reader = Reader(Tokens(batch), Head(assembly, prepared.call, paths, is_watched=watching.head), readout.labels)
+        tokens = Tokens(batch, prepared.images)
+        declines = find_declines(assembly, tokens, prepared.options, readout, watching, prepared.randomness, paths)
+        reader = Reader(tokens, Head(assembly, prepared.call, paths, is_watched=watching.head), readout.labels)
         lengths = needed_lengths(assembly, reader, readout, watching, declines)
         forest = find_forest(reader.tokens, lengths, readout.groups, declines, nests=not prepared.options.is_repeat)
         return cls(reader, readout, declines, forest)

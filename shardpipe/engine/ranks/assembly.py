@@ -20,6 +20,8 @@ from shardpipe.partition.probing.probes import Probes, Randomness
 
 
 class RankAssembly(Assembly):
+    has_whole_model = False
+
     def __init__(
         self, model: nn.Module, anatomy: Anatomy, blocks: tuple[range, ...], team: Team, recomputes: Callable[[], bool]
     ) -> None:
@@ -56,7 +58,8 @@ class RankAssembly(Assembly):
                 f"{type(self.anatomy.model).__name__} cannot be split across ranks, because {probes.stage_objection}. "
                 "Split it in one process, without `mesh`, where the direct path can run it."
             )
-        probes.head_form = find_head_form(self.anatomy, probes.structure.arities, self._team.device, arrive)
+        probes.wiring = probes.wiring_for(self.anatomy)
+        probes.head_form = find_head_form(self.anatomy, probes.wiring, self._team.device, arrive)
         probes.no_backward = find_no_backward(self.anatomy.model, None)
         return probes, None
 

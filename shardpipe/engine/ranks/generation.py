@@ -20,7 +20,7 @@ from shardpipe.engine.runtime.executor import Links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.workers import Cancelled
-from shardpipe.partition.past import KeysValues, Past
+from shardpipe.partition.past import Past, State
 
 
 def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Tensor | ModelOutput:
@@ -45,7 +45,7 @@ def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Te
         with team.together("generating") as ends, rank_links(team) as links, runner.explained():
             step = _Step(runner, team, links, batch, config.use_cache, device)
             model = looping_copy(assembly.anatomy, step, whole_rows)
-            try:  # The loop hands over whole rows: each stage keeps its own keys and values.
+            try:  # The loop hands over whole rows: each stage keeps its own state.
                 output = run_loop(model, ids, keywords | {"use_cache": False, "synced_gpus": False}, team.device)
             except Cancelled:
                 output = None  # Leaving the round names the rank that failed, if one did.
@@ -86,32 +86,33 @@ class _Step:
         self._assembly, self._stage, self._device = runner.assembly, team.stage, team.device
         self._shell = self._assembly.shell(self._stage)
         self._after_head = self._assembly.shell_after_blocks(after_head=True)
-        self._keeps_keys = use_cache and self._assembly.probes.sharing_objection is None
+        self._keeps_state = use_cache and self._assembly.probes.sharing_objection is None
         self._prepare = prepare_after_prompt(self._assembly.anatomy, batch.prompt_length)
-        self._done = 0  # How many of the caller's columns have their keys and values kept.
-        self._keys_values: list[KeysValues] = []
+        self._done = 0  # How many of the caller's columns the state stands for.
+        self._states: list[State] = []
 
     def __call__(self, inputs: Inputs) -> CausalLMOutputWithPast:
         ids, anatomy = inputs["input_ids"], self._assembly.anatomy
         if self._done and anatomy.rope_limit is not None and self._drops_cache(ids):
-            self._done, self._keys_values = 0, []
+            self._done, self._states = 0, []
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
         with self._runner.taps(self._assembly.ties, len(ids), self._output_device) as taps:
             call = Call(self._assembly.ties, taps=taps)
+            own_ids = ids[:, window.start :]
             if self._links.inputs is not None:
-                (x,) = self._links.inputs.receive()
+                passed = tuple(x for x in self._links.inputs.receive() if x is not None)
             else:
                 with Frame(call, self._stage, rows, window.token_columns, window.width).entered():
-                    x = window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(ids[:, window.start :]))
-            assert x is not None
+                    passed = (window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(own_ids)),)
             with Frame(call, self._stage, rows, window.columns, window.width).entered():
-                x = self._blocks(x, window)
+                passed = self._blocks(passed, own_ids, window)
                 if self._links.outputs is None:
+                    (x,) = passed
                     logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
         if self._links.outputs is not None:
-            self._links.outputs.send((x,))
+            self._links.outputs.send(passed)
             logits = self._links.outputs.receive()[0]
         if self._links.inputs is not None:
             self._links.inputs.send((logits,))
@@ -122,19 +123,18 @@ class _Step:
         cache = {self._assembly.anatomy.cache_keyword: Past(self._done + self._batch.prompt_length)}
         return self._prepare(ids, next_sequence_length=1, **cache)["input_ids"].shape[1] > 1
 
-    def _blocks(self, x: Tensor, window: Window) -> Tensor:
+    def _blocks(self, inputs: tuple[Tensor, ...], ids: Tensor, window: Window) -> tuple[Tensor, ...]:
         placing = {}
+        if self._assembly.probes.wiring.needs_ids:
+            placing["input_ids"] = window.ids(ids, self._assembly.anatomy.filler_id)
+        first = self._assembly.probes.wiring.first_position
         if not window.mask.all():
             placing["attention_mask"] = upload(window.mask.astype(np.int64), self._device)
-            if "position_ids" in self._assembly.anatomy.keywords:
-                placing["position_ids"] = upload(window.positions, self._device)
-        if not self._keeps_keys:
-            return self._shell(x, None, None, **placing)  # Whole rows, every step.
-        past = Past(window.span.start, self._keys_values, keep=True)
-        x = self._shell(x, past, None, **placing)
-        parts = [*self._keys_values, past.take()]
-        joined = {
-            i: tuple(torch.cat(each, -2) for each in zip(*(part[i] for part in parts), strict=True)) for i in parts[0]
-        }
-        self._keys_values, self._done = [{i: (keys, values) for i, (keys, values) in joined.items()}], window.stop
-        return x
+        if (first is not None or not window.mask.all()) and "position_ids" in self._assembly.anatomy.keywords:
+            placing["position_ids"] = upload(window.positions + (first or 0), self._device)
+        if not self._keeps_state:
+            return self._shell(inputs, None, None, **placing)  # Whole rows, every step.
+        past = Past(window.span.start, self._states, len(ids), keep=True)
+        outputs = self._shell(inputs, past, None, **placing)
+        self._states, self._done = [past.take_all()], window.stop
+        return outputs

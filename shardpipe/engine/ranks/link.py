@@ -24,15 +24,15 @@ from shardpipe.engine.runtime.executor import Links, Message
 from shardpipe.engine.runtime.transfer import mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _END, _EMPTY, _NO_GRADIENT, _TENSOR = range(4)
-_HEADER_LENGTH = 10  # Kind, dtype, whether it needs a gradient, rank of the shape, shape.
+_HEADER_LENGTH = 12  # Kind, how many parts follow, dtype, whether it needs a gradient, rank of the shape, shape.
 _ANSWERS = 16  # Added to a link's tag: the sender reads these, while its own listener reads the headers.
 _FOREVER = timedelta(days=365)  # A link may be idle for a whole call. Only a stage that waits for it times out.
 
 
 class RankLink:
-    """Both directions between this rank and a neighbour, for one call. A message is one tensor at most.
+    """Both directions between this rank and a neighbour, for one call. Each part of a message has a header.
 
     Each direction has a thread and a side stream. Call `end` on all of a rank's links, and then `close`.
     """
@@ -50,13 +50,16 @@ class RankLink:
 
     def send(self, message: Message) -> None:
         """Waits for the neighbour's listener, but not for its stage."""
-        if not message or message[0] is None:
-            self._sender.submit(self._send_header, _NO_GRADIENT if message else _EMPTY).result()
-            return
-        x = message[0].detach().contiguous()
-        fields = [_DTYPES.index(x.dtype), message[0].requires_grad, x.ndim, *x.shape]
-        if not self._sender.submit(self._offer, fields, x, mark_ready(x.device)).result():
-            raise Cancelled
+        if not message:
+            self._sender.submit(self._send_header, _EMPTY).result()
+        for i, part in enumerate(message, 1):
+            if part is None:
+                self._sender.submit(self._send_header, _NO_GRADIENT, len(message) - i).result()
+                continue
+            x = part.detach().contiguous()
+            fields = [len(message) - i, _DTYPES.index(x.dtype), part.requires_grad, x.ndim, *x.shape]
+            if not self._sender.submit(self._offer, fields, x, mark_ready(x.device)).result():
+                raise Cancelled
 
     def receive(self) -> Message:
         try:
@@ -67,10 +70,11 @@ class RankLink:
             self._raise_failure()
             raise Cancelled
         message, arrived = item
-        if arrived is not None and message[0] is not None:
+        if arrived is not None:
             computing = torch.accelerator.current_stream(self._team.device)
             computing.wait_event(arrived)
-            message[0].record_stream(computing)
+            for x in (x for x in message if x is not None):
+                x.record_stream(computing)
         return message
 
     def end(self) -> None:
@@ -109,21 +113,25 @@ class RankLink:
     def _listen(self) -> None:
         try:
             _use_stream(self._in.stream)
+            parts: list[Tensor | None] = []
             while True:
                 header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
                 _posted(dist.irecv(header, self._neighbour, self._team.control, self._tag)).wait(_FOREVER)
-                kind, dtype, requires_grad, ndim, *shape = header.tolist()
+                kind, following, dtype, requires_grad, ndim, *shape = header.tolist()
                 if kind == _END:
                     break
-                if kind == _TENSOR:
-                    self._take(shape[:ndim], _DTYPES[dtype], bool(requires_grad))
-                else:
-                    self._inbox.put((() if kind == _EMPTY else (None,), None))
+                if kind != _EMPTY:
+                    parts.append(self._take(shape[:ndim], _DTYPES[dtype], requires_grad) if kind == _TENSOR else None)
+                is_refused = kind == _TENSOR and parts[-1] is None
+                if not following and not is_refused:
+                    has_tensors = any(x is not None for x in parts)
+                    self._inbox.put((tuple(parts), mark_ready(self._team.device) if has_tensors else None))
+                    parts.clear()
         except Exception as error:
             self._failure = self._failure or error
         self._inbox.put(None)
 
-    def _take(self, shape: list[int], dtype: torch.dtype, requires_grad: bool) -> None:
+    def _take(self, shape: list[int], dtype: torch.dtype, requires_grad: int) -> Tensor | None:
         """A tensor that there is no room for is refused, so nothing is left half sent."""
         team, work = self._team, None
         if not self._is_ended:
@@ -134,9 +142,10 @@ class RankLink:
                 self._failure = error
                 self._inbox.put(None)
         dist.send(torch.tensor([work is not None], device="cpu"), self._neighbour, team.control, self._tag + _ANSWERS)
-        if work is not None:
-            work.wait()
-            self._inbox.put(((x.requires_grad_(requires_grad),), mark_ready(team.device)))
+        if work is None:
+            return None
+        work.wait()
+        return x.requires_grad_(bool(requires_grad))
 
     def _raise_failure(self) -> None:
         try:

@@ -102,7 +102,7 @@ class RankRunner(LanguageRunner):
             if not all(note["is_finite"] for note in end.everyone):
                 raise RowNotFinite(prepared.call.seeds)
             totals.add_up(end.everyone)
-            losses = job.losses().detach().float() * (not is_spare)
+            losses = job.losses().detach().type(torch.float32) * (not is_spare)
             for group in (team.along_dp, team.along_pp):  # The first stage has those of lent heads.
                 team.sum_(losses, group)
             return loss_output(losses, prepared.counts, prepared.divisor, prepared.output_device)

@@ -69,6 +69,7 @@ class Frame:
     shape: tuple[int, int] | None = None
     slots: np.ndarray | None = None
     is_pack: bool = False
+    given_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # By name: parts that return these, unrun.
 
     def check_finite(self, x: Tensor) -> None:
         if self.is_pack:

@@ -60,6 +60,8 @@ class Gate:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         frame = current_frame(self._ties)
+        if frame is not None and self._site is not None and self._site in frame.given_outputs:
+            return frame.given_outputs[self._site]
         is_visit = frame is None or frame.stage != self._stage
         if is_visit:
             if self._writes_state or (frame is not None and frame.stage is not None):

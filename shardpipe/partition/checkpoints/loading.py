@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
+from shardpipe.compat.vision import auto_class
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
 from shardpipe.partition.checkpoints.reading import Move, outlines_in, read_model, stored_dtype
 from shardpipe.partition.checkpoints.sources import Source, find_file, find_source
@@ -31,6 +32,7 @@ class Loading(TypedDict, total=False):
 
     trainable: Trainable
     peft_config: "PeftConfig | None"
+    vision: bool
     dtype: object
 
 
@@ -104,7 +106,9 @@ def load_model(
 def _on_meta(source: Source) -> PreTrainedModel:
     with _META:
         config = copy.deepcopy(source.config)
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=source.options["trust_remote_code"])
+        return auto_class(config, source.vision).from_config(
+            config, trust_remote_code=source.options["trust_remote_code"]
+        )
 
 
 def _config_for(outline: PreTrainedModel, source: Source) -> PreTrainedConfig:

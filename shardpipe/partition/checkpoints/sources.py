@@ -13,6 +13,8 @@ from huggingface_hub import errors
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from shardpipe.compat.vision import sees_images
+
 _HUB_KEYWORDS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
 _WEIGHT_KEYWORDS = {"variant", "use_safetensors", "weights_only", "key_mapping", "generation_config", "use_kernels"}
 _WEIGHT_KEYWORDS |= {"kernel_config", "quantization_config", "low_cpu_mem_usage", "disable_mmap"}
@@ -38,6 +40,7 @@ class Source:
     options: dict[str, object]  # For transformers' `from_pretrained`.
     adapter: str | None
     adapter_options: dict[str, object]
+    vision: bool  # The vision tower is wanted, also where the text has a class of its own.
 
 
 @contextmanager
@@ -57,7 +60,7 @@ def find_file(name: str, file: str, hub: dict[str, object]) -> str | None:
     return cached_file(name, file, **hub, **{f"_raise_exceptions_for_{kind}": False for kind in kinds})
 
 
-def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> Source:
+def find_source(name_or_path: str | os.PathLike[str], *, vision: object = False, **hf_kwargs: object) -> Source:
     name, adapter = os.path.expanduser(name_or_path), None
     hub = adapter_hub = {key: hf_kwargs.pop(key) for key in _HUB_KEYWORDS & set(hf_kwargs)}
     with clear_hub_errors(name):
@@ -77,7 +80,8 @@ def find_source(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> So
     with clear_hub_errors(name):
         config = _read_config(name, hub, options["trust_remote_code"], hf_kwargs)
     _check_causal(name, config)
-    return Source(name, config, options, adapter, adapter_hub)
+    check_vision(config, bool(vision))
+    return Source(name, config, options, adapter, adapter_hub, bool(vision))
 
 
 def _read_config(
@@ -108,12 +112,17 @@ def _read_config(
     return config
 
 
+def check_vision(config: PreTrainedConfig, vision: bool) -> None:
+    if vision and not sees_images(config):
+        raise ValueError(f"`vision` is set, but a {config.model_type} model takes no images: leave it out.")
+
+
 def _check_causal(name: str, config: PreTrainedConfig) -> None:
     """BERT and BART have a causal class too, which would load their weights and predict nonsense."""
     has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
-    if not has_class or is_encoder or config.is_encoder_decoder:
+    if not (has_class or sees_images(config)) or is_encoder or config.is_encoder_decoder:
         raise ValueError(
             f"{name!r} is a {config.model_type} model, not a causal LM: "
             "name a model that predicts the next token, such as GPT-2 or Llama."

@@ -5,6 +5,7 @@ trunk is then packed, or stacked. Only trunks and chunks are ever read, each by 
 holds no more of them than the tree is deep.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,9 @@ class Limits(NamedTuple):
     tokens: int  # With padding. It also decides which trunks are worth having.
     packs: bool = False
     lines: int | None = None  # Takes the place of `tokens` in stacking.
+    saving: float | None = (
+        None  # The tokens that a trunk, or one stack more, must save. By default a share of `tokens`.
+    )
 
 
 def find_trunks(demand: Demand, limits: Limits) -> Branch:
@@ -94,13 +98,16 @@ def _fits(demand: Demand, limits: Limits, leaves: range, start: int) -> bool:
 def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int, stop: int) -> bool:
     """Without one, each line that needs those positions computes them again."""
     tree, is_root = demand.tree, len(leaves) == len(demand.tree)
-    if stop <= start or (is_root and demand.has_prompt):
-        return stop > start
+    if stop - start < (demand.least_width if start else 1):
+        return False
+    if is_root and demand.has_prompt:
+        return True
     tokens = _packed_tokens(tree, leaves, stop)
     room = min(limits.tokens, demand.pack_limit - start) - (stop - start)
     lines = min(len(leaves), max(-(-tokens // room), 2)) if limits.packs and room > 0 else len(leaves)
     saved = (lines - 1) * (stop - start)
     least = limits.tokens * (_PACKED_SAVING if limits.packs else _STACKED_SAVING * (not is_root))
+    least = least if limits.saving is None else min(least, limits.saving)
     return saved >= max(least, _LEAST_SHARE_SAVED * tokens) or (limits.packs and saved > _PACKED_SAVING * tokens)
 
 
@@ -112,9 +119,10 @@ def _stacks(demand: Demand, limits: Limits, twigs: Sequence[Twig], start: int) -
     def fill(limit: int) -> Bundles:
         stacks: Bundles = []
         widest = 0
-        for width, twig in order:
+        for i, (width, twig) in enumerate(order):
             lines = len(twig) + (len(stacks[-1]) if stacks else 0)
             is_full = lines > limits.lines if limits.lines else lines * widest > limit
+            is_full |= (widest - width) * (len(order) - i) >= (limits.saving or math.inf) * 2
             if not stacks or is_full or (not demand.may_pad and width != widest):
                 stacks.append([])
                 widest = width
@@ -173,7 +181,8 @@ def arrange(
     def add_chunks(leaves: Sequence[int], lines: int, start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
         is_trunk = lines < len(leaves)
         last = stop if is_trunk else max(demand.tree.lengths[leaf] for leaf in leaves)  # No chunk is all padding.
-        for begin, end in pairwise([*(x for x in chunk_starts(start, stop, is_trunk) if x < last), stop]):
+        starts = _spaced([x for x in chunk_starts(start, stop, is_trunk) if x < last], stop, demand.least_width)
+        for begin, end in pairwise([*starts, stop]):
             result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
             reads = (*reads, len(result) - 1)
         return reads
@@ -189,12 +198,20 @@ def arrange(
             if limits.packs and len(leaves) > 1:
                 result.append(_pack(demand, leaves, start, reads))
                 continue
-            width = max(demand.tree.lengths[leaf] for leaf in leaves) - start
+            width = max(max(demand.tree.lengths[leaf] for leaf in leaves) - start, demand.least_width if start else 1)
             add_chunks(
                 tuple(leaves), len(leaves), start, start + rounded_width(width, demand.round_up_to - start), reads
             )
             result[-1] = result[-1]._replace(is_read=False)
     return _with_holds(demand.tree, result)
+
+
+def _spaced(starts: Sequence[int], stop: int, least: int) -> list[int]:
+    """Without those that would make a chunk narrower than `least`."""
+    result = [starts[0]]
+    for start in starts[1:]:
+        result += [start] * (result[-1] + least <= start <= stop - least)
+    return result
 
 
 def _tapered(bundles: Bundles) -> Bundles:

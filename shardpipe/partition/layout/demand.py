@@ -20,11 +20,13 @@ class Demand:
     backward: bool = True
     keeps_graph: bool = False  # One connected graph, so no activation is freed before the call ends.
     inputs_need_gradient: bool = True  # Otherwise backward stops at the first trained weight.
-    input_bytes: int = 0  # A copy of `inputs_embeds`, on the first stage throughout.
+    input_bytes: int = 0  # A copy of `inputs_embeds` or `pixel_values`, on the first stage throughout.
     input_gradient_bytes: int = 0  # Their gradient, there from the end of the first backward.
+    tower_bytes: tuple[tuple[int, int, int], ...] = ()  # Of an image: its leaf, its position and what its tower saves.
     may_chunk: bool = False
     may_lend: bool = False  # The first stage has the head's weight too, as its embedding, and can run the head.
     may_pad: bool = True  # Otherwise only rows of equal length go together.
+    least_width: int = 1  # Of a micro-batch that reads earlier ones.
     pack_limit: int = 0  # The most slots in a pack, with the keys that it reads. 0 forbids packs.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
 

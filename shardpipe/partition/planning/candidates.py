@@ -21,6 +21,8 @@ _LEAST_CHUNK_TOKENS = 16
 _LEAST_FIXED_TOKENS = 256  # With `micro_batch_size`, trunks are chosen as for micro-batches of at least this size.
 _PACK_SHARES = (1, 3 / 4, 1 / 2, 3 / 8, 1 / 4, 1 / 8)  # Of the largest size.
 _MOST_REPEATED = 1.15  # Stacks that compute the tree's tokens more often than this are dropped, if packs do better.
+# Without packs, stacks are made finer until they compute so many times the tree's tokens, or would take so much longer.
+_MOST_STACKED, _MOST_EXTRA_WORK, _SAVINGS = 1.25, 1.15, (256, 128, 64, 32, 24, 16, 12, 8, 4)
 # Refinements are tried for about this share of the call's own time, at a nominal cost for a layout and an action.
 _SEARCH_SHARE, _LAYOUT_SECONDS, _ACTION_SECONDS = 0.01, 3e-4, 5e-6
 
@@ -70,6 +72,8 @@ class _Search:
         first_packs = list(islice(packs, 1 + 2 * self._is_bushy))
         may_stack = not (self._repeats and any(Layout(each).slots < Layout(plain).slots for each in first_packs))
         basic = []
+        if not self._demand.pack_limit:
+            plain = self._finer(plain)
         if may_stack:
             stacks = sum(not each.is_read for each in plain)
             basic = [Layout(plain, lookahead) for lookahead in self._lookaheads(stacks > stages > 1)]
@@ -111,6 +115,19 @@ class _Search:
             return self._chunk_starts(start, stop, (trunk_chunk or self._trunk_chunk) if is_trunk else chunk)
 
         return arrange(self._demand, limits, starts, tapered=tapered)
+
+    def _finer(self, plain: MicroBatches) -> MicroBatches:
+        """Without packs, only more trunks and smaller stacks keep tokens from being computed again, or padded."""
+        best, seconds = plain, None
+        for saving in _SAVINGS:
+            if Layout(best).slots <= _MOST_STACKED * self._demand.tree.tokens:
+                break
+            seconds = seconds or self._forecast.work_seconds(self._demand, plain)
+            finer = self._arranged(Limits(self._tokens, saving=saving))
+            if self._forecast.work_seconds(self._demand, finer) > _MOST_EXTRA_WORK * seconds:
+                break
+            best = finer
+        return best
 
     def _lookaheads(self, may_gain: bool) -> range:
         """A trunk's backward makes earlier stages wait, unless they have the next trunk's forwards to get on with."""

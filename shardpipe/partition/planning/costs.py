@@ -1,5 +1,6 @@
 """A model's costs by part, and the forms in which the memory model and the simulator are asked about them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -128,6 +129,7 @@ class Load:
     is_read: np.ndarray
     late_head: np.ndarray
     lent_head: np.ndarray
+    tower_bytes: np.ndarray  # Held on the first stage until its backward.
 
     @classmethod
     def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
@@ -142,16 +144,15 @@ class Load:
             expected = np.maximum(expected, np.minimum(logits, leaves * keys))
         logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in micro_batches])
         logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
-        return cls(
-            demand, costs.terms(lines, width, keys, is_pack), expected, most, logits, is_read, late_head, lent_head
-        )
+        terms, towers = costs.terms(lines, width, keys, is_pack), _tower_bytes(demand, micro_batches)
+        return cls(demand, terms, expected, most, logits, is_read, late_head, lent_head, towers)
 
     @classmethod
     def of_shapes(cls, costs: Costs, demand: Demand, shapes: Sequence[Sequence[float]]) -> "Load":
         """For times alone, from (lines, width, keys, the share of its slots that need the head) for each."""
         lines, width, keys, share = np.array(shapes, dtype=float).T
         heads, none = lines * width * share, np.zeros_like(lines)
-        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none)
+        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none, none)
 
 
 def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:
@@ -168,6 +169,16 @@ def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.
     by_leaf = spans * counts / (lengths - firsts).clip(1), np.minimum(spans, counts)
     expected, most = np.add.reduceat(by_leaf, sizes.cumsum() - sizes, axis=1)
     return expected, most
+
+
+def _tower_bytes(demand: Demand, micro_batches: Sequence[MicroBatch]) -> np.ndarray:
+    by_leaf, result = defaultdict(list), np.zeros(len(micro_batches))
+    for leaf, position, size in demand.tower_bytes:
+        by_leaf[leaf].append((position, size))
+    for i, each in enumerate(micro_batches) if by_leaf else ():
+        images = (image for leaf in each.leaves[: each.shape[0]] for image in by_leaf[leaf])
+        result[i] = sum(size for position, size in images if each.start <= position < each.stop)
+    return result
 
 
 def _forks(micro_batch: MicroBatch) -> Sequence[int]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shardpipe.partition.layout.demand import Demand
-from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
@@ -81,6 +81,14 @@ class Forecast:
         bound = replace(layout, is_host_bound=True)
         is_bound = (device < _MOST_DEVICE_SHARE * host).all() and not self.excess_bytes(demand, bound, self.can_train())
         return bound if is_bound else layout
+
+    def work_seconds(self, demand: Demand, micro_batches: Sequence[MicroBatch]) -> float:
+        """Of all stages. The host's time counts only beside accelerators: on CPUs, arithmetic dwarfs it."""
+        times = self.times(Load.of(self.costs, demand, micro_batches))
+        host, device = times.host.sum((0, 1)), times.device.sum((0, 1))
+        host_pace = host.sum() if self._is_one_process else host
+        is_queued = [clock.speed.is_queued for clock in self._clocks]
+        return float(np.where(is_queued, np.maximum(device, host_pace), device - host).sum())
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))

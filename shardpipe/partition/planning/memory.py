@@ -83,6 +83,7 @@ class Memory:
         head_held, head_peak = np.array([head_held, head_peak]) * self._options.runs_head(load)
         lent = 2 * load.terms @ self._options.trace.passed * load.lent_head  # A hidden state and its gradient.
         held = load.terms @ self._held + (load.terms * load.is_read[:, None]) @ self._kept
+        held += load.tower_bytes[:, None] * self._options.is_first
         moments = self._options.trace.recomputing if frees_late else self._moments
         running = (load.terms @ moments.T).max(1) + self._casts
         if self._options.is_last:

@@ -1,28 +1,22 @@
 """Choosing the cuts for a step, and saying what to change when none fits."""
 
-import copy
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NotRequired, TypeAlias, TypedDict
+from typing import NotRequired, TypedDict
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.loading import Trainable, load_config, set_trainable
+from shardpipe.partition.checkpoints.loading import Trainable, set_trainable
 from shardpipe.partition.placement import Stages, check_present
 from shardpipe.partition.planning.budgets import check_free, read_devices
 from shardpipe.partition.planning.machine import Gpu, Machine
+from shardpipe.partition.planning.outline import Plannable, outline_of
 from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, check_count
 from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
-
-Plannable: TypeAlias = nn.Module | PreTrainedConfig | str | os.PathLike[str]
 
 _MOST_USUAL_ROWS = 4096  # A larger `micro_batch_size` means "the whole batch", and says nothing of its size.
 _NOMINAL_LENGTHS = (512, 128, 32)
@@ -45,6 +39,7 @@ def make_plan(
     optimizer: str | None = "adamw",
     recompute: bool = False,
     micro_batch_size: int | None = None,
+    vision: bool = False,
     **hf_kwargs: object,
 ) -> Plan:
     """Plan a step. No weight is read, and a model is left as it is.
@@ -65,13 +60,14 @@ def make_plan(
         dtype: The weights' dtype. By default the model's or the config's.
         trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
         recompute, micro_batch_size: As for `ShardedModel`.
+        vision: As for `ShardedModel.from_pretrained`.
         **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
     step = Step(
         batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower(), prefix_len, group_size
     )
     check_count("micro_batch_size", micro_batch_size, may_be_none=True)
-    outline = _outline(model, _as_dtype(dtype), hf_kwargs)
+    outline = outline_of(model, _as_dtype(dtype), vision, hf_kwargs)
     if trainable is not False or not hasattr(outline, "active_peft_config"):
         set_trainable(outline, trainable)
     anatomy = find_anatomy(outline)
@@ -205,17 +201,3 @@ def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if not isinstance(found, torch.dtype) or not found.is_floating_point:
         raise ValueError(f"`dtype` is {dtype!r}, but must be a floating type, such as torch.bfloat16.")
     return found
-
-
-def _outline(model: Plannable, dtype: torch.dtype | None, hf_kwargs: dict[str, object]) -> LanguageModel:
-    """The model on `meta`."""
-    if isinstance(model, str | os.PathLike):
-        model = load_config(model, **hf_kwargs)
-    elif hf_kwargs:
-        raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
-    if isinstance(model, nn.Module):
-        wrapped: LanguageModel = getattr(model, "module", model)
-        return on_meta(wrapped, dtype)  # A ShardedModel is planned as the model that it wraps.
-    dtype, trust = dtype or model.dtype or torch.float32, hf_kwargs.get("trust_remote_code", False)
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(model), dtype=dtype, trust_remote_code=trust).eval()

@@ -16,6 +16,7 @@ from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.masks import takes_masks
+from shardpipe.partition.past import least_width
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
@@ -61,6 +62,7 @@ class Problem:
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
         may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
         may_share = may_pad and costs.any_trace.takes_past
+        held, may_pack = costs.any_trace.held, takes_masks(anatomy) and "position_ids" in anatomy.keywords
         length = step.prompt_length + max(step.seq_len - may_pad, 1)  # The last token predicts none.
         count = min(step.labels_per_row or labels, labels)
         prompt, group_size = step.prompt_length * may_share, step.group_size or step.batch_size
@@ -77,7 +79,8 @@ class Problem:
             may_chunk=may_share,
             may_lend=anatomy.is_head_the_embedding,
             may_pad=may_pad,
-            pack_limit=sys.maxsize * (may_share and takes_masks(anatomy) and "position_ids" in anatomy.keywords),
+            least_width=least_width(held),
+            pack_limit=sys.maxsize * (may_share and may_pack and all(each.is_by_token for each in held)),
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
             else 0,

@@ -21,7 +21,7 @@ from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.compat.quantizers import linear_shape
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
-from shardpipe.partition.past import Past, joined
+from shardpipe.partition.past import Entry, Held, Past, joined
 from shardpipe.partition.planning.attention import FusedAttention, Kernels
 from shardpipe.partition.planning.foreign import describe_failure, replace_quantized
 from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
@@ -41,10 +41,11 @@ class Trace:
     embedding: np.ndarray  # ...other micro-batches hold.
     running: np.ndarray  # ...that part and those before it saved.
     recomputing: np.ndarray  # ...those before it saved.
-    keys_values: np.ndarray  # [3, part, term]: their size, the buffers that they lie in, and of those the unsaved.
+    keys_values: np.ndarray  # [3, part, term]: the state's size, the buffers that it lies in, and of those the unsaved.
     saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
     scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
     takes_past: bool = False  # The engine shares nothing while dropout is active.
+    held: frozenset[Held] = frozenset()  # What its layers leave for later tokens.
     failure: str | None = None  # Why the costs were only estimated.
 
 
@@ -84,7 +85,8 @@ def trace(anatomy: Anatomy, kernels: Kernels) -> Trace:
 def _signature(anatomy: Anatomy, name: str) -> tuple[object, ...]:
     modules = list(anatomy.module(name).modules())
     weights = (x for module in modules for x in module._parameters.values() if x is not None)
-    return *((type(each), each.training) for each in modules), *((x.shape, x.dtype, x.requires_grad) for x in weights)
+    flags = ((type(each), *(x for x in vars(each).values() if x is True or x is False)) for each in modules)
+    return *flags, *((x.shape, x.dtype, x.requires_grad) for x in weights)
 
 
 @lru_cache(maxsize=256)
@@ -124,24 +126,31 @@ def _side_by_side(plain: Trace, with_past: Trace) -> Trace:
         keys_values=np.concatenate([with_past.keys_values] * 2, -1),
         saves_output=plain.saves_output,
         takes_past=with_past.takes_past,
+        held=with_past.held,
     )
 
 
 class _TracedPast(Past):
-    """Makes up the earlier keys and values, and holds each block's own."""
+    """Makes up what earlier tokens left, and holds what each block leaves.
+
+    A recurrent layer is given no state: it then makes one of zeros, which costs the same.
+    """
 
     def __init__(self, meter: Meter) -> None:
-        super().__init__(meter.primes[2] - meter.primes[1])
+        super().__init__(meter.primes[2] - meter.primes[1], keep=True)
         self.meter = meter
         self.own: list[tuple[int, Tensor]] = []
+        self.held: set[Held] = set()
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int = 0, *_args: object, **_kwargs: object
-    ) -> tuple[Tensor, Tensor]:
-        states = key_states, value_states
-        self.own += [(self.meter.part, x) for x in states]
-        keys, values = (joined([x.new_empty(1, x.shape[1], self._length, x.shape[3])], x) for x in states)
-        return keys, values
+    def _put(self, entry: Entry, x: Tensor) -> None:
+        self.held.add(entry.held)
+        self.own += [(self.meter.part, x)] * self._keep
+
+    def _joined(self, entry: Entry, own: Tensor) -> Tensor:
+        return joined([own.new_empty(1, own.shape[1], self._length, own.shape[3])], own)
+
+    def _earlier_index(self, entry: Entry, like: Tensor) -> Tensor:
+        return like.new_empty(len(like), 1, like.shape[2])
 
 
 class _Run:
@@ -226,6 +235,7 @@ class _Run:
             keys_values=keys_values[:, self._parts],
             saves_output=saves_output,
             takes_past=past is not None and not dropout.was_used,
+            held=frozenset(() if past is None else past.held),
         )
 
 

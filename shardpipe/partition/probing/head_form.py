@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.probing.own_code import is_stock
-from shardpipe.partition.stage import Arities, Move, Shell
+from shardpipe.partition.stage import Move, Shell
+from shardpipe.partition.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,14 @@ class HeadForm:
     softcap: float | None = None
 
 
-def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, move: Move) -> HeadForm | None:
+def find_head_form(anatomy: Anatomy, wiring: Wiring, device: torch.device, move: Move) -> HeadForm | None:
     """Feed a tiny value, a huge one and a ramp through what follows the head. None if the head cannot be fused."""
     head = anatomy.module(anatomy.head or "")
     if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
         return None
     ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float32, device="cpu")
     fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
-    after_head = Shell.after_blocks(anatomy, arities, device, move, after_head=True)
+    after_head = Shell.after_blocks(anatomy, wiring, device, move, after_head=True)
     tiny, huge, result = after_head(move(fed[None], device))[0].cpu().float()
     scale, largest = float(tiny[0]) * 2**10, float(huge[0])
     form = HeadForm(scale, largest if largest < 2**39 * scale else None)
@@ -40,7 +41,7 @@ def find_head_form(anatomy: Anatomy, arities: Arities, device: torch.device, mov
     )
 
 
-def _is_all_it_does(form: HeadForm, after_head: Shell, ramp: Tensor) -> bool:
+def _is_all_it_does(form: HeadForm, after_head: Callable[[Tensor], Tensor], ramp: Tensor) -> bool:
     """Whether the gradient is the form's too, and no other tensor takes part, whose value could change unseen."""
     x = ramp.detach().requires_grad_()
     with torch.enable_grad():

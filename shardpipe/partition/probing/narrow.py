@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import is_flash_attention_requested
+
+from shardpipe.compat.vision import auto_class
 
 _VOCAB, _HIDDEN, _HEADS = 32, 64, 4
 _MAX_BYTES = 2**29
@@ -47,7 +49,7 @@ def _build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         narrow = type(config).from_dict(_shrunk(config.to_dict()))
         narrow._attn_implementation = config._attn_implementation
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(narrow, dtype=dtype, trust_remote_code=False).eval()
+            return auto_class(config, vision=True).from_config(narrow, dtype=dtype, trust_remote_code=False).eval()
 
     if build("meta").get_memory_footprint() > _MAX_BYTES:
         raise ValueError("some of its sizes have names that are not known here")
@@ -85,7 +87,7 @@ def _shrunk_field(name: object, value: object) -> object:
         return [_shrunk_field(name, item) for item in value]
     if type(value) is not int or value <= 0 or not isinstance(name, str):
         return value
-    if name.endswith("token_id"):
+    if name.endswith(("token_id", "token_index")):
         return min(value, 1 if "pad" in name else 2)
     counts = (min(value, count) for pattern, count in _COUNTS.items() if re.fullmatch(pattern, name))
     widths = (width for pattern, width in _WIDTHS.items() if re.fullmatch(pattern, name))

@@ -1,6 +1,5 @@
-"""One traced forward: is the model a plain chain of blocks, joined by the hidden state alone?"""
+"""One traced forward: is the model a plain chain of blocks?"""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +7,6 @@ from functools import partial
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.partition.anatomy import Anatomy, logits_only
 from shardpipe.partition.replay import first_output
 from shardpipe.partition.stage import hidden_of
@@ -17,6 +15,7 @@ from shardpipe.partition.stage import hidden_of
 @dataclass
 class Structure:
     arities: list[int | None] = field(default_factory=list)
+    rows_axis: int = 0  # Of the hidden state. Some models keep several streams along the first.
     token_shaped: set[str] = field(default_factory=set)  # Modules whose output is [rows, tokens, ...].
     objections: list[str] = field(default_factory=list)  # To running it as stages.
 
@@ -50,7 +49,6 @@ class _Tracer:
         self.order: list[int] = []
         self._anatomy = anatomy
         self._shape = ids.shape
-        self._side_outputs: list[Tensor] = []
 
     def saw_output(self, part: str, name: str, module: nn.Module, _args: object, output: object) -> None:
         x = first_output(output)
@@ -65,15 +63,14 @@ class _Tracer:
         objections = self.structure.objections
         self.order.append(index)
         hidden = hidden_of(args, kwargs)
-        if not isinstance(hidden, Tensor) or hidden.shape[:2] != self._shape:
+        shape = hidden.shape if isinstance(hidden, Tensor) else ()
+        axes = [axis for axis in (0, 1) if shape[axis : axis + 2] == self._shape]
+        if not axes:
             objections.append("its hidden state is not [rows, tokens, ...]")
-        if any(x is side for x in tree_leaves((args, kwargs)) for side in self._side_outputs):
-            objections.append("its blocks pass on more than the hidden state")
-        sizes = [(x, len(x)) for x in (*args, *kwargs.values()) if isinstance(x, Mapping | list)]
+        self.structure.rows_axis = min(axes, default=0)
+        sizes = [(x, len(x)) for x in (*args, *kwargs.values()) if isinstance(x, list)]
         output = block(*args, **kwargs)
         if any(len(container) != size for container, size in sizes):
-            objections.append("its blocks leave state for later blocks")
-        if isinstance(output, tuple | list):
-            self._side_outputs += [x for x in tree_leaves(output[1:]) if isinstance(x, Tensor)]
+            objections.append("its blocks leave a list for later blocks")
         self.structure.arities.append(len(output) if isinstance(output, tuple | list) else None)
         return output

@@ -9,11 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 
 class TopK(TorchFunctionMode):
-    """Notes how many values each top-k chooses among."""
+    """Notes how many values each top-k chooses among, and how many it picks."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.sizes: set[int] = set()
+        self.picks: set[tuple[int, int]] = set()
+
+    @property
+    def sizes(self) -> set[int]:
+        return {size for size, _ in self.picks}
 
     def __torch_function__(
         self,
@@ -25,6 +29,7 @@ class TopK(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.topk, Tensor.topk) and args:
             x, axis = args[0], kwargs.get("dim", args[2] if len(args) > 2 else -1)
-            assert isinstance(x, Tensor) and isinstance(axis, SupportsIndex)
-            self.sizes.add(x.shape[axis])
+            k = kwargs["k"] if "k" in kwargs else args[1]
+            assert isinstance(x, Tensor) and isinstance(axis, SupportsIndex) and isinstance(k, SupportsIndex)
+            self.picks.add((x.shape[axis], k.__index__()))
         return func(*args, **kwargs)

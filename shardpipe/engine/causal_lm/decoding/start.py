@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
 from shardpipe.compat.pretrained import read_generation_config
+from shardpipe.compat.vision import is_for_images
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch, read_batch, read_prompt
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
@@ -70,6 +71,7 @@ def read_start(
     if tokens is not None and cache is None:
         given = {"input_ids" if embeds is None else "inputs_embeds": tokens}
         batch = read_batch(anatomy, **given, attention_mask=mask, prompt_embeds=prompt, prompt_at=prompt_at)
+        assembly.check_prompt(batch)
     else:
         _check_without_batch(anatomy, prompt, prompt_at, cache)
     passed = {name for name, value in others.items() if value is not None} - {"attention_mask", "inputs_embeds"}
@@ -130,9 +132,12 @@ def _check_prompt(anatomy: Anatomy, start: Start, batch: Batch, others: Mapping[
     refused += ["guidance_scale"] if "guidance_scale" in start.needs_plain_loop else []
     for name in refused:
         raise ValueError(f"`{name}` runs the model on other rows, which lack the soft prompt: leave out one of them.")
+    images = [name for name in start.model_inputs if is_for_images(anatomy.model, name)]
+    if images and (start.config.prefill_chunk_size or batch.ids is None):
+        raise ValueError("with images and a soft prompt, pass `input_ids`, and no `prefill_chunk_size`.")
     for name in start.model_inputs:
         value = others[name]
-        if isinstance(value, Tensor) and value.ndim > 1 and value.shape[-1] == batch.shape[1]:
+        if isinstance(value, Tensor) and value.ndim > 1 and value.shape[-1] == batch.shape[1] and name not in images:
             given = np.broadcast_to(value.cpu().numpy(), batch.shape) if name == "position_ids" else None
             if given is None or (given != batch.real.cumsum(1) - 1)[batch.real].any():
                 raise ValueError(f"`{name}` has no entries for the soft prompt: leave it out.")

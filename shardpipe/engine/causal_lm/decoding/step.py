@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.vision import TOKEN_TYPES
 from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, is_unused, note_prompt
 from shardpipe.engine.causal_lm.decoding.window import Window
 from shardpipe.engine.causal_lm.runner import LanguageRunner
@@ -35,6 +37,8 @@ class Forward:
     adapter_names: list[str] | None  # One for each of the caller's rows.
     output_device: torch.device
     is_tapped: bool
+    has_images: bool
+    image_positions: np.ndarray | None  # [axes, rows, columns] of the input with its prompt, if images move them.
 
     def callers_rows(self, count: int) -> np.ndarray:
         """Beams and samples repeat each of the caller's rows."""
@@ -102,15 +106,22 @@ class SplicedRows:
         anatomy, device = runner.assembly.anatomy, runner.devices[0]
         if inputs.get("attention_mask") is not None:
             inputs["attention_mask"] = upload(window.mask.astype(np.int64), device)
-        if inputs.get("position_ids") is not None:
-            inputs["position_ids"] = upload(window.positions, device)
+        if (positions := inputs.get("position_ids")) is not None:
+            first = self._forward.image_positions
+            own = window.positions if first is None else window.moved(first[:, self.rows], len(positions))
+            inputs["position_ids"] = upload(own, device)
+        for name in (name for name in TOKEN_TYPES if inputs.get(name) is not None):
+            inputs[name] = window.types(inputs[name])
         if prompt is not None and window.holds_input:
             ids = inputs.pop("input_ids", None)
             if self._ids is not None and window.start + window.width > window.stop:
                 ids = upload(self._ids[:, window.start : window.start + window.width], device)
             with before.entered():
                 embeds = inputs["inputs_embeds"] if ids is None else anatomy.module(anatomy.embedding)(ids)
-            inputs["inputs_embeds"] = window.embeds(prompt, embeds)
+            spliced_ids = partial(window.ids, ids, anatomy.filler_id)
+            embeds = window.embeds(prompt, embeds)
+            after, tokens = runner.assembly.soft_inputs(after, embeds, spliced_ids, self._forward.has_images)
+            inputs |= tokens
         output = self._forward.run(after, inputs)
         note_prompt(cache_in(output), self._splice.length)
         return output

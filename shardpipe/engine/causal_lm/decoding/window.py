@@ -79,6 +79,26 @@ class Window:
             arrive(prompt, embeds.device), self._sources, torch.take_along_dim(embeds, columns[..., None], 1)
         )
 
+    def ids(self, ids: Tensor, filler: int) -> Tensor:
+        """From the ids of the `width` columns that it reads, with `filler` at the prompt."""
+        columns = upload(self._sources - self.start, ids.device)
+        return torch.where(columns < 0, filler, ids.gather(1, columns.clamp(min=0)))
+
+    def types(self, types: Tensor) -> Tensor:
+        """Token types for all columns so far get 0 at the prompt. Those for the new tokens alone stay as they are."""
+        if types.shape[1] != self.stop:
+            return types
+        return Window(self.given, 0, self.stop).ids(types, 0)
+
+    def moved(self, first: np.ndarray, axes: int) -> np.ndarray:
+        """Positions that images have moved, from those of the input, [axes, rows, spliced columns].
+
+        The loop of some models has one axis more, which comes first and counts the tokens.
+        """
+        new = first.max((0, 2))[:, None] + 1 + np.arange(max(self.span.stop - first.shape[2], 0))
+        moved = np.concatenate([first, np.broadcast_to(new, (len(first), *new.shape))], 2)[..., self.span]
+        return moved if axes == len(first) else np.concatenate([self.positions[None], moved])
+
     def check_positions(self, anatomy: Anatomy) -> None:
         limit, length = anatomy.max_positions, self.given.length
         if limit is not None and self.positions.max() >= limit:

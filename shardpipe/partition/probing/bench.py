@@ -1,0 +1,98 @@
+"""Running a few tokens through a twin of the model, whole or as stages, and comparing the results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.compat.copies import StandIn, with_parts
+from shardpipe.partition.anatomy import Anatomy, logits_only
+from shardpipe.partition.masks import Pack
+from shardpipe.partition.past import Past
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.stage import Move, Shell
+from shardpipe.partition.wiring import Wiring
+
+# The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
+LONG, SHORT, COMMON = (5, 9, 4, 12, 7, 13, 6), (5, 9, 4, 11), 3
+PAD = (8,)
+# Rounding moves logits by less than this share of their norm; a wrong position or mask moves them by far more.
+HALF_TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2}
+_FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
+_NOTHING: Mapping[str, Tensor] = {}
+
+
+@dataclass(frozen=True)
+class Bench:
+    anatomy: Anatomy  # Of the twin.
+    wiring: Wiring
+    placement: Placement
+    move: Move
+
+    @property
+    def tolerance(self) -> float:
+        uses_tf32 = self.placement.devices[0].type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return HALF_TOLERANCE.get(self.anatomy.dtype, _TF32_TOLERANCE if uses_tf32 else _FP32_TOLERANCE)
+
+    def ids(self, *rows: Sequence[int]) -> Tensor:
+        return torch.tensor(rows, device=self.placement.devices[0]) % self.anatomy.vocab_size
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.anatomy.module(self.anatomy.embedding)(ids)
+
+    def whole(self, **inputs: object) -> Tensor:
+        return self.anatomy.model(**inputs, **logits_only(self.anatomy.model)).logits
+
+    def alone(self, *rows: Sequence[int]) -> list[Tensor]:
+        return [self.whole(input_ids=self.ids(row))[0] for row in rows]
+
+    def soft(self, ids: Tensor, embeds: Tensor, model: nn.Module | None = None) -> Tensor:
+        """The whole model, or a copy of it, given `embeds` in the way that stages give them."""
+        anatomy, keywords = self.anatomy, logits_only(self.anatomy.model)
+        model = model or anatomy.model
+        if not self.wiring.needs_ids:
+            return model(inputs_embeds=embeds, **keywords).logits
+        embedding = StandIn(anatomy.module(anatomy.embedding), lambda *_args, **_kwargs: embeds)
+        return with_parts(model, {anatomy.embedding: embedding})(input_ids=ids, **keywords).logits
+
+    def shells(self, *, replays: bool = False) -> list[Shell]:
+        stages = zip(self.placement.blocks, self.placement.devices, strict=True)
+        return [Shell(self.anatomy, self.wiring, *stage, self.move, replays=replays) for stage in stages]
+
+    def staged(
+        self,
+        ids: Tensor,
+        pasts: Sequence[Past] = (),
+        *,
+        embeds: Tensor | None = None,
+        shells: Sequence[Shell] = (),
+        pack_table: Tensor | None = None,
+        placing: Mapping[str, Tensor] = _NOTHING,
+        images: Mapping[str, Tensor] = _NOTHING,
+    ) -> Tensor:
+        anatomy, devices, move = self.anatomy, self.placement.devices, self.move
+        first = self.wiring.first_position
+        passed: Sequence[Tensor] = (self.embed(ids) if embeds is None else embeds,)
+        for stage, (device, shell) in enumerate(zip(devices, shells or self.shells(), strict=True)):
+            pack = None if pack_table is None else Pack(*move(pack_table, device))
+            given = {name: move(x, device) for name, x in placing.items()} | dict(images if stage == 0 else {})
+            if pack is not None:
+                given["position_ids"] = pack.positions[None, -ids.shape[1] :] + (first or 0)
+            elif first is not None and pasts and "position_ids" not in given:
+                given["position_ids"] = (
+                    torch.arange(ids.shape[1], device=device)[None] + first + pasts[0].get_seq_length()
+                )
+            if self.wiring.takes_ids(stage == 0):
+                given["input_ids"] = move(ids, device)
+            passed = shell([move(x, device) for x in passed], pasts[stage] if pasts else None, pack, **given)
+        assert anatomy.head is not None
+        after_head = Shell.after_blocks(anatomy, self.wiring, devices[-1], move, after_head=True)
+        return after_head(anatomy.module(anatomy.head)(passed[0]))
+
+    def agree(self, logits: Tensor, expected: Tensor) -> bool:
+        actual, wanted = (x.detach().cpu().float().log_softmax(-1).clamp(min=-1e4) for x in (logits, expected))
+        spread = (wanted - wanted.mean(-1, keepdim=True)).norm()
+        # Logits are rounded at their own size, and GPT-2's lie near -100.
+        grid = torch.finfo(self.anatomy.dtype).eps / 2 * expected.cpu().float().clamp(min=-1e4).norm()
+        return actual.shape == wanted.shape and bool((actual - wanted).norm() <= self.tolerance * spread + grid + 1e-5)

@@ -1,0 +1,55 @@
+"""The trials of the model's own forward: what it does with padding, special ids, train mode and labels."""
+
+import torch
+from torch import Tensor
+
+from shardpipe.partition.probing.bench import LONG, PAD, SHORT, Bench
+from shardpipe.partition.probing.generating import generated_logits
+from shardpipe.partition.probing.own_code import is_stock
+from shardpipe.partition.probing.own_loss import try_loss
+from shardpipe.partition.probing.special_ids import special_ids
+
+_LABELS = (6, 13, -100, 12, 4, 9, 5)
+
+
+def try_special_ids(bench: Bench, special: tuple[int, ...]) -> str | None:
+    ids = bench.ids(SHORT[:1] + special + SHORT[1:])
+    agree = bench.agree(bench.soft(ids, bench.embed(ids)), bench.whole(input_ids=ids))
+    return None if agree else "they are more than their embeddings"
+
+
+def try_training(bench: Bench, expected: Tensor) -> str | None:
+    """Stages run what follows the head in eval mode."""
+    bench.anatomy.model.training = True
+    agree = bench.agree(bench.alone(LONG)[0], expected)
+    return None if agree else "the model's forward gives other logits in train mode"
+
+
+def try_own_loss(bench: Bench, logits_device: torch.device) -> str | None:
+    """A loss of the user's own is likeliest to single out the ids that the config names."""
+    anatomy = bench.anatomy
+    named = () if is_stock(anatomy.model) else sorted({0, *(i for ids in special_ids(anatomy).values() for i in ids)})
+    labels = torch.tensor([(*_LABELS, *named)], device=logits_device).clamp(max=anatomy.vocab_size - 1)
+    return try_loss(anatomy.model, bench.ids(LONG + PAD * len(named)), labels)
+
+
+def try_padding(bench: Bench, padding: str) -> str | None:
+    pads, model = PAD * (len(LONG) - len(SHORT)), bench.anatomy.model
+    if padding == "generated":
+        ids = bench.ids(pads + SHORT, LONG)
+        mask = torch.ones_like(ids)
+        mask[0, : len(pads)] = 0
+        alone = generated_logits(model, ids[:1, len(pads) :], mask[:1, len(pads) :])
+        return None if bench.agree(generated_logits(model, ids, mask)[0], alone[0]) else "rows differ"
+    real = slice(len(pads), None) if padding == "left" else slice(len(SHORT))
+    inputs = {"input_ids": bench.ids(pads + SHORT if padding == "left" else SHORT + pads, LONG)}
+    if padding != "no":
+        mask = inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        mask[0] = 0
+        mask[0, real] = 1
+        if padding == "left" and "position_ids" in bench.anatomy.keywords:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = bench.whole(**inputs)
+    long, short = bench.alone(LONG, SHORT)
+    agree = bench.agree(logits[1], long) and (padding == "no" or bench.agree(logits[0, real], short))
+    return None if agree else "rows differ"

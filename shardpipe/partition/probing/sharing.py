@@ -1,0 +1,104 @@
+"""The trials of going on from earlier tokens: through the state that they left, and in a pack."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardpipe.partition.masks import takes_masks
+from shardpipe.partition.past import Held, Past, State, least_width
+from shardpipe.partition.probing.bench import COMMON, HALF_TOLERANCE, LONG, PAD, SHORT, Bench
+from shardpipe.partition.probing.top_k import TopK
+
+_GRADIENT_MARGIN = 10  # Gradients round worse than logits. One that a state drops is off by far more.
+_FAR = 2**14  # Tokens: more than any sparse attention picks.
+
+
+def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> str | None:
+    """Three tokens once, then more in two steps for two rows. `held` is told what the layers leave for later tokens."""
+    logits, states = _shared(bench)
+    held.update(entry.held for state in states for entry in state)
+    agree = bench.agree(logits, expected[0])
+    if least_width(held) == 1:  # Models have special code for one token.
+        short = bench.staged(bench.ids(SHORT[COMMON:]), [Past(COMMON, [state]) for state in states])
+        agree = agree and bench.agree(short[0], expected[1][COMMON:])
+    if not agree:
+        return "it gives other logits when given the state of earlier tokens"
+    if all(each.is_by_token for each in held) or _passes_gradients(bench):
+        return None
+    return "it gives other gradients when given the state of earlier tokens"
+
+
+def _shared(bench: Bench, start: Tensor | None = None) -> tuple[Tensor, list[State]]:
+    """The long row's logits, and the state of its start on each stage. `start` replaces those tokens' embeddings."""
+    pasts = [Past(keep=True) for _ in bench.placement.devices]
+    first = bench.staged(bench.ids(LONG[:COMMON]), pasts, embeds=start)[0]
+    states, ids, stop = [past.take() for past in pasts], bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]), 2
+    pasts = [Past(COMMON, [state], len(ids), keep=True) for state in states]
+    middle = bench.staged(ids[:, :stop], pasts)[-1]
+    pasts = [Past(COMMON + stop, [state, past.take()], len(ids)) for state, past in zip(states, pasts, strict=True)]
+    return torch.cat([first, middle, bench.staged(ids[:, stop:], pasts)[-1]]), states
+
+
+def _passes_gradients(bench: Bench) -> bool:
+    """From later tokens to the start. A state that is written in place raises here."""
+    ids = bench.ids(LONG)
+    embeds = bench.embed(ids)
+    start = embeds[:, :COMMON].clone().requires_grad_()
+
+    def gradient(run: Callable[[], Tensor]) -> Tensor:
+        with torch.enable_grad():
+            loss = run()[COMMON:].float().log_softmax(-1)[:, LONG[0] % bench.anatomy.vocab_size].sum()
+            return torch.autograd.grad(loss, start)[0].cpu().float()
+
+    try:
+        expected = gradient(lambda: bench.staged(ids, embeds=torch.cat([start, embeds[:, COMMON:]], 1))[0])
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # The model has no backward of its own, as a call that needs one will say.
+        return True
+    error = (gradient(lambda: _shared(bench, start)[0]) - expected).norm()
+    is_coarse = bench.anatomy.dtype in HALF_TOLERANCE  # Then the values are compared on a narrow model.
+    return is_coarse or bool(error <= _GRADIENT_MARGIN * bench.tolerance * expected.norm())
+
+
+def try_pack(bench: Bench, keys: int, expected: Sequence[Tensor] = ()) -> str | None:
+    """The long row, and the short one from its fork. With `keys`, so many lie before the pack's end.
+
+    Those that are added are hidden from it, and put its slots far from its positions: a model that counts in slots,
+    for a window, say, then loses sight of the common tokens.
+    """
+    if not takes_masks(bench.anatomy):
+        return "this model's attention takes no mask"
+    start, ids = COMMON if keys else 0, LONG + SHORT[COMMON:]
+    hidden = max(keys - len(ids), 0)
+    pasts = _far_pasts(bench, hidden) if start else [Past() for _ in bench.placement.devices]
+    counts = [COMMON, hidden, len(LONG) - COMMON, len(SHORT) - COMMON]
+    positions = [*range(COMMON), *[COMMON] * hidden, *range(COMMON, len(LONG)), *range(COMMON, len(SHORT))]
+    table = torch.from_numpy(np.stack([positions, np.repeat(np.cumsum(counts)[[3, 1, 2, 3]], counts)]))
+    logits = bench.staged(bench.ids(ids[start:]), pasts, pack_table=table)[0]
+    long, short = expected or bench.alone(LONG, SHORT)  # For a later trial: the weights may have been trained since.
+    agree = bench.agree(logits[: -counts[3]], long[start:]) and bench.agree(logits[-counts[3] :], short[COMMON:])
+    return None if agree else "this model gives other logits for rows that are laid end to end"
+
+
+def _far_pasts(bench: Bench, added: int) -> list[Past]:
+    """The common tokens, and then so many more whose keys and values are zero."""
+    pasts = [Past(keep=True) for _ in bench.placement.devices]
+    bench.staged(bench.ids(LONG[:COMMON]), pasts)
+    padding = (0, 0, 0, added)
+    states = (
+        {entry: functional.pad(x, padding) if entry.held.is_by_token else x for entry, x in past.take().items()}
+        for past in pasts
+    )
+    return [Past(COMMON + added, [state]) for state in states]
+
+
+def picked_tokens(bench: Bench, fixed_sizes: set[int]) -> int:
+    """Up to this length of row, sparse attention picks every token. Top-ks among `fixed_sizes` pick no tokens."""
+    pasts = _far_pasts(bench, _FAR - COMMON - 2)
+    with TopK() as top:
+        bench.staged(bench.ids(LONG[:2]), pasts)
+    return min((k * round(_FAR / size) for size, k in top.picks if size not in fixed_sizes), default=0)

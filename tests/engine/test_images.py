@@ -1,0 +1,183 @@
+"""A processor's output goes in as it is, is pipelined, and gives each row its own results."""
+
+import copy
+import warnings
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from shardpipe import DirectPathWarning, ShardedModel, make_plan
+from tests import layouts
+from tests.forests import count_tokens, distinct_tokens, total
+from tests.oracle import assert_close, assert_exact, cut, make_prompt
+from tests.tiny_models import skip_if_absent
+from tests.vision import IMAGE, MIXED, TYPES, Conversations, text, vision_config, vision_model
+
+pytestmark = pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning")
+each_type = pytest.mark.parametrize("model_type", TYPES)
+one_of_each_form = pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "idefics3"])
+
+
+@cache
+def _models(model_type):
+    unsplit = vision_model(model_type)
+    sharded = ShardedModel(copy.deepcopy(unsplit), stages=cut(["cpu"] * 3, 1, 2))  # Among Qwen3-VL's deep features.
+    return sharded, unsplit, count_tokens(sharded)
+
+
+def models(model_type):
+    sharded, unsplit, shapes = _models(model_type)
+    shapes.clear()
+    sharded.zero_grad()
+    return sharded, unsplit, shapes
+
+
+@each_type
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_rows_with_any_number_of_images_are_exact_and_pipelined(model_type, side):
+    sharded, unsplit, shapes = models(model_type)
+    rows = Conversations(unsplit, MIXED, side)
+    assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit), micro_batch_size=2)
+    assert len(shapes) > 2 * 3
+
+
+@each_type
+def test_a_prompt_goes_before_between_or_after_images(model_type):
+    sharded, unsplit, _ = models(model_type)
+    rows = Conversations(unsplit, MIXED)
+    for at in (0, torch.tensor([len(rows.ids[0]) - 2, 3, 2, len(rows.ids[3]), 0])):
+        prompt = {"prompt_embeds": make_prompt(unsplit), "prompt_at": at}
+        assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
+
+
+@one_of_each_form
+@pytest.mark.parametrize(("images", "needs_gradient"), [((0, 0, 0), False), ((0, 2, 4), False), ((0, 0, 0), True)])
+def test_rows_share_an_image_only_if_it_is_the_same_and_needs_no_gradient(model_type, images, needs_gradient):
+    sharded, unsplit, shapes = models(model_type)
+    parts = [[text(0, 20), image, text(1, 20), [3 + i] * 4] for i, image in enumerate(images)]
+    rows = Conversations(unsplit, parts, needs_gradient=needs_gradient)
+    with layouts.forced(layouts.single_rows):
+        assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+        shapes.clear()
+        sharded.forward_backward(**rows.batch)
+    before = rows.ids[0].index(IMAGE)
+    apart = before + sum(len(ids) - 1 - before for ids in rows.ids)
+    is_shared = len(set(images)) == 1 and not needs_gradient
+    assert total(shapes) == (distinct_tokens([ids[:-1] for ids in rows.ids]) if is_shared else apart)
+
+
+@one_of_each_form
+def test_a_row_may_end_with_its_image_or_have_no_label_after_it(model_type):
+    sharded, unsplit, _ = models(model_type)
+    rows = Conversations(unsplit, [[text(0, 9), 0], [text(0, 9), 0], [text(0, 9), 0, text(1, 8)]], needs_gradient=False)
+    rows.batch["attention_mask"][0, len(rows.ids[0]) - 1] = 0
+    with layouts.forced(layouts.single_rows):
+        assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_a_processor_s_text_alone_packs_also_after_a_call_with_images(model_type):
+    sharded, unsplit, shapes = models(model_type)
+    with torch.no_grad():
+        sharded.module(**Conversations(unsplit, MIXED).batch)
+    rows = Conversations(unsplit, [[text(0, 6), text(i, i)] for i in range(1, 4)])
+    with layouts.forced(layouts.one_pack):
+        assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+    assert {lines for lines, _ in shapes} == {1}
+
+
+@each_type
+def test_the_direct_path_takes_images_with_left_padding_and_a_prompt(model_type):
+    unsplit = vision_model(model_type)
+    for name, weight in unsplit.named_parameters():  # See `staying_in_fp64`.
+        weight.requires_grad_(not name.endswith(("A_log", "dt_bias")))
+    sharded, rows = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"] * 2), Conversations(unsplit, MIXED, "left")
+    sharded.lm_head.register_forward_hook(lambda *_: None)
+    for prompt in ({}, {"prompt_embeds": make_prompt(unsplit), "prompt_at": torch.tensor([2, 3, 2, 0, 0])}):
+        with warnings.catch_warnings(action="ignore", category=DirectPathWarning):
+            assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
+
+
+def test_a_model_that_numbers_its_images_through_the_batch_gives_each_row_its_own_positions():
+    skip_if_absent("hunyuan_vl")
+    sharded, unsplit, _ = models("hunyuan_vl")
+    rows = Conversations(unsplit, MIXED)
+    assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+
+
+@each_type
+@pytest.mark.parametrize("prompt_at", [None, 0, 3])
+def test_generate_gives_each_row_its_own_logits(model_type, prompt_at):
+    sharded, unsplit, _ = models(model_type)
+    rows, steps = Conversations(unsplit, MIXED[:3], "left", needs_gradient=False), 3
+    prompt = {} if prompt_at is None else {"prompt_embeds": make_prompt(unsplit), "prompt_at": prompt_at}
+    inputs = {name: x for name, x in rows.batch.items() if name != "labels"}
+    settings = {"return_dict_in_generate": True, "output_logits": True, "suppress_tokens": list(range(120, 128))}
+    out = sharded.generate(**inputs, **prompt, max_new_tokens=steps, min_new_tokens=steps, do_sample=False, **settings)
+    longer = [[*parts, new] for parts, new in zip(MIXED, out.sequences[:, -steps:-1].tolist(), strict=False)]
+    expected = Conversations(unsplit, longer, "left").alone(unsplit, **prompt)
+    assert_close(torch.stack(out.logits, 1), expected.logits[:, -steps:])
+
+
+@one_of_each_form
+def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
+    sharded, unsplit, _ = models(model_type)
+    rows = Conversations(unsplit, MIXED)
+    batch = {name: x for name, x in rows.batch.items() if "type" not in name}
+    short, more = batch["input_ids"].clone(), batch["input_ids"].clone()
+    short[2, rows.ids[2].index(IMAGE)], more[4, 0] = 5, IMAGE
+    with pytest.raises(ValueError, match=r"row 2 has \d+ image tokens, but the next images make"):
+        sharded.score(**batch | {"input_ids": short})
+    with pytest.raises(ValueError, match="row 4 has 1 image tokens, but no image is left"):
+        sharded.score(**batch | {"input_ids": more})
+    with pytest.raises(ValueError, match="1 of the 4 images are left over"):
+        sharded.score(**batch | {"input_ids": batch["input_ids"].index_fill(0, torch.tensor([3]), 5)})
+    with pytest.raises(ValueError, match="for row 3, which is among the tokens of an image"):
+        sharded.score(**rows.batch, prompt_embeds=make_prompt(unsplit), prompt_at=2)
+
+
+@each_type
+def test_a_checkpoint_is_planned_and_loaded_with_its_tower_on_the_first_stage(model_type, tmp_path):
+    unsplit = vision_model(model_type)
+    unsplit.save_pretrained(tmp_path)
+    vision = {"vision": True} if model_type == "qwen3_5" else {}
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=cut(["cpu"] * 2, 2), trainable=True, **vision)
+    plan = make_plan(tmp_path, stages=cut(["cpu"] * 2, 2), seq_len=32, **vision)
+    outside = {x for name, x in sharded.named_parameters() if "vis" in name or "connector" in name or "proj" in name}
+    outside -= {x for name, x in sharded.named_parameters() if ".layers." in name and "vis" not in name}
+    assert outside and outside <= set(sharded.stages[0].parameters())
+    assert plan.stages[0].weight_bytes >= sum(x.nbytes for x in sharded.stages[0].parameters())
+    rows = Conversations(unsplit, MIXED)
+    assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+
+
+def test_a_checkpoint_with_a_class_for_its_text_loads_that_and_says_how_to_get_the_tower(tmp_path):
+    unsplit = vision_model("qwen3_5")
+    unsplit.save_pretrained(tmp_path)
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=["cpu"] * 2)
+    assert type(sharded.module).__name__ == "Qwen3_5ForCausalLM"
+    with pytest.raises(TypeError, match="vision=True"):
+        sharded.score(**Conversations(unsplit, MIXED).batch)
+    with pytest.raises(ValueError, match="takes no images"):
+        make_plan(vision_config("llava").text_config, vision=True)
+
+
+def test_smolvlm_gives_the_unsplit_loss_and_image_gradient():
+    from PIL import Image
+
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    small = {"max_image_size": {"longest_edge": 192}, "image_seq_len": 9}  # A seventh of the usual patches.
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False, **small)
+    image = Image.radial_gradient("L").convert("RGB")
+    texts = ["User:<image>What is this?\nAssistant: A ring.", "User: Say hello.\nAssistant: Hello."]
+    batch = dict(processor(text=texts, images=[[image], []], padding=True, return_tensors="pt"))
+    is_text = batch["attention_mask"].bool() & (batch["input_ids"] != processor.image_token_id)
+    batch["labels"], pixels = batch["input_ids"].masked_fill(~is_text, -100), batch["pixel_values"].requires_grad_()
+    unsplit = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    expected = unsplit(**batch).loss
+    (gradient,) = torch.autograd.grad(expected, pixels)
+    sharded = ShardedModel.from_pretrained(name, stages=["cpu", "cpu"], dtype="float32")
+    assert_close(sharded.forward_backward(**batch, micro_batch_size=1).loss, expected)
+    assert_close(pixels.grad, gradient, 1e-3)
