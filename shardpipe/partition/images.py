@@ -41,6 +41,10 @@ class Images:
     def __len__(self) -> int:
         return len(self.spans[PIXELS])
 
+    def owners(self, rows: int) -> np.ndarray | None:
+        """The row of each image, if the tensors tell it."""
+        return self.spans[PIXELS][:, 0] // (len(self.tensors[PIXELS]) // rows) if self.is_nested else None
+
     @property
     def sizes(self) -> np.ndarray:
         """Along the first axis of the pixels: patches, or 1."""

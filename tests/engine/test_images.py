@@ -128,14 +128,30 @@ def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
     batch = {name: x for name, x in rows.batch.items() if "type" not in name}
     short, more = batch["input_ids"].clone(), batch["input_ids"].clone()
     short[2, rows.ids[2].index(IMAGE)], more[4, 0] = 5, IMAGE
-    with pytest.raises(ValueError, match=r"row 2 has \d+ image tokens, but the next images make"):
+    with pytest.raises(ValueError, match=r"row 2 has \d+ image tokens, but (the next|its) images make"):
         sharded.score(**batch | {"input_ids": short})
-    with pytest.raises(ValueError, match="row 4 has 1 image tokens, but no image is left"):
+    inputs = {name: x for name, x in rows.batch.items() if name != "labels"} | {"input_ids": short}
+    with pytest.raises(ValueError, match="row 2 has"), pytest.warns(DirectPathWarning):
+        sharded(**inputs, output_hidden_states=True)
+    left = Conversations(unsplit, MIXED, "left").batch
+    del left["labels"]
+    left["input_ids"][2, -5] = 5
+    for prompt in ({}, {"prompt_embeds": make_prompt(unsplit)}):
+        with pytest.raises(ValueError, match="row 2 has"):
+            sharded.generate(**left, **prompt, max_new_tokens=1)
+    with pytest.raises(ValueError, match="row 4 has 1 image tokens, but (no image is left|its images make 0)"):
         sharded.score(**batch | {"input_ids": more})
-    with pytest.raises(ValueError, match="1 of the 4 images are left over"):
+    with pytest.raises(ValueError, match="1 of the 4 images are left over|row 3 has 0 image tokens"):
         sharded.score(**batch | {"input_ids": batch["input_ids"].index_fill(0, torch.tensor([3]), 5)})
     with pytest.raises(ValueError, match="for row 3, which is among the tokens of an image"):
         sharded.score(**rows.batch, prompt_embeds=make_prompt(unsplit), prompt_at=2)
+
+
+def test_an_image_is_not_given_to_another_row_than_its_own():
+    sharded, unsplit, _ = models("smolvlm")
+    batch = Conversations(unsplit, MIXED[:2]).batch
+    with pytest.raises(ValueError, match="row 0 has 4 image tokens, but its images make 0"):
+        sharded.score(**batch | {name: x.flip(0) for name, x in batch.items() if "pixel" in name})
 
 
 @each_type

@@ -12,6 +12,7 @@ from shardpipe.compat.vision import PIXELS, TOKEN_TYPES, forget_images, has_imag
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real, read_integers
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
+from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.engine.outputs import Logits, Losses, cross_entropies
 from shardpipe.engine.runtime.frames import Call, Frame, upload
@@ -142,7 +143,7 @@ class DirectRun:
         frame = Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys)
         with Frame(self._call, None, rows, own_columns, batch.shape[1]).entered():
             frame, tokens = self._tokens(frame, rows, columns, splice)
-        with frame.entered():
+        with naming_rows(self._assembly, batch, batch.keywords), frame.entered():
             return self._forward(**inputs, **tokens, return_dict=True)
 
     def _tokens(

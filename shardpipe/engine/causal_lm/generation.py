@@ -16,6 +16,7 @@ from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
 from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
+from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
@@ -45,6 +46,8 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
         runner.report(Decision("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
+        with naming_rows(assembly, batch, keywords):
+            positions = _image_positions(anatomy, start, keywords)
         forward = Forward(
             runner,
             Call(assembly.ties, {stage: assembly.ties.weights_of(stage) for stage in runner.stages}),
@@ -54,14 +57,14 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
             is_tapped=bool(runner.watchers) and not is_nested,
             has_images=PIXELS in start.model_inputs,
-            image_positions=_image_positions(anatomy, start, keywords),
+            image_positions=positions,
         )
         if batch is not None:
             reset_rope(anatomy.model)
             keywords |= {} if batch.embeds is None else {"inputs_embeds": batch.finite_embeds()}
         model = looping_copy(anatomy, *_step_and_prepare(forward, start))
         vars(model)["hf_device_map"] = assembly.device_map
-        with runner.explained():
+        with runner.explained(), naming_rows(assembly, batch, keywords):
             return moved(run_loop(model, ids, keywords, first), forward.output_device)
 
 

@@ -1,6 +1,7 @@
 """Which tokens of which rows a call's images stand at, and what follows from that for the tree and the stages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -124,15 +125,38 @@ def place_images(assembly: Assembly, batch: Batch) -> PlacedImages | None:
     images = Images.of(given, batch.shape[0]) if PIXELS in given else None
     if images is None:
         raise Unsplittable(f"`{min(given or types)}` cannot be taken apart into images")
-    sizes = _sizes(assembly, images, by_patches=GRID in given)
-    totals, edges = is_image.sum(1).cumsum(), _edges(sizes)
-    if GRID in given and (totals[-1] != edges[-1] or not np.isin(totals, edges).all()):
-        sizes = _sizes(assembly, images, by_patches=False)  # Some models add tokens to each line of patches.
-    spans = _spans(batch, is_image, sizes)
+    spans = _spans(batch, is_image, _matching_sizes(assembly, images, is_image.sum(1)))
     if not spans:
         raise Unsplittable("`pixel_values` hold no image")
     found = assembly.probes.with_images(_keywords(assembly, images, spans[0].images), spans[0].ids, types)
     return PlacedImages(images, spans, token, types, _check(found))
+
+
+@contextmanager
+def naming_rows(assembly: Assembly, batch: Batch | None, keywords: Mapping[str, object]) -> Iterator[None]:
+    """Around the model's own forward, whose error for a wrong count of image tokens names no row."""
+    try:
+        yield
+    except (ValueError, RuntimeError, IndexError) as error:
+        model = assembly.anatomy.model
+        tensors = {name: x for name, x in keywords.items() if isinstance(x, Tensor) and name not in TOKEN_TYPES}
+        given = {name: x for name, x in tensors.items() if is_for_images(model, name)}
+        if isinstance(error, torch.OutOfMemoryError) or batch is None or batch.ids is None or PIXELS not in given:
+            raise
+        if (images := Images.of(given, batch.shape[0])) is not None and not any("video" in name for name in tensors):
+            with suppress(Unsplittable):
+                _matching_sizes(assembly, images, ((batch.ids == image_token(model)) & batch.real).sum(1))
+        raise
+
+
+def _matching_sizes(assembly: Assembly, images: Images, counts: np.ndarray) -> list[ImageSize]:
+    """Raises unless the images make `counts`, each row's image tokens."""
+    sizes = _sizes(assembly, images, by_patches=GRID in images.tensors)
+    totals, edges = counts.cumsum(), _edges(sizes)
+    if GRID in images.tensors and (totals[-1] != edges[-1] or not np.isin(totals, edges).all()):
+        sizes = _sizes(assembly, images, by_patches=False)  # Some models add tokens to each line of patches.
+    _check_counts(counts, _edges(sizes), images.owners(len(counts)))
+    return sizes
 
 
 def _check(found: ImageFindings) -> ImageFindings:
@@ -183,7 +207,6 @@ def _edges(sizes: list[ImageSize]) -> np.ndarray:
 def _spans(batch: Batch, is_image: np.ndarray, sizes: list[ImageSize]) -> list[Span]:
     assert batch.ids is not None
     edges = _edges(sizes)
-    _check_counts(is_image.sum(1), edges)
     rows, columns = np.nonzero(is_image)
     splice, spans = batch.splice, list[Span]()
     firsts = splice.mask.argmax(1)
@@ -206,9 +229,14 @@ def _spans(batch: Batch, is_image: np.ndarray, sizes: list[ImageSize]) -> list[S
     return spans
 
 
-def _check_counts(counts: np.ndarray, edges: np.ndarray) -> None:
+def _check_counts(counts: np.ndarray, edges: np.ndarray, owners: np.ndarray | None) -> None:
     """`counts` are each row's image tokens, and `edges` the running sum of the tokens that the images make."""
     totals, remedy = counts.cumsum(), "pass the processor's output as it is, and do not truncate its rows."
+    if owners is not None:
+        made = np.bincount(owners, np.diff(edges), len(counts)).astype(np.int64)
+        for row in np.flatnonzero(made != counts)[:1]:
+            have = f"its images make {made[row]}, where one of zeros counts as padding"
+            raise ValueError(f"row {row} has {counts[row]} image tokens, but {have}: {remedy}")
     for row in np.flatnonzero(~np.isin(totals, edges))[:1]:
         left = np.diff(edges[edges >= totals[row] - counts[row]]).tolist()
         have = f"the next images make {', '.join(map(str, left[:8]))}" if left else "no image is left for it"
