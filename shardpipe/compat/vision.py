@@ -9,12 +9,14 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    Cache,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 PIXELS, GRID = "pixel_values", "image_grid_thw"
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # A processor gives 1 at image tokens, and 0 at text.
+_SHIFTS = "_shardpipe_image_shifts"  # On a cache itself, so that its copies have it too.
 
 
 def is_about_images(keyword: str) -> bool:
@@ -70,6 +72,24 @@ def forget_images(modules: Iterable[nn.Module]) -> None:
     for state in map(vars, modules):
         if state.get("rope_deltas") is not None:
             state["rope_deltas"] = None
+
+
+def image_shifts(model: PreTrainedModel) -> Tensor | None:
+    """[rows, 1]: how far images have moved the positions of the tokens to come, as the model remembers it."""
+    shifts: Tensor | None = vars(model.base_model).get("rope_deltas")
+    return shifts
+
+
+def note_images(model: PreTrainedModel, cache: object) -> None:
+    """After a call that filled `cache`. Other calls may come before the one that goes on from it."""
+    if isinstance(cache, Cache) and "rope_deltas" in vars(model.base_model):
+        setattr(cache, _SHIFTS, image_shifts(model))
+
+
+def recall_images(model: PreTrainedModel, cache: object) -> None:
+    """Before a call that goes on from `cache`."""
+    if hasattr(cache, _SHIFTS):
+        vars(model.base_model)["rope_deltas"] = getattr(cache, _SHIFTS)
 
 
 def _method(model: PreTrainedModel, name: str) -> Callable[..., object] | None:

@@ -121,6 +121,26 @@ def test_generate_gives_each_row_its_own_logits(model_type, prompt_at):
     assert_close(torch.stack(out.logits, 1), expected.logits[:, -steps:])
 
 
+@pytest.mark.parametrize("parts", [MIXED[:3], [[text(0, 5)], [text(1, 2)]]])
+@torch.no_grad()
+def test_a_cache_keeps_the_positions_that_its_images_moved_through_other_calls(parts):
+    sharded, unsplit, _ = models("qwen3_vl")
+
+    def inputs(rows):
+        return {name: x for name, x in Conversations(unsplit, rows, "left").batch.items() if name != "labels"}
+
+    longer = Conversations(unsplit, [[*row, [7]] for row in parts], "left")
+    ids, mask, expected = longer.batch["input_ids"], longer.batch["attention_mask"], longer.alone(unsplit).logits
+    settings = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    for first in (sharded(**inputs(parts), use_cache=True), sharded.generate(**inputs(parts), **settings)):
+        sharded(**inputs(MIXED[3:4]), use_cache=True)
+        out = sharded(ids[:, -1:], attention_mask=mask, past_key_values=copy.deepcopy(first.past_key_values))
+        assert_close(out.logits, expected[:, -1:])
+        sharded(**inputs(MIXED[3:4]), use_cache=True)
+        out = sharded.generate(ids, attention_mask=mask, past_key_values=first.past_key_values, **settings)
+        assert_close(out.logits[0], expected[:, -1])
+
+
 @one_of_each_form
 def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
     sharded, unsplit, _ = models(model_type)

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.vision import PIXELS, TOKEN_TYPES, forget_images, has_image_positions
+from shardpipe.compat.vision import (
+    PIXELS,
+    TOKEN_TYPES,
+    forget_images,
+    has_image_positions,
+    image_shifts,
+    note_images,
+    recall_images,
+)
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real, read_integers
-from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
+from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, is_unused, note_prompt
 from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.engine.outputs import Logits, Losses, cross_entropies
@@ -93,6 +101,7 @@ class DirectRun:
         prompt_length = splice.length or held_prompt(batch.cache)
         output = self._run_rows(rows, columns, splice, keep, is_whole=True)
         note_prompt(cache_in(output), prompt_length)
+        note_images(self._anatomy.model, cache_in(output))
         own = arrive(output["logits"], self._assembly.devices[-1])
         if labels is not None:
             self._add_losses(losses, own, labels, rows, columns, splice)
@@ -123,6 +132,10 @@ class DirectRun:
         positions = upload(splice.positions, torch.device("cpu")) if is_whole and self._is_left else None
         own_columns = np.where(splice.real, columns, -1)
         keys = None if batch.cache is not None else self._call.dropout_keys(rows, splice.mask.shape[1], positions)
+        if self._has_image_positions and is_unused(batch.cache):
+            forget_images([anatomy.model.base_model])
+        elif self._has_image_positions:
+            recall_images(anatomy.model, batch.cache)
         inputs = {
             "use_cache": batch.cache is not None,
             **batch.keywords,
@@ -136,8 +149,6 @@ class DirectRun:
             inputs[anatomy.cache_keyword] = batch.cache
         elif anatomy.rope_limit is not None:
             reset_rope(anatomy.model)
-        if batch.cache is None and self._has_image_positions:
-            forget_images([anatomy.model.base_model])
         if keep and "logits_to_keep" in anatomy.keywords:
             inputs["logits_to_keep"] = keep
         frame = Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys)
@@ -171,14 +182,18 @@ class DirectRun:
         result = {} if mask is None else {"attention_mask": mask}
         for name in (name for name in TOKEN_TYPES if name in batch.keywords and batch.prompt is not None):
             result[name] = torch.from_numpy(splice.spread(read_integers(name, batch.keywords[name], batch.shape), 0))
-        if batch.positions is None and self._has_image_positions and (batch.keywords or batch.cache is not None):
+        if batch.positions is None and self._has_image_positions and any("pixel" in name for name in batch.keywords):
             return result  # Only the model knows how images move the positions, and it skips padding.
         if batch.positions is not None:
             result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))
         elif isinstance(mask, Tensor) and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:
             was_padded = batch.cache is not None and not mask.all()
-            if is_whole and (self._is_left or self._is_too_wide or was_padded):
-                result["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -splice.mask.shape[1] :]
+            shifts = image_shifts(self._anatomy.model)
+            if is_whole and (self._is_left or self._is_too_wide or was_padded or shifts is not None):
+                positions = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -splice.mask.shape[1] :]
+                if shifts is not None:
+                    positions = positions + arrive(shifts, mask.device).repeat_interleave(len(mask) // len(shifts), 0)
+                result["position_ids"] = positions
         return result
 
     def _add_losses(

@@ -11,8 +11,16 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.copies import shallow_copy
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.compat.vision import PIXELS, TOKEN_TYPES, has_image_positions, image_positions
+from shardpipe.compat.vision import (
+    PIXELS,
+    TOKEN_TYPES,
+    has_image_positions,
+    image_positions,
+    note_images,
+    recall_images,
+)
 from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.caches import cache_in
 from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
 from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
@@ -62,10 +70,13 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
         if batch is not None:
             reset_rope(anatomy.model)
             keywords |= {} if batch.embeds is None else {"inputs_embeds": batch.finite_embeds()}
+        recall_images(anatomy.model, cache_in(keywords))
         model = looping_copy(anatomy, *_step_and_prepare(forward, start))
         vars(model)["hf_device_map"] = assembly.device_map
         with runner.explained(), naming_rows(assembly, batch, keywords):
-            return moved(run_loop(model, ids, keywords, first), forward.output_device)
+            output = run_loop(model, ids, keywords, first)
+            note_images(anatomy.model, cache_in(output if isinstance(output, Mapping) else keywords))
+            return moved(output, forward.output_device)
 
 
 def looping_copy(anatomy: Anatomy, step: Step, prepare: Prepare) -> PreTrainedModel:
