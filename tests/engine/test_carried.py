@@ -69,3 +69,13 @@ def test_embeddings_in_place_of_ids_go_to_the_model_s_own_forward_and_take_no_pr
         assert_exact(sharded, unsplit, batch)
     with pytest.raises(ValueError, match="cannot go with `inputs_embeds`"):
         sharded.score(**batch, prompt_embeds=make_prompt(unsplit))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "deepseek_v4"])
+def test_unembed_takes_a_block_s_several_streams(model_type):
+    (sharded, unsplit), outputs = pair(model_type), []
+    unsplit.model.layers[-1].register_forward_hook(lambda _module, _args, output: outputs.append(output))
+    logits = unsplit(make_batch((5, 5))["input_ids"]).logits
+    assert_close(sharded.unembed(outputs[0]), logits)
+    with pytest.raises(ValueError, match="joins several streams"):
+        sharded.unembed(torch.zeros(2, 5, outputs[0].shape[-1]))

@@ -30,10 +30,20 @@ def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: t
     # On a stage, the result stays where the input is, and a tied head is that call's.
     device = hidden.device if outer is not None else runner.output_device(output_device, hidden)
     x = arrive(hidden, runner.devices[last]).to(assembly.anatomy.dtype)
-    x = x.reshape(-1, 1, x.shape[-1])
+    structure = assembly.probes.structure
+    shape, axis = (structure.token_shape, structure.rows_axis) if norm else ((x.shape[-1],), 0)
+    before, after = shape[:axis], shape[axis:]  # Several residual streams have an axis of their own.
+    tokens = x.shape[axis : x.ndim - len(after)]
+    if len(shape) > 1 and x.shape != (*before, *tokens, *after):
+        wanted = ", ".join(map(str, (*before, "...", *after)))
+        raise ValueError(
+            f"this model joins several streams before its final norm, so `hidden` must be [{wanted}], as a block's "
+            f"output is, and not {list(x.shape)}: pass that, or `norm=False`."
+        )
+    x = x.reshape(*before, -1, 1, *(after if len(shape) > 1 else x.shape[-1:]))
     with nullcontext() if outer else Frame(Call(assembly.ties, {last: assembly.ties.weights_of(last)}), last).entered():
         normed = assembly.shell_after_blocks()(x) if norm else x
         logits = assembly.shell_after_blocks(after_head=True)(
             assembly.anatomy.module(assembly.anatomy.head or "")(normed)
         )
-    return arrive(logits.view(*hidden.shape[:-1], -1), device)
+    return arrive(logits.view(*tokens, -1), device)

@@ -16,6 +16,7 @@ from shardpipe.partition.stage import hidden_of
 class Structure:
     arities: list[int | None] = field(default_factory=list)
     rows_axis: int = 0  # Of the hidden state. Some models keep several streams along the first.
+    token_shape: tuple[int, ...] = ()  # The hidden state's other axes.
     token_shaped: set[str] = field(default_factory=set)  # Modules whose output is [rows, tokens, ...].
     objections: list[str] = field(default_factory=list)  # To running it as stages.
 
@@ -67,7 +68,8 @@ class _Tracer:
         axes = [axis for axis in (0, 1) if shape[axis : axis + 2] == self._shape]
         if not axes:
             objections.append("its hidden state is not [rows, tokens, ...]")
-        self.structure.rows_axis = min(axes, default=0)
+        self.structure.rows_axis = rows = min(axes, default=0)
+        self.structure.token_shape = (*shape[:rows], *shape[rows + 2 :])
         sizes = [(x, len(x)) for x in (*args, *kwargs.values()) if isinstance(x, list)]
         output = block(*args, **kwargs)
         if any(len(container) != size for container, size in sizes):
