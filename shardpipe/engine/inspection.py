@@ -110,7 +110,8 @@ def _listed(entries: list[_Other | _Entry], entry: _Entry) -> Iterator[_Entry]:
 
 
 def _watchable(runner: AnyRunner, patterns: str | Iterable[str]) -> list[str]:
-    names = matching_modules(runner.model, patterns)
+    towers = runner.full_names(runner.current().anatomy.towers) if isinstance(runner, LanguageRunner) else []
+    names = matching_modules(runner.model, patterns, last_resort=towers)
     if not names:
         raise ValueError('name at least one module, by a pattern such as "mlp" or "layers.5".')
     if isinstance(runner, LanguageRunner):

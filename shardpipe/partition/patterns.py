@@ -6,8 +6,12 @@ from collections.abc import Iterable
 from torch import nn
 
 
-def matching_modules(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
-    """The names, in the model's order, that end with a pattern. Segments match whole, and `*` is one segment."""
+def matching_modules(model: nn.Module, patterns: str | Iterable[str], last_resort: Iterable[str] = ()) -> list[str]:
+    """The names, in the model's order, that end with a pattern. Segments match whole, and `*` is one segment.
+
+    What lies in the modules `last_resort` counts only for a pattern that matches nothing else.
+    """
+    inside = tuple(f"{name}." for name in last_resort)
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -16,7 +20,7 @@ def matching_modules(model: nn.Module, patterns: str | Iterable[str]) -> list[st
         matches = [name for name in names if _matches(name, pattern)]
         if not matches:
             raise ValueError(f"no module's name ends with {pattern!r}. Near names: {_near(names, pattern)}.")
-        found.update(matches)
+        found.update([name for name in matches if not name.startswith(inside)] or matches)
     return [name for name in names if name in found]
 
 

@@ -217,3 +217,12 @@ def test_smolvlm_gives_the_unsplit_loss_and_image_gradient():
     sharded = ShardedModel.from_pretrained(name, stages=["cpu", "cpu"], dtype="float32")
     assert_close(sharded.forward_backward(**batch, micro_batch_size=1).loss, expected)
     assert_close(pixels.grad, gradient, 1e-3)
+
+
+def test_patterns_pass_over_the_tower():
+    sharded, unsplit, _ = models("llava")
+    with sharded.capture("mlp") as acts:
+        sharded.score(**Conversations(unsplit, MIXED[:2]).batch)
+    assert list(acts) == [f"{name}.mlp" for name in sharded.block_names]
+    with pytest.raises(ValueError, match="use a plain hook"):
+        sharded.capture("mlp", "fc1")
