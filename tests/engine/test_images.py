@@ -226,3 +226,12 @@ def test_patterns_pass_over_the_tower():
     assert list(acts) == [f"{name}.mlp" for name in sharded.block_names]
     with pytest.raises(ValueError, match="use a plain hook"):
         sharded.capture("mlp", "fc1")
+
+
+def test_a_processor_s_arrays_go_in_and_generate_asks_for_left_padding():
+    sharded, unsplit, _ = models("qwen3_vl")
+    rows = Conversations(unsplit, MIXED[:2], needs_gradient=False)
+    assert_close(sharded.score(**{name: x.numpy() for name, x in rows.batch.items()}).loss, rows.alone(unsplit).loss)
+    del rows.batch["labels"]
+    with pytest.raises(ValueError, match='padding_side="left"'):
+        sharded.generate(**rows.batch, max_new_tokens=1)

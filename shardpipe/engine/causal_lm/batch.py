@@ -262,13 +262,18 @@ def read_integers(name: str, given: object, shape: tuple[int, ...], *, broadcast
 def as_tensors(inputs: dict[str, _Given]) -> dict[str, _Given]:
     """The same arguments, with tensors for NumPy arrays and nested lists, as a tokenizer gives them."""
     result = dict(inputs)
-    for name in inputs.keys() & _ARRAYS:
+    for name in (name for name in inputs if name in _ARRAYS or _is_image_array(name, inputs[name])):
         if isinstance(inputs[name], np.ndarray | list | tuple):
             try:
                 result[name] = cast(_Given, torch.from_numpy(np.array(inputs[name])))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"`{name}` must hold numbers, in rows of one length: pad them ({error})") from error
     return result
+
+
+def _is_image_array(name: str, value: object) -> bool:
+    """Lists stay as they are: some models take a list of images that differ in size."""
+    return is_about_images(name) and isinstance(value, np.ndarray)
 
 
 def _on_host(name: str, x: Tensor) -> np.ndarray:

@@ -169,6 +169,8 @@ def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
         refused.append("`capture` with beams or several samples")
     if start.batch and start.batch.embeds is not None and keeps_own_state(forward.runner.model):
         refused.append("`inputs_embeds`")
+    if PIXELS in start.model_inputs and start.batch is not None and not start.batch.real[:, -1].all():
+        raise ValueError('rows with images must be padded on the left: give the processor `padding_side="left"`.')
     if refused or start.batch is None:
         raise ValueError(
             f"{_APART}, so rows must run apart, and then {[*refused, 'a cache of your own'][0]} cannot be used: "
