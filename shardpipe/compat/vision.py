@@ -23,6 +23,11 @@ def is_about_images(keyword: str) -> bool:
     return any(word in keyword for word in ("pixel", "image")) and "video" not in keyword
 
 
+def has_pixels(keywords: Iterable[str]) -> bool:
+    """Of images or of videos. The model then needs ids, which say where those go."""
+    return any(name.startswith(PIXELS) for name in keywords)
+
+
 def sees_images(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 

@@ -159,9 +159,9 @@ def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
     for prompt in ({}, {"prompt_embeds": make_prompt(unsplit)}):
         with pytest.raises(ValueError, match="row 2 has"):
             sharded.generate(**left, **prompt, max_new_tokens=1)
-    with pytest.raises(ValueError, match="row 4 has 1 image tokens, but (no image is left|its images make 0)"):
+    with pytest.raises(ValueError, match=r"row 4 has 1 image tokens, but (no image is left|its images make 0)"):
         sharded.score(**batch | {"input_ids": more})
-    with pytest.raises(ValueError, match="1 of the 4 images are left over|row 3 has 0 image tokens"):
+    with pytest.raises(ValueError, match=r"1 of the 4 images are left over|row 3 has 0 image tokens"):
         sharded.score(**batch | {"input_ids": batch["input_ids"].index_fill(0, torch.tensor([3]), 5)})
     with pytest.raises(ValueError, match="for row 3, which is among the tokens of an image"):
         sharded.score(**rows.batch, prompt_embeds=make_prompt(unsplit), prompt_at=2)
@@ -235,3 +235,22 @@ def test_a_processor_s_arrays_go_in_and_generate_asks_for_left_padding():
     del rows.batch["labels"]
     with pytest.raises(ValueError, match='padding_side="left"'):
         sharded.generate(**rows.batch, max_new_tokens=1)
+
+
+def test_a_video_keeps_its_positions_under_a_prompt():
+    sharded, unsplit, _ = models("qwen3_5")
+    rows, prompt = Conversations(unsplit, MIXED[:2], "left", needs_gradient=False), make_prompt(unsplit)
+    batch, expected = rows.batch, rows.alone(unsplit, prompt).logits  # One frame is as an image.
+    video = {
+        "input_ids": batch["input_ids"].masked_fill(batch["input_ids"] == IMAGE, unsplit.config.video_token_id),
+        "attention_mask": batch["attention_mask"],
+        "pixel_values_videos": batch["pixel_values"],
+        "video_grid_thw": batch["image_grid_thw"],
+        "mm_token_type_ids": 2 * batch["mm_token_type_ids"],
+    }
+    with pytest.warns(DirectPathWarning):
+        assert_close(sharded(**video, prompt_embeds=prompt).logits, expected)
+    out = sharded.generate(
+        **video, prompt_embeds=prompt, max_new_tokens=1, return_dict_in_generate=True, output_logits=True
+    )
+    assert_close(out.logits[0], expected[:, -1])

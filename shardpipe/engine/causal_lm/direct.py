@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from shardpipe.compat.vision import (
-    PIXELS,
     TOKEN_TYPES,
     forget_images,
     has_image_positions,
+    has_pixels,
     image_shifts,
     note_images,
     recall_images,
@@ -171,7 +171,7 @@ class DirectRun:
             return frame, {"input_ids": upload(ids, device)}
         embeds = splice.embeds(batch.prompt, anatomy.module(anatomy.embedding)(upload(ids, device)))
         spliced = partial(upload, splice.spread(ids, anatomy.filler_id), device)
-        return self._assembly.soft_inputs(frame, embeds, spliced, PIXELS in batch.keywords)
+        return self._assembly.soft_inputs(frame, embeds, spliced, has_pixels(batch.keywords))
 
     def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, object]:
         """The attention mask and the positions."""
@@ -182,7 +182,7 @@ class DirectRun:
         result = {} if mask is None else {"attention_mask": mask}
         for name in (name for name in TOKEN_TYPES if name in batch.keywords and batch.prompt is not None):
             result[name] = torch.from_numpy(splice.spread(read_integers(name, batch.keywords[name], batch.shape), 0))
-        if batch.positions is None and self._has_image_positions and any("pixel" in name for name in batch.keywords):
+        if batch.positions is None and self._has_image_positions and has_pixels(batch.keywords):
             return result  # Only the model knows how images move the positions, and it skips padding.
         if batch.positions is not None:
             result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))

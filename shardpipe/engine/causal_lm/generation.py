@@ -12,9 +12,9 @@ from transformers.utils import ModelOutput
 from shardpipe.compat.copies import shallow_copy
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.compat.vision import (
-    PIXELS,
     TOKEN_TYPES,
     has_image_positions,
+    has_pixels,
     image_positions,
     note_images,
     recall_images,
@@ -64,7 +64,7 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             adapter_names=_take_adapter_names(runner, keywords, rows),
             output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
             is_tapped=bool(runner.watchers) and not is_nested,
-            has_images=PIXELS in start.model_inputs,
+            has_images=has_pixels(start.model_inputs),
             image_positions=positions,
         )
         if batch is not None:
@@ -140,12 +140,14 @@ def _own_prepare(anatomy: Anatomy) -> Prepare:
 
 def _image_positions(anatomy: Anatomy, start: Start, keywords: Inputs) -> np.ndarray | None:
     batch, model = start.batch, anatomy.model
-    if batch is None or batch.prompt is None or PIXELS not in start.model_inputs or not has_image_positions(model):
+    if batch is None or batch.prompt is None or not has_pixels(start.model_inputs) or not has_image_positions(model):
         return None
     assert batch.ids is not None
     ids = torch.from_numpy(batch.splice.spread(batch.ids, anatomy.filler_id))
-    inputs = {name: x.cpu() for name, x in keywords.items() if isinstance(x, Tensor) and not x.is_floating_point()}
-    inputs |= dict.fromkeys(TOKEN_TYPES, ids.eq(model.config.image_token_id).long())
+    inputs = {name: x.cpu() for name, x in keywords.items() if isinstance(x, Tensor) and not has_pixels([name])}
+    for name in TOKEN_TYPES:
+        types = inputs[name].numpy() if name in inputs else batch.ids == model.config.image_token_id
+        inputs[name] = torch.from_numpy(batch.splice.spread(types, 0)).long()
     mask = torch.from_numpy(batch.splice.mask).long()
     return image_positions(model, inputs | {"input_ids": ids, "attention_mask": mask}).numpy()
 
@@ -169,7 +171,7 @@ def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
         refused.append("`capture` with beams or several samples")
     if start.batch and start.batch.embeds is not None and keeps_own_state(forward.runner.model):
         refused.append("`inputs_embeds`")
-    if PIXELS in start.model_inputs and start.batch is not None and not start.batch.real[:, -1].all():
+    if has_pixels(start.model_inputs) and start.batch is not None and not start.batch.real[:, -1].all():
         raise ValueError('rows with images must be padded on the left: give the processor `padding_side="left"`.')
     if refused or start.batch is None:
         raise ValueError(
