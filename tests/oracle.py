@@ -114,7 +114,7 @@ def rows_alone(
         with ExitStack() as hooks:
             if input_ids is not None and length and (from_ids or model.config.model_type in NEED_IDS):
                 ids = input_ids[row, columns]
-                pads = ids.new_full((length,), model.config.get_text_config().pad_token_id or 0)
+                pads = ids.new_full((length,), getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
                 inputs["input_ids"], soft = torch.cat([ids[:at], pads, ids[at:]])[None], inputs.pop("inputs_embeds")
                 hooks.enter_context(embed.register_forward_hook(lambda *_, soft=soft: soft))
             inputs |= from_ids(inputs["input_ids"]) if from_ids else {}

@@ -78,7 +78,7 @@ class Shell:
     ) -> None:
         self._replay = Replay() if replays else None
         self._anatomy, self._needs_ids = anatomy, wiring.takes_ids(0 in blocks)
-        self._keywords = logits_only(anatomy.model)
+        self._keywords, self._writes_embeds = logits_only(anatomy.model), wiring.writes_embeds
         self._takes_row_bounds = takes_row_bounds(anatomy.model)
         self._is_first = 0 in blocks
         self._rows_axis = 0 if self._is_first or after_head else wiring.rows_axis
@@ -182,7 +182,8 @@ class Shell:
                 reset_rope(module)
         if not self._needs_ids:
             kwargs.pop("input_ids", None)
-            kwargs["inputs_embeds"] = x if self._is_first else self._nan.expand(*shape, self._anatomy.width)
+            embeds = x if self._is_first else self._nan.expand(*shape, self._anatomy.width)
+            kwargs["inputs_embeds"] = embeds.clone() if self._writes_embeds else embeds
         elif "input_ids" not in kwargs:
             kwargs["input_ids"] = torch.full(shape, self._anatomy.filler_id, device=x.device)
         passage.given, passage.received = [x], unflattened(passage.entering, iter(inputs[1:]))

@@ -78,7 +78,7 @@ def test_the_auxiliary_loss_of_experts_is_added():
 
 
 def test_a_model_whose_blocks_are_no_chain_takes_the_direct_path():
-    unsplit = tiny_model("ctrl")
+    unsplit = tiny_model("roformer")
     sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu", "cpu"])
     with pytest.warns(DirectPathWarning, match="cannot run as stages"):
         assert_exact(sharded, unsplit, make_batch(side="left"))

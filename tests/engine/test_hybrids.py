@@ -106,3 +106,9 @@ def test_sparse_attention_shares_while_it_picks_every_token(model_type):
     assert (1, 3) in shapes
     with pytest.warns(SlowPathWarning, match="more than the 16 tokens that sparse attention picks"):
         assert_exact(sharded, unsplit, make_batch((14, 5, 8)) | prompt)
+
+
+def test_a_scan_that_ignores_its_state_shares_nothing_however_little_that_shows():
+    sharded, unsplit = sharded_pair("zamba")
+    with pytest.warns(SlowPathWarning, match="start afresh"):
+        assert_exact(sharded, unsplit, make_batch((11, 1, 7)) | {"prompt_embeds": make_prompt(unsplit)})

@@ -218,11 +218,12 @@ class Probes:
         bench = replace(bench, wiring=replace(bench.wiring, needs_ids=needs_ids))
         ids, other_ids, one, other = bench.ids(LONG), bench.ids(LONG[::-1]), Watch(bench.anatomy), Watch(bench.anatomy)
         moved = other.run(partial(bench.soft, other_ids, bench.embed(other_ids).roll(1, -1)))
-        if not bench.agree(one.run(partial(bench.soft, ids, bench.embed(ids)))[0], self._expected[0]):
+        embeds = bench.embed(ids).clone()
+        if not bench.agree(one.run(partial(bench.soft, ids, embeds))[0], self._expected[0]):
             return "it treats ids and their embeddings differently"
         if needs_ids and torch.equal(moved, bench.whole(input_ids=other_ids)):
             return "it does not use its table of embeddings"
-        self.wiring = replace(bench.wiring, carried=find_carried(one, other, ids))
+        self.wiring = replace(bench.wiring, carried=find_carried(one, other, ids), writes_embeds=embeds._version > 0)
         return None
 
     def _try_stages(self, bench: Bench) -> str | None:

@@ -1,5 +1,6 @@
 """The trials of going on from earlier tokens: through the state that they left, and in a pack."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,6 +27,8 @@ def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> st
         agree = agree and bench.agree(short[0], expected[1][COMMON:])
     if not agree:
         return "it gives other logits when given the state of earlier tokens"
+    if Held.RECURRENT in held and not _reads_recurrent_state(bench, states):
+        return "its recurrent layers start afresh, whatever state they are given"
     if all(each.is_by_token for each in held) or _passes_gradients(bench):
         return None
     return "it gives other gradients when given the state of earlier tokens"
@@ -40,6 +43,12 @@ def _shared(bench: Bench, start: Tensor | None = None) -> tuple[Tensor, list[Sta
     middle = bench.staged(ids[:, :stop], pasts)[-1]
     pasts = [Past(COMMON + stop, [state, past.take()], len(ids)) for state, past in zip(states, pasts, strict=True)]
     return torch.cat([first, middle, bench.staged(ids[:, stop:], pasts)[-1]]), states
+
+
+def _reads_recurrent_state(bench: Bench, states: Sequence[State]) -> bool:
+    """Mamba-1's scan does not. Where a few tokens leave little state, comparing logits would miss that."""
+    spoilt = ({key: x * math.nan if key.held == Held.RECURRENT else x for key, x in each.items()} for each in states)
+    return bool(bench.staged(bench.ids(LONG[COMMON:]), [Past(COMMON, [state]) for state in spoilt]).isnan().any())
 
 
 def _passes_gradients(bench: Bench) -> bool:
