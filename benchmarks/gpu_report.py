@@ -39,6 +39,7 @@ class Benchmark:
 
 BENCHMARKS = [  # The main job comes first, in case time runs out.
     Benchmark("gpu_prompt_step", "--device vgpu:0 --shape tiny-gptj --rows 2 --repeats 1"),
+    Benchmark("gpu_offload", "--device vgpu:0 --tiny --repeats 1"),
     Benchmark("transfers", "--virtual --megabytes 1 --width 32 --repeats 1"),
     Benchmark("fused_loss", "--device vgpu:0 --head tiny --tokens 64 --repeats 1"),
     Benchmark("dropout", "--virtual --blocks 1 --width 64 --tokens 4 --vocab 99 --repeats 1"),

@@ -2,6 +2,7 @@
 
 python -m benchmarks.real_size step                  # load onto CPU stages, and take a prompt's gradient
 python -m benchmarks.real_size step --wide-products  # the same, on a CPU without bf16 instructions
+python -m benchmarks.real_size disk --shape Qwen3-4B # the same step with `offload="disk"`
 python -m benchmarks.real_size ranks                 # load each of four stages in a process of its own
 python -m benchmarks.real_size step --blocks 4       # fewer blocks, to try it
 
@@ -48,6 +49,7 @@ SHAPES = {
 STAGES = {"GPT-J-6B": 2, "Qwen3-4B": 4}
 RANKS, ROWS, PROMPT_LENGTH = 4, 2, 8
 STEP_LIMIT = 1.2  # Times the weights.
+DISK_BUDGET, DISK_LIMIT = "1.6GB", 3e9
 GB = 1e9
 
 
@@ -134,10 +136,12 @@ def widened(x, buffer):
     return (space.view(x.shape) if x.stride(1) == 1 else space.view(x.T.shape).T).copy_(x)
 
 
-def load_and_step(folder, stages, tokens, wide_products):
+def load_and_step(folder, stages, tokens, wide_products, is_on_disk):
     torch.manual_seed(0)
     start = time.perf_counter()
-    model = shardpipe.ShardedModel.from_pretrained(folder, stages=["cpu"] * stages)
+    step = {"batch_size": ROWS, "seq_len": tokens, "prompt_length": PROMPT_LENGTH}
+    options = {"offload": "disk", "max_memory": DISK_BUDGET, "step": step} if is_on_disk else {}
+    model = shardpipe.ShardedModel.from_pretrained(folder, stages=["cpu"] * stages, **options)
     loaded, load_peak = time.perf_counter(), peak_bytes()
     ids = torch.randint(model.config.vocab_size, (ROWS, tokens))
     prompt = (0.02 * torch.randn(PROMPT_LENGTH, model.config.hidden_size)).requires_grad_()
@@ -146,11 +150,12 @@ def load_and_step(folder, stages, tokens, wide_products):
     if not (prompt.grad.isfinite().all() and prompt.grad.any()):
         raise RuntimeError(f"the prompt's gradient is {prompt.grad}.")
     weights, peak = weight_bytes(model), peak_bytes()
-    return peak < STEP_LIMIT * weights, (
+    limit = DISK_LIMIT if is_on_disk else STEP_LIMIT * weights
+    return peak < limit, (
         f"{stages} stages, weights {weights / GB:.2f} GB; "
         f"loaded in {loaded - start:.0f} s, peak {load_peak / GB:.2f} GB; "
         f"step in {time.perf_counter() - loaded:.0f} s, loss {loss:.2f}, gradient norm {prompt.grad.norm():.3g}, "
-        f"peak {peak / GB:.2f} GB = {peak / weights:.3f}x the weights (limit {STEP_LIMIT}x)"
+        f"peak {peak / GB:.2f} GB = {peak / weights:.3f}x the weights (limit {limit / GB:.2f} GB)"
     )
 
 
@@ -170,7 +175,7 @@ def load_rank(folder, rank):
 
 
 @click.command(help=__doc__)
-@click.argument("mode", type=click.Choice(["step", "ranks"]))
+@click.argument("mode", type=click.Choice(["step", "disk", "ranks"]))
 @click.option("--shape", "shapes", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
 @click.option("--blocks", type=click.IntRange(RANKS), help="Fewer blocks than the real model has.")
 @click.option("--tokens", default=64, help="In each of the two rows.")
@@ -180,9 +185,10 @@ def load_rank(folder, rank):
 def main(mode, shapes, blocks, tokens, wide_products, shard_gb, scratch):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the checkpoint is deleted then too.
     for shape in shapes:
-        jobs = [(load_rank, rank) for rank in range(RANKS)]
+        jobs = [(load_and_step, 1 if mode == "disk" else STAGES[shape], tokens, wide_products, mode == "disk")]
+        jobs = [(load_rank, rank) for rank in range(RANKS)] if mode == "ranks" else jobs
         with checkpoint(shape, blocks, shard_gb, scratch) as folder:
-            for function, *args in [(load_and_step, STAGES[shape], tokens, wide_products)] if mode == "step" else jobs:
+            for function, *args in jobs:
                 is_met, report = in_fresh_process(function, folder, *args)
                 print(f"{shape}{f', {blocks} blocks' if blocks else ''}: {report}: {'met' if is_met else 'MISSED'}")
 

@@ -29,6 +29,8 @@ class ModelFlags(TypedDict):
     max_memory: str | dict[str, str] | None
     micro_batch_size: int | None
     recompute: bool
+    quantize: str | None
+    offload: str | None
 
 
 class FileFlags(TypedDict):
@@ -154,6 +156,8 @@ model_options = OptionGroup[ModelFlags](
     ),
     option("--micro-batch-size", type=COUNT, metavar="N", help="Rows per micro-batch. By default the plan chooses."),
     option("--recompute", is_flag=True, help="Trade time for activation memory."),
+    option("--quantize", type=click.Choice(["nf4", "int8"]), help="Pack the blocks' weights while they load."),
+    option("--offload", type=click.Choice(["cpu", "disk"]), help="Where frozen blocks wait if they do not fit."),
 )
 
 file_options = OptionGroup[FileFlags](

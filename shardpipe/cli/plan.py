@@ -8,6 +8,7 @@ import click
 
 from shardpipe.cli.options import COUNT, PATH, ModelFlags, model_options
 from shardpipe.cli.placement import budgets_and_stages
+from shardpipe.cli.quantize import quantization_config
 
 
 @model_options
@@ -59,6 +60,8 @@ def plan(
         optimizer=None if optimizer.lower() == "none" else optimizer,
         vision=vision,
         recompute=flags["recompute"],
+        offload=flags["offload"],
+        quantization_config=quantization_config(flags["quantize"]),
         micro_batch_size=flags["micro_batch_size"],
         **budgets_and_stages(flags["max_memory"], flags["stages"]),
     )

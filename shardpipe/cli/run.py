@@ -82,7 +82,7 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
                 on_eval=report.evaluation,
             )
     job.say(f"Saved in {folder}. Try it:")
-    job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags["chat"]))
+    job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags))
 
 
 def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -101,11 +101,14 @@ def _usual_step(examples: list[Example], flags: RunFlags) -> dict[str, int]:
     return shape | {"batch_size": min(flags["batch_size"], len(examples)), "prompt_length": flags["prompt_length"]}
 
 
-def _generate_command(name: str, text: str, folder: Path, chat: bool) -> str:
+def _generate_command(name: str, text: str, folder: Path, flags: RunFlags) -> str:
     text = text.replace("\\", "\\\\").replace("\n", "\\n")
     if len(text) > 200 or text.startswith("-") or not text.isprintable():
         text = "TEXT"
-    return shlex.join(["shardpipe", "generate", name, text, "--prompt", str(folder), *(["--chat"] if chat else [])])
+    words = ["shardpipe", "generate", name, text, "--prompt", str(folder), *["--chat"] * flags["chat"]]
+    words += ["--quantize", flags["quantize"]] if flags["quantize"] else []
+    words += ["--offload", flags["offload"]] if flags["offload"] else []
+    return shlex.join(words)
 
 
 def _read(

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper
+from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper, set_wrapper, wrapper_of
 
 
 class StandIn:
@@ -42,7 +42,9 @@ def twin(module: nn.Module, swap: Callable[[Tensor], Tensor] | None = None, *, k
     result = shallow_copy(module)
     for name, child in module._modules.items():
         if child is not None:
-            result._modules[name] = twin(child, swap, keep_hooks=keep_hooks)
+            copy = result._modules[name] = twin(child, swap, keep_hooks=keep_hooks)
+            if keep_hooks and (for_copy := getattr(wrapper_of(child), "for_copy", None)):
+                set_wrapper(copy, for_copy(copy))
     if swap is not None:
         for table in (vars(result)["_parameters"], vars(result)["_buffers"]):
             table.update({name: swap(tensor) for name, tensor in table.items() if tensor is not None})

@@ -1,7 +1,9 @@
 """torch's thread-local stacks of modes and hooks, which no public API reads or carries to another thread."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -55,6 +57,41 @@ def outside_checkpoint() -> Iterator[None]:
         outside_dispatch_modes() if _is_checkpoint_selective() else nullcontext(),
     ):
         yield
+
+
+@contextmanager
+def saving_apart(claim: Callable[[Tensor], Callable[[], Tensor] | None]) -> Iterator[None]:
+    """Autograd saves `claim(x)` in place of a tensor, and calls it in backward. With None, `x` is saved as usual.
+
+    Nothing is claimed in a checkpoint, which saves nothing, nor under a transform, which allows no hooks.
+    """
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+    def pack(x: Tensor) -> Callable[[], Tensor]:
+        return claim(x) or (
+            partial(_unchanged, x.detach(), x._version) if outer is None else partial(outer[1], outer[0](x))
+        )
+
+    is_possible = not torch._C._are_functorch_transforms_active()
+    is_needed = torch.is_grad_enabled() and not _has_checkpoint_hooks()
+    with saved_tensors_hooks(pack, operator.call) if is_possible and is_needed else nullcontext():
+        yield
+
+
+def _unchanged(x: Tensor, version: int) -> Tensor:
+    """With hooks, autograd leaves this check out."""
+    if x._version != version:
+        raise RuntimeError("a tensor that backward needs has been modified by an inplace operation: change a copy.")
+    return x
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Once the backward that this thread is in has ended, unless it raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _is_checkpoint_selective() -> bool:

@@ -1,10 +1,18 @@
 """Quantized layers, which keep tensors that torch does not know of and call kernels that are not torch's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.copies import twin
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.quantizers import HfQuantizer
+
+_Module = TypeVar("_Module", bound=nn.Module)
 _QUANTIZERS = ("bitsandbytes.", "transformers.integrations.")
 _STATE_HOLDERS = ("bitsandbytes", "triton_kernels")  # In the name of the module that defines their class.
 
@@ -14,7 +22,103 @@ def is_quantized(module: nn.Module) -> bool:
     origin = type(module).__module__
     if origin.startswith(_QUANTIZERS) and origin != "transformers.integrations.hub_kernels":
         return True
-    return any(not x.is_floating_point() or x.itemsize == 1 for x in module.parameters(recurse=False))
+    weights = (x for x in module._parameters.values() if x is not None)
+    return any(not x.is_floating_point() or x.itemsize == 1 or is_torchao(x) for x in weights)
+
+
+def is_torchao(weight: Tensor) -> bool:
+    """Such a weight has the shape and dtype of the unpacked one, and holds the packed tensors."""
+    return type(weight).__module__.startswith("torchao.") and hasattr(weight, "__tensor_flatten__")
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    """Those that take memory, of the module itself: parameters and buffers, and what a quantizer keeps beside them."""
+    held = [
+        *module._parameters.values(),
+        *module._buffers.values(),
+        *(vars(module).values() if is_quantized(module) else ()),
+    ]
+    return list({id(x): x for value in held for x in _tensors_in(value)}.values())
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    is_wrapper = isinstance(value, Tensor) and is_torchao(value)
+    if isinstance(value, Tensor) and not is_wrapper:
+        yield value
+    for inner in vars(value).values() if is_wrapper or _holds_state(value) else ():
+        yield from _tensors_in(inner)
+
+
+def memory_of(x: Tensor) -> Hashable:
+    """Equal for two tensors that are one in memory, as an 8-bit weight of bitsandbytes and its `CB` are."""
+    return (x.untyped_storage()._cdata, x.storage_offset(), x.shape) if x.dtype == torch.int8 else id(x)
+
+
+def with_tensors(
+    module: _Module, swap: Callable[[Tensor], Tensor], *, keep_hooks: bool = False, skip: Tensor | None = None
+) -> _Module:
+    """A twin with `swap(x)` for each of `own_tensors` but `skip`, in an order that is the same for a twin of it."""
+    copied = _Copier(swap, skip)
+    result = twin(module, lambda x: cast(Tensor, copied(x)), keep_hooks=keep_hooks)
+    for real, part in zip(_walked(module), _walked(result), strict=True):
+        if is_quantized(real):
+            vars(part).update({name: copied(value) for name, value in vars(real).items() if _is_state(value)})
+    return cast(_Module, result)
+
+
+def _walked(module: nn.Module) -> Iterator[nn.Module]:
+    """Unlike `modules`, with one that is there twice listed twice, as it is in a twin."""
+    yield module
+    for child in module._modules.values():
+        yield from () if child is None else _walked(child)
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, Tensor) or _holds_state(value)
+
+
+class _Copier:
+    """Not a function that calls itself, which would be in a cycle, and so keep the copies alive."""
+
+    def __init__(self, swap: Callable[[Tensor], Tensor], skip: Tensor | None) -> None:
+        self._swap, self._skip = swap, skip
+        self._copies: dict[int, object] = {}
+
+    def __call__(self, value: object) -> object:
+        if value is self._skip or not _is_state(value):
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._copy(value)
+        return self._copies[id(value)]
+
+    def _copy(self, value: object) -> object:
+        if isinstance(value, Tensor) and is_torchao(value):
+            names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
+            inner = {name: self(getattr(value, name)) for name in names}
+            return value.__tensor_unflatten__(inner, context, value.shape, value.stride())  # type: ignore[attr-defined]
+        if not isinstance(value, Tensor):
+            result = object.__new__(type(value))
+        elif _holds_state(value):
+            result = Tensor._make_subclass(type(value), self._swap(value).detach(), value.requires_grad)
+        else:
+            return self._swap(value)
+        # A 4-bit weight points back at its layer.
+        vars(result).update({name: None if isinstance(x, nn.Module) else self(x) for name, x in vars(value).items()})
+        return result
+
+
+def quantize_on_meta(model: "PreTrainedModel", quantizer: "HfQuantizer") -> None:
+    """Give the weights of a prepared model their packed shapes and their scales, as loading would."""
+    for name, weight in list(model.named_parameters()):
+        if _holds_state(weight):
+            weight._quantize("meta")  # Its `to` leaves a weight on `meta` as it is.
+            state = vars(weight).get("quant_state")
+            vars(model)["is_loaded_in_8bit" if state is None else "is_loaded_in_4bit"] = True  # For PEFT.
+            if state is not None and state.nested:
+                state.offset = torch.zeros((), device="cpu")  # `state_dict` reads its value.
+        elif quantizer.param_needs_quantization(model, name):
+            quantizer.get_quantize_ops().convert({name: weight}, model=model, full_layer_name=name, missing_keys=set())
+    model.hf_quantizer = quantizer
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -22,8 +126,13 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     outputs, inputs = getattr(module, "out_features", None), getattr(module, "in_features", None)
     if not isinstance(outputs, int) or not isinstance(inputs, int) or module._modules:
         return None
-    stored_bytes = sum(x.nbytes for x in (*module.parameters(), *module.buffers()))
+    stored_bytes = sum({memory_of(x): x.nbytes for x in own_tensors(module)}.values())
     return (outputs, inputs) if stored_bytes < 2 * outputs * inputs else None  # Less than half precision would take.
+
+
+def mixes_rows(module: nn.Module) -> bool:
+    """LLM.int8 computes a feature in full precision for all tokens, if it is large in any of them."""
+    return type(module).__name__ == "Linear8bitLt" and vars(module)["state"].threshold > 0
 
 
 def keep_differentiable(module: nn.Module) -> None:

@@ -20,7 +20,8 @@ from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.checkpoints.loading import Loading, load_model
 from shardpipe.partition.placement import Device, Placement, Stages, as_device, check_present
 from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, StepFields
-from shardpipe.partition.planning.planner import Planning, plan_for
+from shardpipe.partition.planning.planner import Planning, plan_for, read_offload
+from shardpipe.partition.waiting import files_of, send_away, visitors
 
 
 def planning(
@@ -30,6 +31,7 @@ def planning(
     micro_batch_size: int | None,
     recompute: bool,
     output_device: Device | None,
+    offload: str | None,
 ) -> Planning:
     """The keywords for `plan_for`, checked before any weight is read or moved."""
     check_micro_batch_size(micro_batch_size)
@@ -40,6 +42,7 @@ def planning(
         "step": None if step is None else Step(**cast(StepFields, step)),
         "recompute": recompute,
         "micro_batch_size": micro_batch_size,
+        "offload": read_offload(offload, stages),
     }
 
 
@@ -48,6 +51,10 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         stages = planning["stages"]
         if not is_chain(stages):
             raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
+        if planning.get("offload"):
+            raise ValueError(
+                "`offload` needs a language model's blocks, and these stages are hand-built: leave it out."
+            )
         return ChainRunner(stages, fast_paths)
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
@@ -56,8 +63,15 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
             "this PEFT model's base is sharded already: call it as it is, or add the adapter to "
             "`model.module` and shard the result."
         )
+    if planning.get("offload") == "disk" and not files_of(model):
+        raise ValueError('this model is in memory: use `offload="cpu"`, or `ShardedModel.from_pretrained` for "disk".')
     anatomy = find_anatomy(model)
-    return LocalRunner(model, anatomy, plan_for(anatomy, **planning), fast_paths)
+    plan = plan_for(anatomy, **planning)
+    if plan.offload is not None:
+        by_block = visitors(anatomy)
+        for block in plan.placement.visiting:
+            send_away(by_block[block], plan.offload)
+    return LocalRunner(model, anatomy, plan, fast_paths)
 
 
 def load(
@@ -80,5 +94,5 @@ def load(
         plans.append(plan_for(anatomy, **planning))
         return plans[0].placement
 
-    model = load_model(name, choose, move=move_weight, **loading)
+    model = load_model(name, choose, move=move_weight, offload=planning.get("offload"), **loading)
     return LocalRunner(model, find_anatomy(model), plans[0], fast_paths)

@@ -25,3 +25,5 @@ def of_one_graph(runner: AnyRunner) -> LocalRunner | ChainRunner:
 def check_copyable(runner: AnyRunner) -> None:
     if isinstance(runner, RankRunner):
         raise TypeError("a model that spans ranks cannot be copied or pickled: use `save_pretrained`.")
+    if isinstance(runner, LocalRunner) and runner.plan.offload == "disk":
+        raise TypeError("a model whose weights wait on disk cannot be copied or pickled: load it again.")

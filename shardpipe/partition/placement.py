@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +19,50 @@ Move = Callable[[Tensor, torch.device], Tensor]
 _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [("cuda:0", range(0, 6)), ...]'
 
 
+class Leg(NamedTuple):
+    """Consecutive blocks that a stage runs in one go. A stage has one leg, unless the model is offloaded."""
+
+    stage: int
+    blocks: range
+
+
 @dataclass(frozen=True)
 class Placement:
     """Which blocks run on which device."""
 
     devices: tuple[torch.device, ...]
-    blocks: tuple[range, ...]
+    blocks: tuple[Sequence[int], ...]
+    visiting: frozenset[int] = frozenset()
+    prefetches: bool = True  # A visiting block arrives while the one before computes.
+
+    @cached_property
+    def legs(self) -> tuple[Leg, ...]:
+        """In order. None has two visiting blocks."""
+        legs: list[Leg] = []
+        for i, stage in sorted((i, stage) for stage, blocks in enumerate(self.blocks) for i in blocks):
+            goes_on = legs and legs[-1].stage == stage
+            if goes_on and (i not in self.visiting or self.visiting.isdisjoint(legs[-1].blocks)):
+                legs[-1] = Leg(stage, range(legs[-1].blocks.start, i + 1))
+            else:
+                legs.append(Leg(stage, range(i, i + 1)))
+        return tuple(legs)
+
+    @property
+    def by_leg(self) -> "Placement":
+        """With each leg as a stage."""
+        return Placement(tuple(self.devices[leg.stage] for leg in self.legs), tuple(leg.blocks for leg in self.legs))
 
     def stage_of_parts(self, anatomy: Anatomy) -> dict[str, int]:
         stages = dict.fromkeys(anatomy.prelude, 0)
         stages.update({anatomy.blocks[i]: stage for stage, blocks in enumerate(self.blocks) for i in blocks})
         stages.update(dict.fromkeys(anatomy.epilogue, len(self.devices) - 1))
         return stages
+
+
+def as_blocks(numbers: Sequence[int]) -> Sequence[int]:
+    """A range if they are consecutive."""
+    whole = range(numbers[0], numbers[-1] + 1)
+    return whole if len(whole) == len(numbers) and list(whole) == list(numbers) else tuple(numbers)
 
 
 def as_device(name: object) -> torch.device:
@@ -114,16 +147,18 @@ def _named(start: int, stop: int) -> str:
     return f"block {start}" if stop - start == 1 else f"blocks {start} to {stop - 1}"
 
 
-def place(modules: Iterable[tuple[nn.Module, torch.device]], move: Move) -> None:
+def place(modules: Iterable[tuple[nn.Module, torch.device]], move: Move, skipped: Iterable[nn.Module] = ()) -> None:
     """Move modules in place. A tensor that several of them hold stays with the first."""
     placed: dict[nn.Module, torch.device] = {}
     seen: set[Tensor] = set()
+    left = {part for module in skipped for part in module.modules()}
     for module, device in modules:
         for part in (part for part in module.modules() if part not in placed):
             placed[part] = device
             weights = [weight for weight in part.parameters(recurse=False) if weight not in seen]
             seen.update(weights)
-            _move_own(part, weights, device, move)
+            if part not in left:
+                _move_own(part, weights, device, move)
     keep_deepgemm_to_one_device(placed)
 
 

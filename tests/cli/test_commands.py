@@ -10,6 +10,7 @@ import torch
 from shardpipe import Plan, SoftPrompt
 from shardpipe.cli.report import Report
 from shardpipe.prompts.task import Step
+from tests.offloaded import deep_model, weight_bytes
 from tests.prompts.tiny_lm import mean_loss
 from tests.tiny_models import tiny_config
 
@@ -102,3 +103,19 @@ def test_a_saved_plan_is_accepted_as_stages(run, model_folder):
     assert "bfloat16" in plan.dtype
     tune = ["tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--dtype", "bf16", "--stages", "plan.json"]
     assert str(plan) in run(*tune).stdout
+
+
+@pytest.mark.parametrize(("name", "extra", "share"), [("nf4", "bitsandbytes", 0.2), ("int8", "torchao", 0.33)])
+def test_quantize_and_offload_reach_the_plan_and_the_run(run, tokenizer, name, extra, share):
+    pytest.importorskip(extra)
+    model = deep_model(num_hidden_layers=6, vocab_size=len(tokenizer))
+    model.save_pretrained("deep")
+    tokenizer.save_pretrained("deep")
+    flags = ["--stages", "cpu", "--quantize", name, "--offload", "disk"]
+    step = ["--batch-size", 1, "--seq-len", 24, "--prompt-length", 2, "--recompute"]
+    (stage,) = json.loads(run("plan", "deep", *flags, *step, "--json").stdout)["stages"]
+    blocks = weight_bytes(model.model.layers)
+    assert stage["weight_bytes"] < weight_bytes(model) - blocks * (1 - share)
+    flags += ["--max-memory", stage["peak_bytes"] - blocks // 20]
+    result = run("tune", "deep", *flags, "--data", "data.jsonl", "--steps", 1, "--batch-size", 1, "--prompt-length", 2)
+    assert "They wait on disk" in result.stdout and f"--quantize {name}" in result.stdout.splitlines()[-1]

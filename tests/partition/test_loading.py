@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from shardpipe.partition.checkpoints import reading
-from shardpipe.partition.checkpoints.loading import load_model, set_trainable
+from shardpipe.partition.checkpoints.loading import load_model
+from shardpipe.partition.checkpoints.outlines import set_trainable
 from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
 from tests.tiny_models import CORE_TYPES, tiny_model
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from shardpipe import Plan, make_plan
-from shardpipe.partition.planning.plan import StagePlan, Step, parse_bytes
+from shardpipe.partition.planning.plan import StagePlan, Step
+from shardpipe.partition.units import parse_bytes
 from tests.tiny_models import tiny_config
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1.json"
@@ -35,6 +36,12 @@ def test_a_plan_of_version_1_always_opens():
 def test_a_plan_of_version_2_always_opens():
     saved = replace(SAVED, step=replace(SAVED.step, prefix_len=40, group_size=4))
     assert Plan.load(FIXTURE.with_name("plan-v2.json")) == saved
+
+
+def test_a_plan_of_version_3_always_opens():
+    plan = Plan.load(FIXTURE.with_name("plan-v3.json"))
+    assert (plan.offload, plan.stages[1].blocks) == ("cpu", (1, 3, 5, 7, 9, 11))
+    assert json.loads(plan.to_json())["stages"] == json.loads(FIXTURE.with_name("plan-v3.json").read_text())["stages"]
 
 
 def test_a_plan_prints_as_a_table_with_a_bar_for_each_device():
@@ -69,7 +76,7 @@ def test_a_plan_saved_by_another_editor_or_shell_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "version 3"),
+        ('"version": 1', '"version": 4', "version 4"),
         ('"shardpipe plan"', '"other"', "format"),
         ('"stages"', '"stagez"', "lacks 'stages'"),
         ('"start": 2', '"start": 1', "remove block 1"),

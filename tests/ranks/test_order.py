@@ -16,7 +16,7 @@ from transformers import LlamaConfig
 from shardpipe import make_plan
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError
-from shardpipe.engine.runtime.executor import Links, StageRun
+from shardpipe.engine.runtime.executor import Links, run_stage
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
@@ -50,8 +50,8 @@ def program_of(stage, stages, layout):
     before, after = link(stage - 1), link(stage + 1)
     other_end = link(stages - 1 - stage, ENDS_TAG) if stage in (0, stages - 1) else None
     links = Links(before, after, after, before, other_end, other_end)
-    started = (program.append((each.micro_batch, [], [])) or each for each in actions)
-    StageRun(job, stage, links, lambda *_: nullcontext()).run(started)
+    started = (program.append((each.micro_batch, [], [])) or (stage, each) for each in actions)
+    run_stage(job, stage, {stage: links}, started, lambda *_: nullcontext())
     return tuple((micro_batch, tuple(sources), tuple(targets)) for micro_batch, sources, targets in program)
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.generating import scaled_rope
+from tests.offloaded import deep_model
 from tests.ranks import scenarios
 from tests.ranks.launch import Ranks
 from tests.tiny_models import tiny_model
@@ -20,6 +21,7 @@ def folders(tmp_path_factory):
         tiny_model(model_type).save_pretrained(root / model_type)
     model_type, config = scaled_rope("longrope")
     tiny_model(model_type, **config).save_pretrained(root / "longrope")
+    deep_model(num_hidden_layers=8).save_pretrained(root / "deep")
     return root
 
 
@@ -101,6 +103,11 @@ def test_a_tensor_used_on_several_stages_gets_its_whole_gradient(run, shape):
 
 def test_a_new_adapter_trains_and_saves(run, tmp_path):
     run(scenarios.lora, "mistral", (2, 2), tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(("shape", "is_quantized"), [((2,), False), ((2, 2), True)], ids=str)
+def test_blocks_that_wait_on_disk(run, shape, is_quantized, tmp_path):
+    run(scenarios.offloaded, "deep", shape, is_quantized, tmp_path)
 
 
 def test_what_cannot_span_ranks_names_the_alternative(run):

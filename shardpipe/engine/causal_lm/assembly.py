@@ -1,6 +1,7 @@
 """A language model placed on its devices, made callable across them, and probed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,9 +15,14 @@ from shardpipe.engine.runtime.gates import Gate
 from shardpipe.engine.runtime.quantized import refuse_backward
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
+from shardpipe.engine.runtime.visits import Doors
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.past import Past, State
 from shardpipe.partition.placement import Placement, place
+from shardpipe.partition.probing.head_form import find_head_form
+from shardpipe.partition.probing.narrow import NoNarrowModel, narrow_model
+from shardpipe.partition.probing.no_backward import find_no_backward
+from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.own_loss import has_own_loss_function
 from shardpipe.partition.probing.probes import Probes, Randomness
 from shardpipe.partition.probing.settings import Settings, changed_settings, read_settings
@@ -25,6 +31,7 @@ from shardpipe.partition.stage import Shell
 from shardpipe.partition.wiring import Wiring
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
+_MOST_PROBED_BYTES = 2**30  # Of offloaded weights. The probes make some thirty forwards.
 _MOST_FINDINGS = 8  # Enough for a loop that goes through a few adapters, each on and off.
 
 
@@ -45,13 +52,14 @@ class Assembly:
     has_whole_model = True
 
     def __init__(
-        self, model: nn.Module, anatomy: Anatomy, placement: Placement, recomputes: Callable[[], bool]
+        self, model: nn.Module, anatomy: Anatomy, placement: Placement, doors: Doors, recomputes: Callable[[], bool]
     ) -> None:
         self.anatomy, self.placement = anatomy, placement
         self.devices = placement.devices
         self.last_stage = len(self.devices) - 1
         self.stage_of_parts = placement.stage_of_parts(anatomy)
-        self._recomputes = recomputes
+        self._doors, self._recomputes = doors, recomputes
+        doors.settle(anatomy)
         self.ties = self._place(model)
         self._findings: list[_Findings] = []  # The last is in use.
         self._use(self._find())
@@ -71,13 +79,14 @@ class Assembly:
         return changes[0]
 
     def _find(self) -> _Findings:
-        probes, home = self._probe()
+        with self._doors.opened():
+            probes, home = self._probe()
         return _Findings(read_settings(self.anatomy.model, self.anatomy.blocks), self.anatomy, probes, home)
 
     def _use(self, found: _Findings) -> None:
         self._findings = [*(each for each in self._findings if each is not found), found][-_MOST_FINDINGS:]
         self.anatomy, self.probes, model = found.anatomy, found.probes, found.anatomy.model
-        _wire(self.stage_of_parts, self.devices, self.ties, found.home, self._recomputes, self.anatomy)
+        _wire(self.placement, self.ties, self._doors, found.home, self._recomputes, self.anatomy)
         refuse_backward(model, self.probes.no_backward)
         self._rates = [(vars(module), name) for module in model.modules() for name in random_settings(module)]
         own_function = "it has its own `loss_function`" if has_own_loss_function(model) else None
@@ -86,25 +95,26 @@ class Assembly:
         self.odd_ids = np.array([i for name in self.probes.odd_id_fields for i in named.get(name, ())], dtype=np.int64)
 
     def _place(self, model: nn.Module) -> Ties:
-        parts = [(self.anatomy.module(name), i, self.devices[i]) for name, i in self.stage_of_parts.items()]
-        place([*((module, device) for module, _, device in parts), (model, self.devices[0])], move_weight)
         check_routes(self.devices)
-        return Ties(parts)
+        return _placed(model, self.anatomy, self.placement)
 
     def _probe(self) -> tuple[Probes, torch.device | None]:
-        """If the model's own code mixes its blocks' outputs with other tensors, they all return to one device."""
-        for home in (None, self.devices[0]):
-            connect = partial(_wire, self.stage_of_parts, self.devices, self.ties, home, lambda: False)
-            try:
-                probes = Probes(self.anatomy, self.placement, connect, arrive)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                if home is not None or len(set(self.devices)) == 1:
-                    name = type(self.anatomy.model).__name__
-                    raise ValueError(f"{name} cannot be split: its own forward raised {error!r}.") from error
-            else:
-                break
+        """Each trial would bring every visiting block, so a large offloaded model's code is tried on a narrow one."""
+        anatomy = self.anatomy
+        is_plain = not anatomy.towers and all(map(is_stock, anatomy.model.modules()))
+        if self._doors.waiting_bytes > _MOST_PROBED_BYTES and is_plain:
+            with suppress(NoNarrowModel):
+                return self._probe_narrow()
+        return _probed(anatomy, self.placement, self.ties, self._doors)
+
+    def _probe_narrow(self) -> tuple[Probes, torch.device | None]:
+        narrow = find_anatomy(narrow_model(self.anatomy.model.config, self.anatomy.dtype))
+        placement = self.placement.by_leg
+        probes, home = _probed(narrow, placement, _placed(narrow.model, narrow, placement), Doors(placement, ()))
+        probes.wiring = probes.wiring_for(self.anatomy)
+        if probes.stage_objection is None:
+            probes.head_form = find_head_form(self.anatomy, probes.wiring, self.devices[-1], arrive)
+        probes.no_backward = find_no_backward(self.anatomy.model, None)
         return probes, home
 
     @property
@@ -125,7 +135,16 @@ class Assembly:
         return found.randomness[key]
 
     def _probe_randomness(self) -> Randomness:
-        return self.probes.randomness()
+        if self.probes.model is self.anatomy.model:
+            return self.probes.randomness()
+        real = dict(self.anatomy.model.named_modules())
+        for name, module in self.probes.model.named_modules():
+            if name in real:
+                module.training = real[name].training
+                vars(module).update({setting: vars(real[name])[setting] for setting in random_settings(real[name])})
+        found = self.probes.randomness()
+        has_added = any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in real.values())
+        return replace(found, dropout=found.dropout or has_added)  # Such as LoRA's, which the narrow model lacks.
 
     def check_prompt(self, batch: Batch) -> None:
         if self.probes.wiring.needs_ids and batch.prompt is not None and batch.ids is None:
@@ -141,8 +160,8 @@ class Assembly:
             return frame, {"inputs_embeds": embeds}
         return replace(frame, given_outputs={self.anatomy.embedding: embeds}), {"input_ids": ids()}
 
-    def shell(self, stage: int, wiring: Wiring | None = None, *, replays: bool = False) -> Shell:
-        wiring, blocks = wiring or self.probes.wiring, self.placement.blocks[stage]
+    def shell(self, leg: int, wiring: Wiring | None = None, *, replays: bool = False) -> Shell:
+        wiring, (stage, blocks) = wiring or self.probes.wiring, self.placement.legs[leg]
         # In inference mode tensors keep no count of changes, which a replay needs to check.
         replays = replays and self.probes.may_replay and not torch.is_inference_mode_enabled()
         return Shell(self.anatomy, wiring, blocks, self.devices[stage], arrive, replays=replays)
@@ -164,24 +183,51 @@ def random_settings(module: nn.Module) -> list[str]:
     return [name for name in numbers if name == "p" or any(word in name for word in _RANDOM_SETTINGS)]
 
 
+def _placed(model: nn.Module, anatomy: Anatomy, placement: Placement) -> Ties:
+    devices = placement.devices
+    parts = [(anatomy.module(name), i, devices[i]) for name, i in placement.stage_of_parts(anatomy).items()]
+    visiting = [anatomy.module(anatomy.blocks[i]) for i in placement.visiting]
+    place([*((module, device) for module, _, device in parts), (model, devices[0])], move_weight, visiting)
+    return Ties(parts)
+
+
+def _probed(anatomy: Anatomy, placement: Placement, ties: Ties, doors: Doors) -> tuple[Probes, torch.device | None]:
+    """If the model's own code mixes its blocks' outputs with other tensors, they all return to one device."""
+    for home in (None, placement.devices[0]):
+        try:
+            connect = partial(_wire, placement, ties, doors, home, lambda: False)
+            probes = Probes(anatomy, placement.by_leg, connect, arrive)
+        except (torch.OutOfMemoryError, OSError):
+            raise
+        except Exception as error:
+            if home is not None or len(set(placement.devices)) == 1:
+                name = type(anatomy.model).__name__
+                raise ValueError(f"{name} cannot be split: its own forward raised {error!r}.") from error
+        else:
+            break
+    return probes, home
+
+
 def _wire(
-    stages: dict[str, int],
-    devices: tuple[torch.device, ...],
+    placement: Placement,
     ties: Ties,
+    doors: Doors,
     home: torch.device | None,
     recomputes: Callable[[], bool],
     anatomy: Anatomy,
 ) -> None:
-    for name, stage in stages.items():
-        is_block, has_rope = name in anatomy.blocks, anatomy.rope_limit is not None
+    visitors = {anatomy.blocks[i]: i for i in placement.visiting}
+    for name, stage in placement.stage_of_parts(anatomy).items():
         Gate(
             anatomy.module(name),
             stage,
-            devices[stage],
+            placement.devices[stage],
             ties,
             site=name,
-            is_block=is_block,
+            is_block=name in anatomy.blocks,
             home=home,
-            has_rope=has_rope,
+            has_rope=anatomy.rope_limit is not None,
             recomputes=recomputes,
+            door=doors.of_stages.get(stage),
+            visitor=visitors.get(name),
         )

@@ -41,6 +41,11 @@ def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: 
         yield f"rows are padded, and short common starts computed for each, because {forced['pack']}."
     if "token_chunks" in forced and len(micro_batches) < stages and max(tree.lengths) >= _LONG_ROW:
         yield f"stages wait for each other, as the few rows are not cut, because {forced['token_chunks']}."
+    if layout.waves > 1:
+        yield (
+            "offloaded blocks visit several times in a call, because its micro-batches do not fit at once: "
+            "plan for such calls with `step=`, or use fewer rows."
+        )
     if "fused_head" in forced and reader.predicted is not None:
         labels = min(int((reader.predicted >= 0).sum()), max(each.slots for each in micro_batches))
         if labels * reader.head.vocab_size > _MANY_LOGITS:

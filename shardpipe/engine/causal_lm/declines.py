@@ -100,6 +100,8 @@ def _rules(
         yield "pack", "a row is not finite"
     if options.micro_batch_size is not None:
         yield "pack token_chunks lend_head", SIZE_GIVEN
+    if assembly.placement.visiting:
+        yield "replay lend_head", "blocks are offloaded"
     if not probes.may_replay:
         yield "replay", "this model's code does more than chain its blocks"
     if watching.head:

@@ -40,7 +40,7 @@ from shardpipe.partition.checkpoints.saving import Folder, SaveOptions, save_mod
 
 class LocalRunner(LanguageRunner):
     def _new_assembly(self, anatomy: Anatomy) -> Assembly:
-        return Assembly(self.model, anatomy, self.plan.placement, self._recomputes())
+        return Assembly(self.model, anatomy, self.placement, self.doors, self._recomputes())
 
     def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         return self._keeping_rows_apart(partial(self._forward, inputs), options)

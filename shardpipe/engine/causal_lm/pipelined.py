@@ -40,7 +40,9 @@ class PipelinedJob:
         self._forest, self._reader, self._readout = forest, reader, readout
         self._tokens, batch, images = reader.tokens, reader.tokens.batch, reader.tokens.images
         wiring = assembly.probes.wiring if images is None else images.found.wiring
-        self._shells = {stage: assembly.shell(stage, wiring, replays=call.replays) for stage in stages}
+        self._legs = assembly.placement.legs
+        own = (i for i, leg in enumerate(self._legs) if leg.stage in stages)
+        self._shells = {leg: assembly.shell(leg, wiring, replays=call.replays) for leg in own}
         self.inputs = Inputs(assembly, self._tokens, gradients)
         self._placer = Placer(assembly, self._tokens, wiring)
         self._slots: dict[int, Slots] = {}
@@ -60,8 +62,8 @@ class PipelinedJob:
             reader.head.prepare(device)
         self.logits = Logits(batch.shape[0], len(batch.kept))
 
-    def forward(self, stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        micro_batch = self.layout.micro_batches[index]
+    def forward(self, leg: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        micro_batch, stage = self.layout.micro_batches[index], self._legs[leg].stage
         if index not in self._slots:
             self._slots[index] = Slots.of(self._forest, micro_batch)
         slots = self._slots[index]
@@ -69,19 +71,19 @@ class PipelinedJob:
         pack, placing = self._placer.place(slots, self._assembly.devices[stage])
         if not inputs:
             inputs, placing = (self.inputs.embed(slots, frame),), placing | self.inputs.images(slots)
-        earlier = [self._states[stage, source] for source in micro_batch.reads]
+        earlier = [self._states[leg, source] for source in micro_batch.reads]
         past = self._assembly.past(micro_batch.start, earlier, micro_batch.shape[0], keep=micro_batch.is_read)
         try:
             with frame.entered():
-                result = self._stages[stage](*inputs, shell=self._shells[stage], past=past, pack=pack, **placing)
+                result = self._stages[stage](*inputs, shell=self._shells[leg], past=past, pack=pack, **placing)
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
         if micro_batch.is_read:
-            share = self._sharing(stage, index)
-            self._states[stage, index] = {entry: share(x) for entry, x in own.items()}
+            share = self._sharing(leg, index)
+            self._states[leg, index] = {entry: share(x) for entry, x in own.items()}
         if not isinstance(result, Tensor):
             return together(*result) if self.gradients is None else result
-        if stage == self._assembly.last_stage:
+        if leg == len(self._legs) - 1:
             if slots.mixes_rows:
                 self.call.check_finite(result)
             if not micro_batch.lent_head:
@@ -105,13 +107,13 @@ class PipelinedJob:
                 total = self._add_losses(stage, slots, states, is_needed)
         return [] if total is None or gradient is None else [(total, gradient.to(total.dtype))]
 
-    def release(self, stage: int, index: int) -> Roots:
-        self._states.pop((stage, index), None)
-        if stage == min(self._stages):  # Its backward is the last in this process.
+    def release(self, leg: int, index: int) -> Roots:
+        self._states.pop((leg, index), None)
+        if leg == min(self._shells):  # Its backward is the last in this process.
             del self._slots[index]
-        if stage == self._assembly.last_stage and self._loss_fn is not None:
+        if leg == len(self._legs) - 1 and self._loss_fn is not None:
             self._loss_fn.release(index)
-        return self._shared.release((stage, index))
+        return self._shared.release((leg, index))
 
     def losses(self) -> Tensor:
         """By token or by row, on the last stage's device."""
@@ -130,9 +132,9 @@ class PipelinedJob:
         by_device = ([x for x in checks if x.device == device] for device in {x.device for x in checks})
         return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device)
 
-    def _sharing(self, stage: int, index: int) -> Callable[[Tensor], Tensor]:
+    def _sharing(self, leg: int, index: int) -> Callable[[Tensor], Tensor]:
         readers = self.layout.micro_batches[index].held_until - index
-        return partial(self._shared.share, (stage, index), readers)
+        return partial(self._shared.share, (leg, index), readers)
 
     def _frame(self, stage: int, slots: Slots, shape: tuple[int, int]) -> Frame:
         call, is_pack = self.call, slots.ends is not None
@@ -167,7 +169,8 @@ class PipelinedJob:
 
     def _run_loss_fn(self, calls: LossFnCalls, stage: int, index: int, states: Tensor) -> None:
         gradient = self._loss_gradients[stage]
-        for rows, losses in calls.losses(index, self._slots[index], states, self._sharing(stage, index)):
+        share = self._sharing(len(self._legs) - 1, index)
+        for rows, losses in calls.losses(index, self._slots[index], states, share):
             self._losses[stage].add(rows, losses.detach())
             if self.gradients is not None and losses.requires_grad:
                 assert gradient is not None

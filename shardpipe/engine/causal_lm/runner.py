@@ -3,7 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.modes import outside_checkpoint
 from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.quantizers import mixes_rows
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import as_tensors, read_batch
@@ -36,10 +37,13 @@ from shardpipe.engine.runtime.gradients import Gradients
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
+from shardpipe.engine.runtime.visits import Doors
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.quantized.layers import keep_packed
 from shardpipe.partition.stage import Shell, Stage
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
@@ -52,9 +56,21 @@ class RowNotFinite(Exception):  # Not an error: it makes the call start again wi
 
 
 class LanguageRunner(Runner, ABC):
-    def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths) -> None:
-        super().__init__(model, plan.placement.devices, fast_paths)
-        self.plan = plan
+    def __init__(
+        self,
+        model: nn.Module,
+        anatomy: Anatomy,
+        plan: Plan,
+        fast_paths: FastPaths,
+        placement: Placement | None = None,
+        only_stage: int | None = None,
+    ) -> None:
+        """A rank has a `placement` with its own device for the plan's, and runs `only_stage`."""
+        self.plan, self.placement = plan, placement or plan.placement
+        super().__init__(model, self.placement.devices, fast_paths)
+        self.local_stages = self.local_stages if only_stage is None else (only_stage,)
+        self.stage_of_legs = [leg.stage for leg in self.placement.legs]
+        self.doors = Doors(self.placement, self.local_stages)
         self.stages = {i: Stage([], partial(_new_shell, weakref.ref(self), i)) for i in range(len(self.devices))}
         self._probings_in_a_row = 0
         has_own_prompt(model)
@@ -71,7 +87,19 @@ class LanguageRunner(Runner, ABC):
     def _fall_back(self, reason: str, *, is_expected: bool) -> None:
         """Told that a call needs the direct path, before anything has run."""
 
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        with super().turn() as is_nested, nullcontext() if is_nested else self.doors.opened():
+            yield is_nested
+
     def _assemble(self, anatomy: Anatomy) -> None:
+        keep_packed(self.model)
+        if any(map(mixes_rows, self.model.modules())):
+            self.warn_once(
+                "with LLM.int8 a row's result depends a little on the others in its micro-batch: "
+                "set `llm_int8_threshold=0`, or use NF4 or torchao's int8.",
+                UserWarning,
+            )
         self._look()
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
             self.assembly = self._new_assembly(anatomy)
@@ -100,7 +128,9 @@ class LanguageRunner(Runner, ABC):
             return self.assembly
         seen = self._look()
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
-            if seen.structure != self._survey.structure:
+            is_rebuilt = seen.structure != self._survey.structure
+            # An offloaded weight that is now trained becomes resident.
+            if is_rebuilt or (seen.trained != self._survey.trained and self.doors.settle(self.assembly.anatomy)):
                 self._assemble(find_anatomy(self.model))
             else:
                 self._follow_settings(seen)
@@ -226,7 +256,7 @@ class LanguageRunner(Runner, ABC):
         for message in costly_declines(declines, work.reader, work.forest, layout, len(self.devices)):
             self.warn_once(message)
         call = prepared.call
-        call.recompute |= layout.recompute
+        call.recompute, call.parks = call.recompute or layout.recompute, layout.parks
         call.replays = "replay" not in declines and not self._survey.hooked
         call.row_tokens = prepared.batch.counts
         stages = {i: self.stages[i] for i in self.local_stages}
@@ -255,4 +285,8 @@ def _new_shell(runner: "weakref.ref[LanguageRunner]", stage: int) -> Shell:
     alive = runner()
     if alive is None:
         raise RuntimeError("this stage's ShardedModel has been dropped: keep a reference to it.")
+    if len(alive.stage_of_legs) > len(alive.devices):
+        raise RuntimeError(
+            "the stages of an offloaded model cannot be called one by one: call the model, or its blocks."
+        )
     return alive.current().shell(stage)

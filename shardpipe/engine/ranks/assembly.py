@@ -1,32 +1,35 @@
 """One rank's stage. No rank has the whole model, so the probes run on a narrow random model of its type."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.engine.causal_lm.assembly import Assembly, random_settings
+from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.runtime.ties import Ties
-from shardpipe.engine.runtime.transfer import arrive, move_weight
-from shardpipe.partition.anatomy import Anatomy, find_anatomy
+from shardpipe.engine.runtime.transfer import move_weight
+from shardpipe.engine.runtime.visits import Doors
+from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.placement import Placement, place
-from shardpipe.partition.probing.head_form import find_head_form
-from shardpipe.partition.probing.narrow import narrow_model
-from shardpipe.partition.probing.no_backward import find_no_backward
-from shardpipe.partition.probing.probes import Probes, Randomness
+from shardpipe.partition.probing.probes import Probes
 
 
 class RankAssembly(Assembly):
     has_whole_model = False
 
     def __init__(
-        self, model: nn.Module, anatomy: Anatomy, blocks: tuple[range, ...], team: Team, recomputes: Callable[[], bool]
+        self,
+        model: nn.Module,
+        anatomy: Anatomy,
+        placement: Placement,
+        doors: Doors,
+        recomputes: Callable[[], bool],
+        team: Team,
     ) -> None:
         self._team = team
-        super().__init__(model, anatomy, Placement((team.device,) * team.stages, blocks), recomputes)
+        super().__init__(model, anatomy, placement, doors, recomputes)
 
     def _place(self, model: nn.Module) -> Ties:
         if hasattr(model, "peft_config") and not is_peft(model):
@@ -46,32 +49,18 @@ class RankAssembly(Assembly):
         if any(weight.is_meta for weight in (*self.own_weights, *self.tied_weights)):
             raise ValueError("a weight of this rank's stage is on `meta`: replace modules only on their own rank.")
         parts = [name for name, stage in self.stage_of_parts.items() if stage == own]
-        place([(self.anatomy.module(name), self._team.device) for name in parts], move_weight)
+        visiting = [self.anatomy.module(self.anatomy.blocks[i]) for i in self.placement.visiting]
+        place([(self.anatomy.module(name), self._team.device) for name in parts], move_weight, visiting)
         return Ties([])
 
     def _probe(self) -> tuple[Probes, None]:
-        self._narrow = narrow_model(self.anatomy.model.config, self.anatomy.dtype)
-        place([(self._narrow, self._team.device)], move_weight)
-        probes = Probes(find_anatomy(self._narrow), self.placement, lambda _: None, arrive)
+        probes, _ = self._probe_narrow()
         if probes.stage_objection is not None:
             raise ValueError(
                 f"{type(self.anatomy.model).__name__} cannot be split across ranks, because {probes.stage_objection}. "
                 "Split it in one process, without `mesh`, where the direct path can run it."
             )
-        probes.wiring = probes.wiring_for(self.anatomy)
-        probes.head_form = find_head_form(self.anatomy, probes.wiring, self._team.device, arrive)
-        probes.no_backward = find_no_backward(self.anatomy.model, None)
         return probes, None
-
-    def _probe_randomness(self) -> Randomness:
-        real = dict(self.anatomy.model.named_modules())
-        for name, module in self._narrow.named_modules():
-            if name in real:
-                module.training = real[name].training
-                vars(module).update({setting: vars(real[name])[setting] for setting in random_settings(real[name])})
-        found = self.probes.randomness()
-        has_added = any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in real.values())
-        return replace(found, dropout=found.dropout or has_added)  # Such as LoRA's, which the narrow model lacks.
 
     def share_weights(self) -> None:
         """Make the copies of each trained weight equal: a new adapter starts from each rank's own random numbers."""

@@ -16,7 +16,7 @@ from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.runtime.executor import Links
+from shardpipe.engine.runtime.executor import Links, rank_leg_links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.workers import Cancelled
@@ -84,35 +84,39 @@ class _Step:
     ) -> None:
         self._runner, self._links, self._batch, self._output_device = runner, links, batch, output_device
         self._assembly, self._stage, self._device = runner.assembly, team.stage, team.device
-        self._shell = self._assembly.shell(self._stage)
+        self._legs = rank_leg_links(runner.stage_of_legs, team.stage, team.device, links)
+        self._shells = {leg: self._assembly.shell(leg) for leg in self._legs}
         self._after_head = self._assembly.shell_after_blocks(after_head=True)
         self._keeps_state = use_cache and self._assembly.probes.sharing_objection is None
         self._prepare = prepare_after_prompt(self._assembly.anatomy, batch.prompt_length)
         self._done = 0  # How many of the caller's columns the state stands for.
-        self._states: list[State] = []
+        self._states: dict[int, list[State]] = {}  # By leg.
 
     def __call__(self, inputs: Inputs) -> CausalLMOutputWithPast:
         ids, anatomy = inputs["input_ids"], self._assembly.anatomy
         if self._done and anatomy.rope_limit is not None and self._drops_cache(ids):
-            self._done, self._states = 0, []
+            self._done, self._states = 0, {}
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
         with self._runner.taps(self._assembly.ties, len(ids), self._output_device) as taps:
             call = Call(self._assembly.ties, taps=taps)
             own_ids = ids[:, window.start :]
-            if self._links.inputs is not None:
-                passed = tuple(x for x in self._links.inputs.receive() if x is not None)
-            else:
-                with Frame(call, self._stage, rows, window.token_columns, window.width).entered():
-                    passed = (window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(own_ids)),)
-            with Frame(call, self._stage, rows, window.columns, window.width).entered():
-                passed = self._blocks(passed, own_ids, window)
-                if self._links.outputs is None:
-                    (x,) = passed
-                    logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
+            for leg, links in self._legs.items():
+                if links.inputs is not None:
+                    passed = tuple(x for x in links.inputs.receive() if x is not None)
+                else:
+                    with Frame(call, self._stage, rows, window.token_columns, window.width).entered():
+                        passed = (window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(own_ids)),)
+                with Frame(call, self._stage, rows, window.columns, window.width).entered():
+                    passed = self._blocks(leg, passed, own_ids, window)
+                    if links.outputs is not None:
+                        links.outputs.send(passed)
+                    else:
+                        (x,) = passed
+                        logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
+        self._done = window.stop * self._keeps_state
         if self._links.outputs is not None:
-            self._links.outputs.send(passed)
             logits = self._links.outputs.receive()[0]
         if self._links.inputs is not None:
             self._links.inputs.send((logits,))
@@ -123,7 +127,7 @@ class _Step:
         cache = {self._assembly.anatomy.cache_keyword: Past(self._done + self._batch.prompt_length)}
         return self._prepare(ids, next_sequence_length=1, **cache)["input_ids"].shape[1] > 1
 
-    def _blocks(self, inputs: tuple[Tensor, ...], ids: Tensor, window: Window) -> tuple[Tensor, ...]:
+    def _blocks(self, leg: int, inputs: tuple[Tensor, ...], ids: Tensor, window: Window) -> tuple[Tensor, ...]:
         placing = {}
         if self._assembly.probes.wiring.needs_ids:
             placing["input_ids"] = window.ids(ids, self._assembly.anatomy.filler_id)
@@ -133,8 +137,8 @@ class _Step:
         if (first is not None or not window.mask.all()) and "position_ids" in self._assembly.anatomy.keywords:
             placing["position_ids"] = upload(window.positions + (first or 0), self._device)
         if not self._keeps_state:
-            return self._shell(inputs, None, None, **placing)  # Whole rows, every step.
-        past = Past(window.span.start, self._states, len(ids), keep=True)
-        outputs = self._shell(inputs, past, None, **placing)
-        self._states, self._done = [past.take_all()], window.stop
+            return self._shells[leg](inputs, None, None, **placing)  # Whole rows, every step.
+        past = Past(window.span.start, self._states.get(leg, ()), len(ids), keep=True)
+        outputs = self._shells[leg](inputs, past, None, **placing)
+        self._states[leg] = [past.take_all()]
         return outputs

@@ -29,6 +29,7 @@ from shardpipe.engine.ranks.totals import Totals, anyone
 from shardpipe.engine.ranks.weights import save_stages
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runtime.clipping import gradient_norms
+from shardpipe.engine.runtime.executor import rank_leg_links
 from shardpipe.engine.runtime.gradients import Replicas
 from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
@@ -53,6 +54,8 @@ class _LayoutNote(TypedDict):
     micro_batches: Sequence[Sequence[object]]
     lookahead: int
     recompute: bool
+    parks: bool
+    wave: int
     declines: Declines
 
 
@@ -65,13 +68,13 @@ class RankRunner(LanguageRunner):
     def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths, team: Team) -> None:
         self.team = team
         self._replicated: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        super().__init__(model, anatomy, plan, fast_paths)
-        self.devices, self.local_stages = self.assembly.devices, (team.stage,)
+        placement = replace(plan.placement, devices=(team.device,) * team.stages)
+        super().__init__(model, anatomy, plan, fast_paths, placement, team.stage)
         self.workers = Workers([team.device])
 
     def _new_assembly(self, anatomy: Anatomy) -> RankAssembly:
         self._has_shared_weights = False
-        return RankAssembly(self.model, anatomy, self.plan.placement.blocks, self.team, self._recomputes())
+        return RankAssembly(self.model, anatomy, self.placement, self.doors, self._recomputes(), self.team)
 
     def _fall_back(self, reason: str, *, is_expected: bool) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
@@ -95,7 +98,7 @@ class RankRunner(LanguageRunner):
                     layouts.mine = _as_note(*self._layout(prepared, work))
             with team.together("the stages") as end, rank_links(team) as links:
                 job = self._job(prepared, work, *_from_note(layouts.everyone[team.pipeline[-1]]), gradients)
-                self.execute(job, links)
+                self.execute(job, rank_leg_links(self.stage_of_legs, team.stage, team.device, links))
                 captures = [each for each in self.watchers if isinstance(each, Capture)]
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
                 end.mine = totals.note() | {"is_finite": job.are_mixed_rows_finite()}
@@ -208,7 +211,12 @@ class RankRunner(LanguageRunner):
 def _as_note(layout: Layout, declines: Declines) -> _LayoutNote:
     micro_batches = [each._replace(leaves=tuple(each.leaves)) for each in layout.micro_batches]
     return _LayoutNote(
-        micro_batches=micro_batches, lookahead=layout.lookahead, recompute=layout.recompute, declines=declines
+        micro_batches=micro_batches,
+        lookahead=layout.lookahead,
+        recompute=layout.recompute,
+        parks=layout.parks,
+        wave=layout.wave,
+        declines=declines,
     )
 
 
@@ -216,4 +224,5 @@ def _from_note(note: _LayoutNote) -> tuple[Layout, Declines]:
     """From JSON, in which tuples have become lists."""
     listed = note["micro_batches"]
     micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in listed)
-    return Layout(tuple(micro_batches), note["lookahead"], note["recompute"]), note["declines"]
+    layout = Layout(tuple(micro_batches), note["lookahead"], note["recompute"], parks=note["parks"], wave=note["wave"])
+    return layout, note["declines"]

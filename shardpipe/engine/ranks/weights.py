@@ -5,11 +5,13 @@ import shutil
 import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Unpack
 
 import torch
 from torch import nn
 
+from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.team import Team
@@ -18,10 +20,12 @@ from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.loading import Loading, load_model
 from shardpipe.partition.checkpoints.saving import SHARD_SIZE, finish_parts, save_part, staging_folder
 from shardpipe.partition.placement import Placement, Stages
-from shardpipe.partition.planning.budgets import default_budget
+from shardpipe.partition.planning.budgets import check_host, default_budget
 from shardpipe.partition.planning.machine import Gpu, read_gpu, weakest
-from shardpipe.partition.planning.plan import Plan, parse_bytes
-from shardpipe.partition.planning.planner import Planning, plan_for
+from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.planning.planner import Planning, plan_for, waiting_on_host
+from shardpipe.partition.units import parse_bytes
+from shardpipe.partition.waiting import HOST
 
 
 def load_stage(
@@ -33,10 +37,12 @@ def load_stage(
         if isinstance(max_memory, Mapping):
             raise ValueError("across ranks, `max_memory` is one size, for this rank's device.")
         budget = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
-        budgets.mine = [budget, socket.gethostname() if max_memory is None else team.rank]
+        budgets.mine = [budget, socket.gethostname()]
+    hosts = [host for _, host in budgets.everyone]
     devices = ["cpu" if team.device.type == "cpu" else f"{team.device.type}:{i}" for i in range(team.stages)]
     if team.device.type == "cpu":  # The planner knows one CPU, which gets each host's memory once.
-        shares = {"cpu": sum({owner: size for size, owner in budgets.everyone}.values()) // team.replicas}
+        sizes = {host if max_memory is None else rank: size for rank, (size, host) in enumerate(budgets.everyone)}
+        shares = {"cpu": sum(sizes.values()) // team.replicas}
     else:
         columns = zip(devices, zip(*team.grid, strict=True), strict=True)
         shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
@@ -48,12 +54,16 @@ def load_stage(
     def choose(anatomy: Anatomy) -> Placement:
         on_ranks = planning | {"stages": _on(devices, planning["stages"]), "max_memory": shares}
         plans.append(plan_for(anatomy, is_local=False, gpus=gpus, **on_ranks))
-        return Placement((team.device,) * team.stages, plans[0].placement.blocks)
+        here = (stage for row in team.grid for stage, rank in enumerate(row) if hosts[rank] == hosts[team.rank])
+        check_host(waiting_on_host(plans[0], here), default_budget(HOST))
+        return replace(plans[0].placement, devices=(team.device,) * team.stages)
 
     with team.together("loading") as loaded:
-        model = load_model(name, choose, move=move_weight, only_stage=team.stage, **loading)
+        model = load_model(
+            name, choose, move=move_weight, only_stage=team.stage, offload=planning.get("offload"), **loading
+        )
         shapes = torch.tensor([weight.nbytes for weight in model.parameters()], device="cpu")
-        loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.blocks)}
+        loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.legs)}
     check_same(loaded.everyone)
     return model, plans[0]
 
@@ -69,7 +79,7 @@ def _on(devices: list[str], stages: Stages | Plan | None) -> Stages:
     """Of `stages` only the cuts count: each rank has its own device."""
     if stages is None:
         return devices
-    given = [(stage.device, stage.blocks) for stage in stages.stages] if isinstance(stages, Plan) else stages
+    given = stages.cuts if isinstance(stages, Plan) else stages
     if isinstance(given, str) or len(given) != len(devices):
         raise ValueError(f'the mesh has {len(devices)} ranks along "pp": give that many `stages`, or none.')
     cuts = [stage[1] if isinstance(stage, tuple | list) and len(stage) == 2 else stage for stage in given]
@@ -92,6 +102,8 @@ def save_stages(
             if not safe_serialization or options:
                 raise TypeError("across ranks `save_pretrained` writes safetensors, and takes only `max_shard_size`.")
             assembly = runner.refresh()
+            if getattr(model, "hf_quantizer", None) and not is_peft(model):
+                raise TypeError("across ranks only the adapter of a quantized model is saved: save it in one process.")
             if team.rank == 0:
                 staging.mine = str(staging_folder(model, folder))
                 on_error.callback(shutil.rmtree, staging.mine, ignore_errors=True)

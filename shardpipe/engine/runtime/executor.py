@@ -1,6 +1,6 @@
 """Runs a schedule: each stage's forwards and backwards in order, passing tensors over links."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from shardpipe.engine.runtime.frames import Call
-from shardpipe.engine.runtime.gradients import Gradients, inlet
+from shardpipe.engine.runtime.gradients import Gradients, inlet, outlet
 from shardpipe.engine.runtime.transfer import arrive, mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.layout.micro_batch import Layout
-from shardpipe.partition.layout.schedule import Action, Kind
+from shardpipe.partition.layout.schedule import Action, Kind, Program
 
 Message = tuple[Tensor | None, ...]
 Roots = list[tuple[Tensor, Tensor]]  # Where a backward starts, with the gradient there.
@@ -29,13 +29,13 @@ class Job(Protocol):
     layout: Layout
     gradients: Gradients | None  # Set when each stage runs its own backward.
 
-    def forward(self, stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The first stage gets no inputs, and takes them from the batch."""
+    def forward(self, leg: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The first leg gets no inputs, and takes them from the batch."""
 
     def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
         """Keep the results that follow from the last stage's outputs. The first stage does so for a lent head."""
 
-    def release(self, stage: int, micro_batch: int) -> Roots:
+    def release(self, leg: int, micro_batch: int) -> Roots:
         """Drop what later micro-batches read from this one. Returns it, with the gradient that they gave it."""
 
 
@@ -73,7 +73,7 @@ class ThreadLink:
 
 @dataclass(frozen=True)
 class Links:
-    """A stage's links, or None where it has no such peer."""
+    """A leg's links, or None where it has no such peer."""
 
     inputs: Link | None
     outputs: Link | None
@@ -83,62 +83,67 @@ class Links:
     from_other_end: Link | None = None
 
 
-class StageRun:
-    """One stage's part in one call.
+Working = Callable[[int, Action], AbstractContextManager[object]]
 
-    Every backward sends a message, if only an empty one, so a stage never runs further ahead than its schedule says.
-    """
 
-    def __init__(
-        self, job: Job, stage: int, links: Links, working: Callable[[int, Action], AbstractContextManager[object]]
-    ) -> None:
-        self._job, self._stage, self._links, self._working = job, stage, links, working
+def run_stage(job: Job, stage: int, links: Mapping[int, Links], program: Program, working: Working) -> None:
+    """One stage's part in one call. `links` are by leg."""
+    runs = {leg: _LegRun(job, stage, leg, ends, working, len(links) > 1) for leg, ends in links.items()}
+    try:
+        for leg, action in program:
+            if job.call.is_cancelled:
+                raise Cancelled
+            _METHODS[action.kind](runs[leg], action)
+    finally:
+        for run in runs.values():
+            run.clear()
+
+
+class _LegRun:
+    """Every backward sends a message, if only an empty one, so no leg runs further ahead than its schedule says."""
+
+    def __init__(self, job: Job, stage: int, leg: int, links: Links, working: Working, is_one_of_many: bool) -> None:
+        self._job, self._stage, self._leg, self._links, self._working = job, stage, leg, links, working
+        self._drops_outputs = is_one_of_many  # Or its stage would hold those of every leg and micro-batch.
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
         self._roots: dict[int, Roots] = {}
         self._input_gradients: dict[int, list[Tensor | None]] = {}
         self._lent: dict[int, Message | None] = {}  # In the order of lending, with the answer once it is here.
 
-    def run(self, actions: Sequence[Action]) -> None:
-        methods = {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.LENT_HEAD: self._borrowed_head}
-        try:
-            for action in actions:
-                if self._job.call.is_cancelled:
-                    raise Cancelled
-                methods[action.kind](action)
-        finally:
-            for held in (self._outputs, self._roots, self._input_gradients, self._lent):
-                held.clear()
+    def clear(self) -> None:
+        for held in (self._outputs, self._roots, self._input_gradients, self._lent):
+            held.clear()
 
-    def _forward(self, action: Action) -> None:
+    def forward(self, action: Action) -> None:
         job, links, i = self._job, self._links, action.micro_batch
         micro_batch, trains = job.layout.micro_batches[i], job.gradients is not None
         onward = links.outputs or (links.to_other_end if micro_batch.lent_head else None)
         inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
             inputs, self._input_gradients[i] = self._cut_off(inputs)
-            outputs = job.forward(self._stage, i, inputs)
+            outputs = job.forward(self._leg, i, inputs)
             if onward is None and not (trains and micro_batch.late_head):
                 self._roots[i] = job.finish(self._stage, i, outputs)
             elif trains:
-                self._outputs[i] = outputs
+                self._outputs[i] = tuple(map(outlet, outputs)) if onward and self._drops_outputs else outputs
         if onward is not None:
             onward.send(outputs)
             if links.outputs is None:
                 self._lent[i] = None
 
-    def _backward(self, action: Action) -> None:
+    def backward(self, action: Action) -> None:
         job, links, i = self._job, self._links, action.micro_batch
         grads = self._output_gradients(i)
         if job.gradients is None:
-            job.release(self._stage, i)
+            job.release(self._leg, i)
         else:
             with self._working(self._stage, action):
-                self._go_back(self._starts(i, grads) + job.release(self._stage, i))
+                self._go_back(self._starts(i, grads) + job.release(self._leg, i))
         input_gradients = tuple(self._input_gradients.pop(i))
         if links.input_gradients is not None:
             links.input_gradients.send(input_gradients)
 
-    def _borrowed_head(self, action: Action) -> None:
+    def borrowed_head(self, action: Action) -> None:
         links = self._links
         assert links.from_other_end is not None and links.to_other_end is not None
         outputs = links.from_other_end.receive()
@@ -179,8 +184,11 @@ class StageRun:
             job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code, frees_late=frees_late)
 
 
+_METHODS = {Kind.FORWARD: _LegRun.forward, Kind.BACKWARD: _LegRun.backward, Kind.LENT_HEAD: _LegRun.borrowed_head}
+
+
 def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable[[], None]]:
-    """Links for stages in one process, and the function that wakes all who wait on them."""
+    """Links for legs in one process, and the function that wakes all who wait on them."""
     forward = [ThreadLink(a, b) for a, b in pairwise(devices)]
     backward = [ThreadLink(b, a) for a, b in pairwise(devices)]
     to_last, to_first = ThreadLink(devices[0], devices[-1]), ThreadLink(devices[-1], devices[0])
@@ -195,3 +203,19 @@ def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable
         links[0] = replace(links[0], to_other_end=to_last, from_other_end=to_first)
         links[-1] = replace(links[-1], to_other_end=to_first, from_other_end=to_last)
     return links, cancel
+
+
+def rank_leg_links(stages: Sequence[int], own: int, device: torch.device, rank: Links) -> dict[int, Links]:
+    """For one rank's legs. `stages` has each leg's. A new round goes over the link between the two ends."""
+    local, _ = thread_links([device] * len(stages))  # A stage never waits for itself.
+    result = {}
+    for leg in (leg for leg, stage in enumerate(stages) if stage == own):
+        links = replace(local[leg], to_other_end=rank.to_other_end, from_other_end=rank.from_other_end)
+        if leg > 0 and stages[leg - 1] != own:
+            before = rank.inputs or rank.from_other_end
+            links = replace(links, inputs=before, input_gradients=before)
+        if leg < len(stages) - 1 and stages[leg + 1] != own:
+            after = rank.outputs or rank.to_other_end
+            links = replace(links, outputs=after, output_gradients=after)
+        result[leg] = links
+    return result

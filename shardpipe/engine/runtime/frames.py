@@ -31,6 +31,7 @@ class Call:
     taps: Sequence["Tap"] = ()
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
+    parks: bool = False  # What recomputed blocks need in backward waits on the host.
     is_cancelled: bool = False
     row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
     # Sums over lines of several rows, which a NaN in any would spoil. None once it is too late to run the call again.

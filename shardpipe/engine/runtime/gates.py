@@ -1,8 +1,8 @@
-"""What the engine does around each call of a block or other part: moves, tied weights, dropout keys, recomputation."""
+"""What the engine does around each call of a block or other part: moves, weights, dropout keys, recomputation."""
 
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
@@ -14,7 +14,7 @@ from transformers import Cache
 
 from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
 from shardpipe.compat.copies import twin
-from shardpipe.compat.modes import TorchDispatchMode
+from shardpipe.compat.modes import TorchDispatchMode, saving_apart
 from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.compat.pytrees import tree_map_only
@@ -24,6 +24,8 @@ from shardpipe.engine.runtime.recompute import FirstPass
 from shardpipe.engine.runtime.switches import check_unswitched
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.runtime.uploads import Parked, fetched
+from shardpipe.engine.runtime.visits import Door
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.rope import reset_rope, rope_limit
 
@@ -45,10 +47,13 @@ class Gate:
         home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
         has_rope: bool = False,
         recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.model(ids)`.
+        door: Door | None = None,  # Of its stage, if the model is offloaded.
+        visitor: int | None = None,  # Its number, if it is a visiting block.
     ) -> None:
         self._module = weakref.ref(module)
         self._stage, self._device, self._ties, self._site = stage, device, ties, site
         self._is_block, self._home, self._has_rope = is_block, home, has_rope
+        self._door, self._visitor = door, visitor
         self._is_tied = any(weight in ties for weight in module.parameters())
         self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
@@ -70,13 +75,12 @@ class Gate:
         if frame is None and self._is_block and self._recomputes() and torch.is_grad_enabled():
             tied = {self._stage: self._ties.weights_of(self._stage) if self._is_tied else {}}
             frame = Frame(Call(self._ties, tied, recompute=True, restores_generators=True))
-        run = self._runner(frame)
         if frame is None:
-            output = run(*args, **kwargs)
+            output = self._runner(frame)(*args, **kwargs)
         elif frame.call.is_cancelled:
             raise Cancelled
         else:
-            output = self._run_in(frame, run, args, kwargs)
+            output = self._run_in(frame, args, kwargs)
         return moved(output, self._home) if is_visit and self._home is not None else output
 
     def _runner(self, frame: Frame | None, earlier: nn.Module | None = None) -> Callable[..., object]:
@@ -91,32 +95,34 @@ class Gate:
             # Batch norm must not count a batch twice.
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
             swaps = {**swaps} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
-        if swaps:
+        visiting = None
+        if self._door is not None and self._visitor is not None:
+            visiting = self._door.runner(self._visitor, module, swaps)
+            module = visiting.module
+        elif swaps:
             module = twin(module, lambda tensor: swaps.get(tensor, tensor), keep_hooks=True)
         run = unwrapped(module)
-        if self.inner is not None and not swaps:  # Compiled code saves other tensors for backward than plain code.
+        # Compiled code saves other tensors for backward than plain code.
+        if self.inner is not None and not swaps and visiting is None:
             run = self.inner if module is real else torch.compile(run)
-        return partial(run_uncached, module, run) if self._is_parametrized else run
+        run = partial(run_uncached, module, run) if self._is_parametrized else run
+        return run if visiting is None else partial(visiting.run, run)
 
-    def _run_in(
-        self, frame: Frame, run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> object:
+    def _run_in(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         keys = frame.dropout if self._site is not None else None
         if keys is not None:
             outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
             keys.site, keys.count = self._site or "", 0
         recomputes = self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_recomputing
         if recomputes and active_transform() is None:  # torch cannot checkpoint under one.
-            output = self._recomputed(frame, run, args, kwargs)
+            output = self._recomputed(frame, args, kwargs)
         else:
-            output = run(*args, **kwargs)
+            output = self._runner(frame)(*args, **kwargs)
         if keys is not None:
             keys.site, keys.count = outside
         return output
 
-    def _recomputed(
-        self, frame: Frame, run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> object:
+    def _recomputed(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         keys = frame.dropout and frame.dropout.copy()
         call, module = frame.call, self._module()
         assert module is not None
@@ -129,7 +135,7 @@ class Gate:
             if self._site is None:  # A hand-built stage may change its input in place.
                 args = tree_map_only(Tensor, Tensor.clone, args)
             if not has_run:
-                return run(*args, **kwargs)
+                return self._runner(frame)(*args, **kwargs)
             earlier = first.module()  # With the taps' hooks, though backward may come after the user's `with`.
             with ExitStack() as stack:
                 if call.has_user_code and not call.restores_generators:
@@ -138,10 +144,15 @@ class Gate:
                     reset_rope(earlier)
                 again = replace(frame, dropout=keys and keys.copy(), is_recomputing=True)
                 stack.enter_context(again.entered())
-                named = {name: first.argument(x) for name, x in moved(kwargs, self._device).items()}
+                named = {name: first.argument(moved(fetched(x), self._device)) for name, x in kwargs.items()}
                 return self._runner(again, earlier)(*map(first.argument, args), **named)
 
-        output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.restores_generators)
+        parked = Parked(self._device) if call.parks and self._device.type != "cpu" else None
+        with nullcontext() if parked is None else saving_apart(parked.add):
+            output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.restores_generators)
+        if parked is not None and self._door is not None:
+            kwargs = parked.keywords(kwargs)
+            self._door.park(parked)
         has_run = True
         first.ended()
         return output

@@ -221,6 +221,21 @@ class _Inlet(torch.autograd.Function):
         return None, None, None
 
 
+def outlet(x: Tensor) -> Tensor:
+    """Stands for `x` as the start of a backward, without its memory."""
+    return _Outlet.apply(x)
+
+
+class _Outlet(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, x: Tensor) -> Tensor:
+        return x.new_empty(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> Tensor:
+        return grad
+
+
 def together(*tensors: _Optional) -> tuple[_Optional, ...]:
     """The same tensors, whose backward starts only when all their gradients are there.
 

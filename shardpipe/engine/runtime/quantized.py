@@ -38,6 +38,9 @@ class _Barrier:
     def __init__(self, module: nn.Module, inner: Callable[..., object] | None, message: str) -> None:
         self._module, self.inner, self._message = weakref.ref(module), inner, message
 
+    def for_copy(self, copy: nn.Module) -> "_Barrier":
+        return _Barrier(copy, None, self._message)
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self._module()
         assert module is not None

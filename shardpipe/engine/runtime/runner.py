@@ -15,7 +15,7 @@ from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
 from shardpipe.engine.runtime.decisions import LOGGER, Decision
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.executor import Job, Links, StageRun, thread_links
+from shardpipe.engine.runtime.executor import Job, Links, run_stage, thread_links
 from shardpipe.engine.runtime.gradients import Gradients, Replicas
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.survey import Survey
@@ -23,7 +23,7 @@ from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, swit
 from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
-from shardpipe.partition.layout.schedule import Action, Kind, one_f_one_b
+from shardpipe.partition.layout.schedule import Action, Kind, programs_for
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
 _TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
@@ -37,6 +37,7 @@ class Runner:
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths) -> None:
         self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
         self.local_stages: Sequence[int] = range(len(self.devices))  # Those that this process runs.
+        self.stage_of_legs: Sequence[int] = range(len(self.devices))
         self.recompute = False
         self.watchers: list[Capture | Intervention] = []
         self.profiles: list[Profile] = []
@@ -137,10 +138,13 @@ class Runner:
                     "some weights trainable, or use `score`."
                 )
 
-    def execute(self, job: Job, rank_links: Links | None = None) -> None:
-        schedule = one_f_one_b(len(self.devices), job.layout.micro_batches, job.layout.lookahead)
-        # A rank sees at its next action that it is cancelled, and so needs no waking.
-        links, wake = thread_links(self.devices) if rank_links is None else ([rank_links], lambda: None)
+    def execute(self, job: Job, rank_links: Mapping[int, Links] | None = None) -> None:
+        programs = programs_for(self.stage_of_legs, job.layout)
+        if rank_links is None:
+            by_leg, wake = thread_links([self.devices[stage] for stage in self.stage_of_legs])
+            links: Mapping[int, Links] = dict(enumerate(by_leg))
+        else:  # A rank sees at its next action that it is cancelled, and so needs no waking.
+            links, wake = rank_links, lambda: None
         overlaps = self.fast_paths.overlap and not _TAKES_TURNS.get()
         in_turn = () if overlaps else tuple(Kind)
         if overlaps and job.layout.is_host_bound and not job.call.has_user_code:
@@ -151,9 +155,10 @@ class Runner:
             job.call.is_cancelled = True
             wake()
 
-        def work(stage: int, ends: Links) -> None:
+        def work(stage: int) -> None:
+            own = {leg: ends for leg, ends in links.items() if self.stage_of_legs[leg] == stage}
             try:
-                StageRun(job, stage, ends, working).run(schedule.stages[stage])
+                run_stage(job, stage, own, programs[stage], working)
             except Exception as error:
                 explain(error, self.model, lambda _: self.describe(stage))
                 raise
@@ -163,10 +168,9 @@ class Runner:
                 stack.enter_context(profile.call())
             if job.call.has_user_code:
                 stack.enter_context(switched_back(self._survey.modules))
-                stack.enter_context(watching(self._survey.watch.containers if overlaps and len(links) > 1 else None))
-            self.workers.run(
-                [partial(work, stage, ends) for stage, ends in zip(self.local_stages, links, strict=True)], cancel
-            )
+                is_shared = overlaps and len(self.local_stages) > 1
+                stack.enter_context(watching(self._survey.watch.containers if is_shared else None))
+            self.workers.run([partial(work, stage) for stage in self.local_stages], cancel)
 
     def replicate(self, tensor: Tensor) -> Replicas:
         return Replicas(tensor, self.devices)

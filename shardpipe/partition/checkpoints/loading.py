@@ -4,25 +4,34 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from itertools import chain
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
+from shardpipe.compat.quantizers import is_quantized
 from shardpipe.compat.vision import auto_class
 from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
-from shardpipe.partition.checkpoints.reading import Move, outlines_in, read_model, stored_dtype
+from shardpipe.partition.checkpoints.outlines import (
+    Trainable,
+    Wishes,
+    check_adapter,
+    packed_outline,
+    set_trainable,
+    with_new_adapter,
+)
+from shardpipe.partition.checkpoints.reading import IN_FILE, Move, outlines_in, read_model, stored_dtype
 from shardpipe.partition.checkpoints.sources import Source, find_file, find_source
-from shardpipe.partition.patterns import matching_modules
+from shardpipe.partition.checkpoints.steps import LoadingSteps
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.waiting import HOST
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
-
-Trainable = bool | str | Iterable[str]
 
 _META = torch.device("meta")
 
@@ -41,20 +50,6 @@ def load_config(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> Pr
     return find_source(name_or_path, **hf_kwargs).config
 
 
-def set_trainable(model: LanguageModel, trainable: Trainable) -> None:
-    """Freeze all but the modules that match. `True` is every weight, or those of a PEFT model's adapter."""
-    modules = [] if isinstance(trainable, bool) else list(map(model.get_submodule, matching_modules(model, trainable)))
-    model.requires_grad_(False)
-    if trainable is True and not hasattr(model, "active_peft_config"):
-        modules = [model]
-    elif trainable is True and model.active_peft_config.is_prompt_learning:
-        modules = [model.prompt_encoder]
-    elif trainable is True:
-        train_only_adapters(model)
-    for weight in chain.from_iterable(module.parameters() for module in modules):
-        weight.requires_grad_(weight.is_floating_point())
-
-
 def load_model(
     name_or_path: str | os.PathLike[str],
     choose: Callable[[Anatomy], Placement],
@@ -63,6 +58,7 @@ def load_model(
     peft_config: "PeftConfig | None" = None,
     move: Move,
     only_stage: int | None = None,
+    offload: str | None = None,
     **hf_kwargs: object,
 ) -> nn.Module:
     """`choose` is shown the model on `meta`, before any weight is read.
@@ -70,18 +66,27 @@ def load_model(
     With `only_stage`, the parameters of other stages' parts stay on `meta`, unless they are tied to this stage's.
     """
     source = find_source(name_or_path, **hf_kwargs)
-    if peft_config is not None and (source.adapter or trainable is not False):
-        raise ValueError(
-            "`peft_config` adds a new adapter and trains only that: give a base model, and no `trainable`."
-        )
+    check_adapter(peft_config, bool(source.adapter) or trainable is not False)
     trainable = trainable if isinstance(trainable, bool | str) else list(trainable)
-    outline = _on_meta(source)
+    saved_config = _adapter_config(source, trainable) if source.adapter else None
+    wishes = Wishes(
+        source.options.get("quantization_config"), not source.adapter and trainable, peft_config or saved_config
+    )
     if source.config.dtype is None:
-        source.config.dtype = stored_dtype(type(outline), source, _config_for(outline, source))
         outline = _on_meta(source)
-    with _META:
-        planned = _with_adapter(_on_meta(source), source, trainable) if source.adapter else outline
+        plain = _without_quantization(source)
+        source.config.dtype = stored_dtype(type(outline), plain, _config_for(outline, plain))
+    outline, quantization = packed_outline(partial(_on_meta, source), source.config, wishes)
+    planned = outline
+    if wishes.peft_config is not None:
+        planned = packed_outline(partial(_on_meta, source), source.config, wishes)[0]
+    if saved_config is not None:
+        with _META:
+            planned = _with_adapter(planned, saved_config)
     set_trainable(planned, trainable)
+    if peft_config is not None:
+        with suppress(Exception):  # Some adapters cannot be made on `meta`. A fault in its config is raised below.
+            planned = with_new_adapter(planned, peft_config)
     anatomy = find_anatomy(planned.eval())
     placement = choose(anatomy)
     if only_stage is not None and only_stage not in range(len(placement.devices)):
@@ -90,11 +95,24 @@ def load_model(
     stages = placement.stage_of_parts(anatomy)
     devices = {part: placement.devices[i] if only_stage in (None, i) else _META for part, i in stages.items()}
     home = placement.devices[only_stage or 0]
+    visiting = [anatomy.blocks[i] for i in sorted(placement.visiting) if devices[anatomy.blocks[i]] != _META]
     device_map = {"": home, **devices, **_exceptions(outline, devices, anatomy.blocks, home)}
-    model = read_model(type(outline), source, _config_for(outline, source), device_map, move)
-    _settle(model, {"": home, **devices, **_exceptions(model, devices, anatomy.blocks, home)}, move)
-    if source.adapter:
-        model = _load_adapter(_with_adapter(model, source, trainable), source, home)
+    if (
+        quantization is None or quantization.is_stored
+    ):  # Otherwise each block is quantized on its device, and then leaves.
+        device_map |= dict.fromkeys(visiting, IN_FILE if offload == "disk" else HOST)
+    ours = quantization if quantization and quantization.has_our_layers and not source.options["use_kernels"] else None
+    absent = {part: outline.get_submodule(part) for part, device in devices.items() if device == _META}
+    absent = {part: module for part, module in absent.items() if any(map(is_quantized, module.modules()))}
+    steps = LoadingSteps(source, ours, absent, visiting, offload)
+    read = source if ours is None else _without_quantization(source)
+    if quantization is not None and getattr(quantization.config, "dequantize", False):
+        read = replace(source, options=source.options | {"quantization_config": quantization.config})
+    model = read_model(type(outline), read, _config_for(outline, read), device_map, move, steps)
+    steps.finish(model)
+    _settle(model, {"": home, **devices, **_exceptions(model, devices, anatomy.blocks, home)}, move, visiting)
+    if saved_config is not None:
+        model = _load_adapter(_with_adapter(model, saved_config), source, home)
     set_trainable(model, trainable)
     if peft_config is not None:
         from peft import get_peft_model
@@ -109,6 +127,13 @@ def _on_meta(source: Source) -> PreTrainedModel:
         return auto_class(config, source.vision).from_config(
             config, trust_remote_code=source.options["trust_remote_code"]
         )
+
+
+def _without_quantization(source: Source) -> Source:
+    config = copy.deepcopy(source.config)
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    return replace(source, config=config, options=source.options | {"quantization_config": None})
 
 
 def _config_for(outline: PreTrainedModel, source: Source) -> PreTrainedConfig:
@@ -140,21 +165,21 @@ def _exceptions(
     return exceptions
 
 
-def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move) -> None:
+def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move, visiting: list[str]) -> None:
     """Place what transformers computed on the host, and the weights that it found not to be tied after all."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]:
         entry = name
         while entry not in device_map:
             entry = entry.rpartition(".")[0]
         device = device_map[entry]
-        if tensor.device != device:
+        if tensor.device != device and entry not in visiting:
             moved = tensor.detach().to(_META) if device == _META else move(tensor.detach(), device)
             owner, _, field = name.rpartition(".")
             is_weight = isinstance(tensor, nn.Parameter)
             setattr(model.get_submodule(owner), field, nn.Parameter(moved, False) if is_weight else moved)
 
 
-def _with_adapter(model: PreTrainedModel, source: Source, trainable: Trainable) -> "PeftModel":
+def _adapter_config(source: Source, trainable: Trainable) -> "PeftConfig":
     try:
         import peft
     except ImportError as error:
@@ -162,7 +187,13 @@ def _with_adapter(model: PreTrainedModel, source: Source, trainable: Trainable) 
     config = peft.PeftConfig.from_pretrained(source.adapter, **source.adapter_options)
     config.base_model_name_or_path = None  # PEFT fills it in.
     config.inference_mode = config.is_prompt_learning or not trainable  # A saved prompt needs no initial text.
-    return peft.get_peft_model(model, config)
+    return config
+
+
+def _with_adapter(model: PreTrainedModel, config: "PeftConfig") -> "PeftModel":
+    from peft import get_peft_model
+
+    return get_peft_model(model, copy.deepcopy(config))
 
 
 def _load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "PeftModel":

@@ -6,10 +6,12 @@ the whole model counts as resident. So the step of `from_pretrained` that reads 
 
 import copy
 import dataclasses
+import mmap
+import re
 import zipfile
 from collections.abc import Callable
 from types import EllipsisType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from safetensors import safe_open
@@ -20,6 +22,7 @@ from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from shardpipe.compat.pretrained import drop_ignored_keys, load_with
 from shardpipe.partition.anatomy import Reached
+from shardpipe.partition.checkpoints.mapped import MappedFile
 from shardpipe.partition.checkpoints.sources import Source, clear_hub_errors
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 
 Move = Callable[[Tensor, torch.device], Tensor]
 
+IN_FILE = torch.device("cpu", 1)  # In a device map: stay in the checkpoint's file, where that is possible.
 _MAPPED_BYTES = 2**28  # Read from a `.bin` file before it is mapped afresh, which means parsing it again.
 
 
@@ -50,6 +54,18 @@ class _Files:
         self._weights_only = weights_only
         self._file, self._read_bytes = "", 0
         self._tensors: dict[str, Tensor] = {}
+        self._mapped: dict[str, MappedFile] = {}
+
+    def mapped(self, file: str, key: str, outline: Tensor) -> Tensor:
+        if file not in self._mapped:
+            with open(file, "rb") as opened:
+                self._mapped[file] = MappedFile(opened, file)
+        return self._mapped[file].tensor(self._mapped[file].offset_of(key), outline)
+
+    def drop_pages(self) -> None:
+        """Those of mapped tensors that transformers has read, to merge them into others."""
+        for file in self._mapped.values():
+            file.madvise(mmap.MADV_DONTNEED)
 
     def read(self, file: str, key: str) -> Tensor:
         if file.endswith(".safetensors"):
@@ -71,6 +87,7 @@ class _Stored:
     key: str
     outline: Tensor  # On `meta`.
     move: Move
+    before_reading: Callable[[str], None]
 
     def __getitem__(self, _everything: EllipsisType) -> "_Stored":
         return self
@@ -82,9 +99,24 @@ class _Stored:
         device = torch.device(device)
         if device.type == "meta":
             return self.outline.to(dtype=dtype)
+        self.before_reading(self.key)
+        if device == IN_FILE:
+            if self.file.endswith(".safetensors") and dtype in (None, self.outline.dtype) and self.outline.numel():
+                return self.files.mapped(self.file, self.key, self.outline)
+            device = torch.device("cpu")
         # A weight left mapped would change, or crash the process, when its file is written over.
         tensor = self.files.read(self.file, self.key).to(dtype=dtype, copy=device.type == "cpu")
         return self.move(tensor, device)
+
+
+class Steps(Protocol):
+    """What is done to the model while transformers loads it."""
+
+    def before_weights(self, model: PreTrainedModel, settings: "LoadStateDictConfig") -> "LoadStateDictConfig": ...
+
+    def between_blocks(self, model: PreTrainedModel) -> None: ...
+
+    def after_weights(self, model: PreTrainedModel, report: "LoadStateDictInfo") -> None: ...
 
 
 def read_model(
@@ -93,21 +125,31 @@ def read_model(
     config: PreTrainedConfig,
     devices: dict[str, torch.device],
     move: Move,
+    steps: Steps,
 ) -> PreTrainedModel:
     """`devices` is keyed by the names of modules or tensors, and the longest name that fits counts."""
 
     def read_weights(
         model: PreTrainedModel, _state: None, paths: list[str], settings: "LoadStateDictConfig"
     ) -> tuple["LoadStateDictInfo", object]:
-        files = _Files(settings.weights_only)
+        files, settings, block = _Files(settings.weights_only), steps.before_weights(model, settings), [""]
+
+        def before_reading(key: str) -> None:
+            if (match := re.match(r".*?\.\d+\.", key)) and match[0] != block[0]:
+                block[0] = match[0]
+                steps.between_blocks(model)
+                files.drop_pages()
+
         stored = {
-            key: _Stored(files, path, key, outline, move)
+            key: _Stored(files, path, key, outline, move, before_reading)
             for path in paths
             for key, outline in outlines_in(path, settings.weights_only).items()
         }
         # With any entry on "disk" transformers reads in order. Its threads would run ahead of the merging of experts.
         settings = dataclasses.replace(settings, device_map={**devices, "no such module": "disk"})
         report, offloaded = convert_and_load_state_dict_in_model(model=model, state_dict=stored, load_config=settings)
+        steps.after_weights(model, report)
+        files.drop_pages()
         _check_complete(model, source.name, copy.copy(report))
         return report, offloaded
 

@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
 from shardpipe.compat.peft_models import LanguageModel
+from shardpipe.partition.waiting import files_of
 
 Folder = str | os.PathLike[str]
 
@@ -76,6 +77,10 @@ def staging_folder(model: LanguageModel, folder: Folder) -> Path:
         raise FileExistsError(f"{folder} holds a PEFT adapter, which would be loaded over the model: save elsewhere.")
     if not _is_adapter(model) and any(name.endswith(".base_layer") for name, _ in model.named_modules()):
         raise ValueError("PEFT has wrapped this model's layers: save the PEFT model, or merge its adapter first.")
+    for file in () if _is_adapter(model) else files_of(model):
+        file.check_unchanged()
+        if file.path and os.path.isdir(folder) and os.path.samefile(os.path.dirname(file.path), folder):
+            raise FileExistsError(f"offloaded weights are read from {folder}, so it must not change: save elsewhere.")
     os.makedirs(folder, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
 

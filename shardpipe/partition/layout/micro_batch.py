@@ -50,6 +50,12 @@ class Layout:
     lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
     recompute: bool = False  # Though it was not asked for: a row is too long for the budgets without it.
     is_host_bound: bool = False  # The micro-batches are so small that Python's time, not the devices', is the limit.
+    parks: bool = False  # Recomputed blocks' inputs wait on the host.
+    wave: int = 0  # If not all: how many micro-batches pass a visiting block in one visit.
+
+    @property
+    def waves(self) -> int:
+        return -(-len(self.micro_batches) // self.wave) if self.wave else 1
 
     @property
     def slots(self) -> int:
@@ -70,4 +76,5 @@ class Layout:
         parts = [f"{count} micro-batch{'es' * (count > 1)} of up to {largest[0]} x {largest[1]}"]
         parts += [f"{count} {kind}" for kind, count in counts.items() if count]
         notes = ["recomputed to fit the budget"] * self.recompute + ["limited by the host"] * self.is_host_bound
+        notes += ["blocks' inputs parked on the host"] * self.parks + [f"{self.waves} waves"] * (self.waves > 1)
         return ", ".join(parts + notes)

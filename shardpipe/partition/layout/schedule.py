@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 
 
 class Kind(StrEnum):
@@ -31,6 +31,9 @@ class Action(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}{self.micro_batch}"
+
+
+Program = Sequence[tuple[int, Action]]  # What a stage does, in order, and on which leg.
 
 
 class Span(NamedTuple):
@@ -92,10 +95,9 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
     """
     if isinstance(micro_batches, int):
         micro_batches = [MicroBatch((), 0, 1, (1, 1))] * micro_batches
-    holds = [max(i, each.held_until) for i, each in enumerate(micro_batches)]
+    holds, backwards = _going_back(micro_batches)
     lent = {i for i, each in enumerate(micro_batches) if each.lent_head}
     slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
-    backwards = sorted(range(len(micro_batches)), key=lambda i: (holds[i], -i))
     result = []
     for stage in range(stages):
         ahead = slack + (stages - 1 - stage + lookahead if stage < stages - 1 else 0)
@@ -107,6 +109,42 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
             forwards = max(forwards, needed)
         result.append(tuple(actions))
     return Schedule((_with_heads(result[0], result[-1], lent), *result[1:]))
+
+
+def breadth_first(stages: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> list[Program]:
+    """All of a wave's micro-batches pass one leg before any passes the next. `stages` has each leg's stage.
+
+    >>> (program,) = breadth_first([0, 0], [MicroBatch((), 0, 1, (1, 1))] * 2)
+    >>> print(*(f"{action}@{leg}" for leg, action in program))
+    F0@0 F1@0 F0@1 B0@1 F1@1 B1@1 B0@0 B1@0
+    """
+    (holds, backwards), count, last = _going_back(micro_batches), len(micro_batches), len(stages) - 1
+    after: list[list[Action]] = [[] for _ in micro_batches]  # The backwards that each forward makes possible.
+    for i in backwards:
+        after[holds[i]].append(Action(Kind.BACKWARD, i))
+    programs: list[list[tuple[int, Action]]] = [[] for _ in range(max(stages) + 1)]
+    for start in range(0, count, wave or count):
+        own = range(start, min(start + (wave or count), count))
+        for leg in range(last):
+            programs[stages[leg]] += [(leg, Action(Kind.FORWARD, i)) for i in own]
+        programs[stages[last]] += [(last, action) for i in own for action in (Action(Kind.FORWARD, i), *after[i])]
+        for leg in reversed(range(last)):
+            programs[stages[leg]] += [(leg, action) for i in own for action in after[i]]
+    return list(programs)
+
+
+def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
+    """For each stage. `stages` has each leg's."""
+    if len(stages) > max(stages) + 1:
+        return breadth_first(stages, layout.micro_batches, layout.wave)
+    schedule = one_f_one_b(len(stages), layout.micro_batches, layout.lookahead)
+    return [[(stage, action) for action in actions] for stage, actions in enumerate(schedule.stages)]
+
+
+def _going_back(micro_batches: Sequence[MicroBatch]) -> tuple[list[int], list[int]]:
+    """For each micro-batch the last whose forward precedes its backward; and the order of the backwards."""
+    holds = [max(i, each.held_until) for i, each in enumerate(micro_batches)]
+    return holds, sorted(range(len(micro_batches)), key=lambda i: (holds[i], -i))
 
 
 def _with_heads(first: Sequence[Action], last: Sequence[Action], lent: set[int]) -> tuple[Action, ...]:

@@ -2,36 +2,54 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.placement import Stages, as_device, check_present, read_stages
-from shardpipe.partition.planning.plan import MaxMemory, Plan, Size, format_bytes, parse_bytes
+from shardpipe.partition.planning.plan import MaxMemory, Plan
+from shardpipe.partition.units import Size, format_bytes, parse_bytes
+from shardpipe.partition.waiting import HOST
 
 _USABLE_SHARE = 0.9  # The rest is for the driver's context, and for gaps between the allocator's blocks.
 
 
+class Devices(NamedTuple):
+    devices: tuple[torch.device, ...]
+    blocks: tuple[range, ...] | None  # Unless the planner is to choose them.
+    budgets: dict[torch.device, int]
+    host_budget: int | None  # For offloading, if one is given.
+
+
 def read_devices(
-    anatomy: Anatomy, stages: Stages | Plan | None, max_memory: MaxMemory | None
-) -> tuple[tuple[torch.device, ...], tuple[range, ...] | None, dict[torch.device, int]]:
-    """The devices, their blocks unless the planner is to choose them, and their budgets."""
+    anatomy: Anatomy, stages: Stages | Plan | None, max_memory: MaxMemory | None, offload: str | None = None
+) -> Devices:
     given: dict[torch.device, Size] = {}
     if isinstance(max_memory, Mapping):
         given = {as_device(f"cuda:{key}" if isinstance(key, int) else key): size for key, size in max_memory.items()}
+    host: Size | None = given.get(HOST) if offload else None
     if isinstance(stages, Plan):
-        given = {**stages.budgets, **given}
-        stages = [(stage.device, stage.blocks) for stage in stages.stages]
+        given, host, stages = {**stages.budgets, **given}, host or stages.host_budget_bytes, stages.cuts
+    if stages is None and offload and (set(given) - {HOST} or offload == "cpu"):  # As in accelerate.
+        given.pop(HOST, None)
     devices, blocks = read_stages((list(given) or None) if stages is None else stages, anatomy)
-    if unused := [str(device) for device in given if device not in devices]:
+    if unused := [str(device) for device in given if device not in devices and not (offload and device == HOST)]:
         raise ValueError(f"`max_memory` names {', '.join(unused)}, where no stage runs: remove it, or change `stages`.")
+    if offload == "cpu" and set(devices) == {HOST}:
+        raise ValueError('every stage is on the CPU, so `offload="cpu"` would free nothing: use `offload="disk"`.')
     if max_memory is not None and not isinstance(max_memory, Mapping):
         given = dict.fromkeys(devices, max_memory)
-    return (
-        devices,
-        blocks,
-        {each: parse_bytes(given[each]) if each in given else default_budget(each) for each in devices},
-    )
+    budgets = {each: parse_bytes(given[each]) if each in given else default_budget(each) for each in devices}
+    return Devices(devices, blocks, budgets, None if host is None else parse_bytes(host))
+
+
+def check_host(need: float, budget: float) -> None:
+    if need > budget:
+        raise ValueError(
+            f"the offloaded weights need {format_bytes(need)} of host memory, but it has room for "
+            f'{format_bytes(budget)}: use `offload="disk"`, or quantize them.'
+        )
 
 
 def default_budget(device: torch.device) -> int:

@@ -1,9 +1,9 @@
 """A model's costs by part, and the forms in which the memory model and the simulator are asked about them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.quantizers import memory_of, own_tensors
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
+from shardpipe.partition.waiting import size_of, visitors
 
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
@@ -39,13 +41,15 @@ class Costs:
         self._trace = cache(partial(trace, anatomy))
         self.any_trace = self.trace_on(devices[0])
         self.blocks, self.dtype = len(anatomy.blocks), anatomy.dtype
-        seen: set[Tensor] = set()
+        self._anatomy = anatomy
+        seen: set[Hashable] = set()
         sizes = []
         for names in (anatomy.prelude, *([name] for name in anatomy.blocks), anatomy.epilogue):
-            tensors = {x for module in map(anatomy.module, names) for x in (*module.parameters(), *module.buffers())}
-            sizes.append(_sizes(tensors - seen))
-            tied = tensors & seen
-            seen |= tensors
+            parts = (part for name in names for part in anatomy.module(name).modules())
+            tensors = {memory_of(x): x for part in parts for x in reversed(own_tensors(part))}
+            sizes.append(_sizes([x for key, x in tensors.items() if key not in seen]))
+            tied = [x for key, x in tensors.items() if key in seen]
+            seen.update(tensors)
         self.weights = np.array(sizes, dtype=float).T  # [all or trained, part]
         self.tied = np.array(_sizes(tied), dtype=float)  # Those that the last part borrows.
         outer = [anatomy.module(name) for name in (*anatomy.prelude, *anatomy.epilogue)]
@@ -60,6 +64,11 @@ class Costs:
             is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
             flags = table.requires_grad, type(module) is nn.Linear, is_capped, anatomy.is_head_the_embedding
             self.head = HeadTraits(len(table), table.shape[-1], *flags)
+
+    @cached_property
+    def waiting_bytes(self) -> np.ndarray:
+        """For each block, what need not be resident."""
+        return np.array(list(map(size_of, visitors(self._anatomy))))
 
     def trace_on(self, device: torch.device, autocast_dtype: torch.dtype | None = None) -> Trace:
         gpu = self.machine.gpu(device)
@@ -76,7 +85,7 @@ class Costs:
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
 
 
-def _sizes(tensors: set[Tensor]) -> tuple[int, int]:
+def _sizes(tensors: list[Tensor]) -> tuple[int, int]:
     return sum(x.nbytes for x in tensors), sum(x.nbytes for x in tensors if x.requires_grad)
 
 
@@ -102,7 +111,7 @@ class Options:
         self, costs: Costs, mode: Mode, devices: Sequence[torch.device], stage: int, ranges: Sequence[range]
     ) -> None:
         self.costs, self.mode, self.devices, self.device = costs, mode, devices, devices[stage]
-        self.is_first, self.is_last = stage == 0, stage == len(devices) - 1
+        self.is_first, self.is_last = ranges[0].start == 0, ranges[0].stop == costs.blocks
         self.trace = costs.trace_on(self.device, mode.autocast_dtype)
         starts, stops = np.array([(blocks.start, blocks.stop) for blocks in ranges]).T
         parts = np.arange(costs.blocks + 2)[:, None]

@@ -23,9 +23,10 @@ _MOST_DEVICE_SHARE = 0.25  # Of the host's time, on each stage of a call that is
 class Forecast:
     def __init__(self, costs: Costs, mode: Mode, placement: Placement, budgets: Budgets, optimizer: str | None) -> None:
         self.costs, self.devices, self._budgets = costs, placement.devices, budgets
-        stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in enumerate(placement.blocks)]
+        stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in placement.legs]
         self._memories, self._clocks = list(map(Memory, stages)), list(map(Clock, stages))
-        self._sharing = sharing(self.devices)
+        owners = [leg.stage for leg in placement.legs]
+        self._sharing = sharing(self.devices)[np.ix_(owners, owners)]
         self.can_overlap = not self._sharing.all()
         self.can_lend = not self._sharing[0, -1]
         self._is_one_process = costs.machine.is_one_process

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.quantizers import is_quantized, linear_shape
+from shardpipe.partition.quantized.layers import OwnKernel, Packed
 
 _REFUSAL = "Cannot access data pointer"  # How torch's error starts.
 
@@ -20,6 +21,8 @@ def describe_failure(error: Exception) -> str:
 def replace_quantized(outline: nn.Module) -> None:
     """In a copy on `meta`, keep quantizers' code from running at all: it loads kernels, and shares the real state."""
     for module in outline.modules():
+        if isinstance(module, Packed) and not isinstance(module, OwnKernel):  # Plain torch, unpacking and all.
+            continue
         if shape := linear_shape(module):
             vars(module)["forward"] = partial(_dequantize_and_multiply, shape)
         elif is_quantized(module) and not isinstance(module, nn.Embedding):

@@ -7,11 +7,12 @@ import torch
 
 from shardpipe.kernels.cross_entropy import ALIGNMENT, scratch_bytes
 from shardpipe.kernels.softmax_loss import piece_tokens
+from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.schedule import Action
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.meter import TERMS
 
-_MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
+MARGIN = 1.02  # On activations, for the engine's small tensors and for sizes that a trace reads slightly wrong.
 _BYTES_PER_POSITION = 64  # Ids, labels, positions and losses.
 _CUDA_WORKSPACE_BYTES = 64 * 2**20  # cuBLAS takes up to 32 MiB for each thread and stream that it is called on.
 
@@ -54,7 +55,7 @@ class Memory:
         held, running, borrowing = self._micro_batch_bytes(load, frees_late)
         after = (held[order] * (kinds == "F") - held[order] * is_backward).cumsum(0)  # [action, option]
         during = np.where(kinds == "H", borrowing[order, None], running[order, None])
-        levels = (after + held[order] * is_backward + during) * _MARGIN
+        levels = (after + held[order] * is_backward + during) * MARGIN
         levels[: first + 1] -= demand.input_gradient_bytes * options.is_first
         if demand.backward and self.trained_bytes.any():
             before, meanwhile = self._gradients_to_come(load, order[first])
@@ -63,14 +64,35 @@ class Memory:
         peak = levels.max(0)
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
-            peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * _MARGIN)
+            peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * MARGIN)
+        return self.state_bytes(demand, copies) + peak + self.fixed_bytes(demand)
+
+    def state_bytes(self, demand: Demand, copies: int) -> np.ndarray:
+        """The weights, their gradients, and `copies` of those that are trained."""
+        return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
+
+    def fixed_bytes(self, demand: Demand) -> int:
+        options = self._options
         fixed = _BYTES_PER_POSITION * len(demand.tree) * max(demand.tree.lengths)
         fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first
         # Each later stage has its own copy of tables such as the rotary one, and so has a head that makes logits.
         makes_logits = demand.has_logits or demand.loss_fn_columns > 0 or not (options.head and options.head.is_fused)
         fixed += options.costs.table_bytes * ((not options.is_first) + (options.is_last and makes_logits))
-        fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
-        return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes + peak + fixed
+        return fixed + _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+
+    def leg_bytes(self, load: Load) -> np.ndarray:
+        """[3, micro-batch], for one leg: what is held until backward, how much of that can be parked, and what more
+        is needed as it runs. A leg does not hold its output, nor anything but its state if it has no backward.
+        """
+        options, (whole, running, _) = self._options, self._micro_batch_bytes(load, False)
+        if options.is_last:
+            return np.stack([whole[:, 0], 0 * running, running])
+        in_graph = options.in_graph.any()
+        blocks = (load.terms @ (self._held[:, 0] - options.trace.passed)).clip(0)
+        held = whole[:, 0] - load.terms @ self._held[:, 0] + blocks * in_graph
+        if options.is_first and options.mode.graph_from == 0:
+            running = np.maximum(running, (load.terms @ options.trace.embedding.T).max(1))
+        return np.stack([held, blocks * in_graph, whole[:, 0] - held + running])
 
     def _micro_batch_bytes(self, load: Load, frees_late: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What each holds from forward to backward, what more it needs as it runs, and what its lent head needs."""

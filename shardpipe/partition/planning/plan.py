@@ -2,26 +2,25 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import TypedDict
 
 import torch
 
-from shardpipe.partition.placement import Device, Placement, as_device, check_ranges
+from shardpipe.partition.placement import Device, Placement, Stages, as_blocks, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
+from shardpipe.partition.planning.plan_text import as_text
+from shardpipe.partition.units import Size, parse_bytes
 
-Size = int | str  # Bytes, or text such as "24GiB".
 MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
-FORMAT, VERSION = "shardpipe plan", 2  # Version 1 lacks the step's `prefix_len` and `group_size`.
+FORMAT, VERSION = "shardpipe plan", 3  # Version 2 lacks offloading, and 1 also `prefix_len` and `group_size`.
+OFFLOADS = ("cpu", "disk")
 MAX_PLANNED_ROWS = 2**20  # The planner lays out every row.
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
-_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
-_BAR_WIDTH = 24
 _JSON_TYPES = {list: "a list", dict: "an object", str: "text", bool: "true or false"}
 
 
@@ -31,19 +30,25 @@ class StagePlan:
 
     Attributes:
         device: Where it runs.
-        blocks: The numbers of its blocks.
-        weight_bytes: The size of its weights.
+        blocks: The numbers of its blocks: a range, unless an offloaded model's are dealt out in rounds.
+        weight_bytes: The size of its resident weights.
         peak_bytes: The most that it holds during the planned step, weights included.
         budget_bytes: The device's budget. Stages on one device share it.
         busy: The simulated share of the step in which it computes.
+        visiting: Those of its blocks whose frozen weights are offloaded.
+        visiting_bytes: The size of those weights.
+        hiding_tokens: How many tokens a call must compute for their transfers to cost no time.
     """
 
     device: torch.device
-    blocks: range
+    blocks: Sequence[int]
     weight_bytes: int
     peak_bytes: int
     budget_bytes: int
     busy: float
+    visiting: tuple[int, ...] = ()
+    visiting_bytes: int = 0
+    hiding_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,10 @@ class Plan:
         recompute, micro_batch_size: The settings that a model takes from the plan.
         notes: What the planner had to assume.
         machine: The GPUs whose properties were read. It is not saved, since the next machine may differ.
+        offload: Where visiting blocks wait, "cpu" or "disk". None if all are resident.
+        prefetches: Whether there is room for a block to arrive while the one before computes.
+        host_bytes: The host memory that offloading takes in the step.
+        host_budget_bytes: The most that it may take. With None, most of the machine's.
     """
 
     stages: tuple[StagePlan, ...]
@@ -121,15 +130,27 @@ class Plan:
     micro_batch_size: int | None = None
     notes: tuple[str, ...] = ()
     machine: Machine | None = field(default=None, compare=False, repr=False)
+    offload: str | None = None
+    prefetches: bool = True
+    host_bytes: int = 0
+    host_budget_bytes: int | None = None
 
     @property
     def placement(self) -> Placement:
-        return Placement(tuple(stage.device for stage in self.stages), tuple(stage.blocks for stage in self.stages))
+        devices, blocks = zip(*((stage.device, stage.blocks) for stage in self.stages), strict=True)
+        return Placement(devices, blocks, frozenset(i for each in self.stages for i in each.visiting), self.prefetches)
+
+    @property
+    def cuts(self) -> Stages:
+        """As `stages`. Blocks that were dealt out in rounds are left to the planner."""
+        if all(isinstance(stage.blocks, range) for stage in self.stages):
+            return [(stage.device, stage.blocks) for stage in self.stages]
+        return [stage.device for stage in self.stages]
 
     @property
     def blocks(self) -> int:
         """How many blocks the model has."""
-        return self.stages[-1].blocks.stop
+        return self.stages[-1].blocks[-1] + 1
 
     @property
     def budgets(self) -> dict[torch.device, int]:
@@ -141,7 +162,8 @@ class Plan:
         del fields["machine"]
         for stage in fields["stages"]:
             stage["device"] = str(stage["device"])
-            stage["blocks"] = {"start": stage["blocks"].start, "stop": stage["blocks"].stop}
+            if isinstance(stage["blocks"], range):
+                stage["blocks"] = {"start": stage["blocks"].start, "stop": stage["blocks"].stop}
         return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -171,36 +193,7 @@ class Plan:
             raise ValueError(f"{path} cannot be read as a plan: {cause}. Save a new one with `plan.save`.") from error
 
     def __str__(self) -> str:
-        rows = [("stage", "device", "blocks", "weights", "peak", "busy")]
-        for i, stage in enumerate(self.stages):
-            sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
-            rows.append(
-                (str(i), str(stage.device), f"{stage.blocks[0]}-{stage.blocks[-1]}", *sizes, f"{stage.busy:.0%}")
-            )
-        bars = [self._bar(device) for device in self.budgets]
-        legend = "# weights   + the rest of the step   . unused"
-        return "\n".join([self._title(), "", *_table(rows), "", *_table(bars), legend, *self.notes])
-
-    def _title(self) -> str:
-        step = self.step
-        prompt = f" after a prompt of {step.prompt_length}" if step.prompt_length else ""
-        parts = f"{self.micro_batches} micro-batch{'es' if self.micro_batches != 1 else ''}"
-        common = f", {step.prefix_len} common to {step.group_size or 'all'} rows" if step.prefix_len else ""
-        shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}{common}"
-        return f"{self.model}, {self.dtype}: {shape}, in {parts}{', with recompute' if self.recompute else ''}"
-
-    def _bar(self, device: torch.device) -> tuple[str, ...]:
-        stages = [stage for stage in self.stages if stage.device == device]
-        weights, peak = sum(stage.weight_bytes for stage in stages), sum(stage.peak_bytes for stage in stages)
-        budget = stages[0].budget_bytes
-        filled = [min(round(_BAR_WIDTH * size / budget), _BAR_WIDTH) for size in (weights, peak)]
-        bar = ("#" * filled[0]).ljust(filled[1], "+").ljust(_BAR_WIDTH, ".")
-        return str(device), f"[{bar}]", f"{format_bytes(peak)} of {format_bytes(budget)}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return as_text(self)
 
 
 def _from_fields(fields: object) -> Plan:
@@ -212,12 +205,14 @@ def _from_fields(fields: object) -> Plan:
     stages = tuple(map(_stage_from_fields, fields["stages"]))
     if not stages or not all(stage.blocks for stage in stages):
         raise ValueError("it needs at least one stage, and a block in each")
-    check_ranges([stage.blocks for stage in stages], stages[-1].blocks.stop)
     fields.update(stages=stages, step=Step(**fields["step"]), notes=tuple(fields["notes"]))
     plan = Plan(**fields, machine=None)
+    _check_blocks(plan)
+    check_count("host_bytes", plan.host_bytes, least=0)
+    check_count("host_budget_bytes", plan.host_budget_bytes, may_be_none=True)
     check_count("micro_batches", plan.micro_batches)
     check_count("micro_batch_size", plan.micro_batch_size, may_be_none=True)
-    _check_types(vars(plan), recompute=bool)
+    _check_types(vars(plan), recompute=bool, prefetches=bool)
     if not isinstance(dtype := getattr(torch, plan.dtype, None), torch.dtype) or not dtype.is_floating_point:
         raise ValueError(f'`dtype` is {plan.dtype!r}, but must be a floating type, such as "bfloat16"')
     if not all(isinstance(note, str) for note in plan.notes):
@@ -225,17 +220,40 @@ def _from_fields(fields: object) -> Plan:
     return plan
 
 
+def _check_blocks(plan: Plan) -> None:
+    ranges = [stage.blocks for stage in plan.stages if isinstance(stage.blocks, range)]
+    if len(ranges) == len(plan.stages):
+        check_ranges(ranges, plan.blocks)
+    else:
+        legs = plan.placement.legs
+        check_ranges([leg.blocks for leg in legs], plan.blocks)
+        turns = [stage for stage, _ in groupby(leg.stage for leg in legs)]
+        if plan.offload is None or turns != list(range(len(plan.stages))) * (len(turns) // len(plan.stages)):
+            raise ValueError("a stage's blocks must be consecutive, or those of an offloaded model dealt out in rounds")
+    if plan.offload not in (OFFLOADS if any(stage.visiting for stage in plan.stages) else [None]):
+        raise ValueError(f'`offload` is {plan.offload!r}, but must be "cpu" or "disk" if blocks visit, and else null')
+
+
 def _stage_from_fields(fields: object) -> StagePlan:
     if not isinstance(fields, dict):
         raise ValueError(f"one of `stages` is {fields!r}, but must be an object")
-    _check_types(fields, blocks=dict)
-    for name in ("start", "stop"):
-        check_count(name, fields["blocks"][name], least=0)
-    for name in ("weight_bytes", "peak_bytes"):
+    fields.update({"visiting": [], "visiting_bytes": 0, "hiding_tokens": 0} | fields)
+    blocks = fields["blocks"]
+    _check_types(fields, blocks=list if isinstance(blocks, list) and blocks else dict, visiting=list)
+    for name, number in (
+        [("blocks", i) for i in blocks]
+        if isinstance(blocks, list)
+        else [(end, blocks[end]) for end in ("start", "stop")]
+    ):
+        check_count(name, number, least=0)
+    for name in ("weight_bytes", "peak_bytes", "visiting_bytes", "hiding_tokens"):
         check_count(name, fields[name], least=0)
     if type(fields["busy"]) not in (int, float) or not 0 <= fields["busy"] <= 1:
         raise ValueError(f"`busy` is {fields['busy']!r}, but must be a number from 0 to 1")
-    fields["blocks"] = range(fields["blocks"]["start"], fields["blocks"]["stop"])
+    fields["blocks"] = as_blocks(blocks) if isinstance(blocks, list) else range(blocks["start"], blocks["stop"])
+    fields["visiting"] = tuple(fields["visiting"])
+    if not all(type(i) is int and i in fields["blocks"] for i in fields["visiting"]):
+        raise ValueError("`visiting` must list some of the stage's own blocks")
     for name, parse in (("device", as_device), ("budget_bytes", parse_bytes)):
         try:
             fields[name] = parse(fields[name])
@@ -253,19 +271,3 @@ def _check_types(fields: Mapping[str, object], **types: type) -> None:
 def check_count(name: str, value: object, *, least: int = 1, may_be_none: bool = False) -> None:
     if not (value is None and may_be_none) and (type(value) is not int or value < least):
         raise ValueError(f"`{name}` is {value!r}, but must be a whole number of at least {least}.")
-
-
-def parse_bytes(size: Size) -> int:
-    """A number of bytes, or text such as "24GiB" or "1.5 GB"."""
-    units = _UNITS | {name.upper(): factor for name, factor in _BINARY_UNITS.items()}
-    match = re.fullmatch(r"(\d+\.?\d*) *([A-Z]*)", str(size).strip().upper())
-    if match is None or match[2] not in units or float(match[1]) * units[match[2]] < 1:
-        raise ValueError(
-            f'{size!r} is not a size of memory: write it like "24GiB" or "500MB", or give a count of bytes.'
-        )
-    return int(float(match[1]) * units[match[2]])
-
-
-def format_bytes(size: float) -> str:
-    unit = next((name for name, factor in _BINARY_UNITS.items() if size >= factor), None)
-    return f"{size / _BINARY_UNITS[unit]:.1f} {unit}" if unit else f"{size:.0f} B"

@@ -1,26 +1,34 @@
 """Choosing the cuts for a step, and saying what to change when none fits."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import torch
 
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.loading import Trainable, set_trainable
+from shardpipe.partition.checkpoints.outlines import Trainable, Wishes, check_adapter
 from shardpipe.partition.placement import Stages, check_present
-from shardpipe.partition.planning.budgets import check_free, read_devices
+from shardpipe.partition.planning.budgets import check_free, check_host, default_budget, read_devices
 from shardpipe.partition.planning.machine import Gpu, Machine
+from shardpipe.partition.planning.offloading import OffloadProblem
 from shardpipe.partition.planning.outline import Plannable, outline_of
-from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, check_count
-from shardpipe.partition.planning.problem import Problem
+from shardpipe.partition.planning.plan import OFFLOADS, MaxMemory, Plan, Step, check_count
+from shardpipe.partition.planning.problem import LEAST_STEP, Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
+from shardpipe.partition.planning.visiting import Store
+from shardpipe.partition.units import format_bytes
+from shardpipe.partition.waiting import HOST
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers.utils.quantization_config import QuantizationConfigMixin
 
 _MOST_USUAL_ROWS = 4096  # A larger `micro_batch_size` means "the whole batch", and says nothing of its size.
 _NOMINAL_LENGTHS = (512, 128, 32)
-_LEAST_STEP = Step(batch_size=1, seq_len=4)
 
 
 def make_plan(
@@ -40,6 +48,9 @@ def make_plan(
     recompute: bool = False,
     micro_batch_size: int | None = None,
     vision: bool = False,
+    offload: str | None = None,
+    quantization_config: "QuantizationConfigMixin | dict[str, object] | None" = None,
+    peft_config: "PeftConfig | None" = None,
     **hf_kwargs: object,
 ) -> Plan:
     """Plan a step. No weight is read, and a model is left as it is.
@@ -60,20 +71,41 @@ def make_plan(
         dtype: The weights' dtype. By default the model's or the config's.
         trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
         recompute, micro_batch_size: As for `ShardedModel`.
-        vision: As for `ShardedModel.from_pretrained`.
+        vision, offload, quantization_config, peft_config: As for `ShardedModel.from_pretrained`.
         **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
     step = Step(
         batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower(), prefix_len, group_size
     )
     check_count("micro_batch_size", micro_batch_size, may_be_none=True)
-    outline = outline_of(model, _as_dtype(dtype), vision, hf_kwargs)
-    if trainable is not False or not hasattr(outline, "active_peft_config"):
-        set_trainable(outline, trainable)
+    offload = read_offload(offload, stages)
+    check_adapter(peft_config, trainable is not False)
+    outline = outline_of(
+        model, _as_dtype(dtype), vision, hf_kwargs, Wishes(quantization_config, trainable, peft_config)
+    )
     anatomy = find_anatomy(outline)
-    devices, blocks, budgets = read_devices(anatomy, stages, max_memory)
+    devices, blocks, budgets, host_budget = read_devices(anatomy, stages, max_memory, offload)
     problem = Problem(anatomy, devices, blocks, budgets, step, recompute, micro_batch_size, Machine.here(devices))
-    return problem.solve() or _refuse(problem)
+    problem = _offloading(problem, offload, host_budget or math.inf)  # The plan may be for another host.
+    plan = problem.solve() or _refuse(problem)
+    check_host(waiting_on_host(plan), host_budget or math.inf)
+    return plan
+
+
+def read_offload(offload: object, stages: Stages | Plan | None) -> str | None:
+    """A plan brings its own."""
+    if offload is not None and offload not in OFFLOADS:
+        raise ValueError(f'`offload` is {offload!r}, but must be "cpu", "disk" or None.')
+    return str(offload) if offload else stages.offload if isinstance(stages, Plan) else None
+
+
+def waiting_on_host(plan: Plan, stages: Iterable[int] | None = None) -> int:
+    own = plan.stages if stages is None else [plan.stages[i] for i in stages]
+    return sum(stage.visiting_bytes for stage in own) * (plan.offload == "cpu")
+
+
+def _offloading(problem: Problem, offload: str | None, host_budget: float) -> Problem:
+    return problem if offload is None else OffloadProblem(**vars(problem), store=Store(offload, host_budget))
 
 
 class Planning(TypedDict):
@@ -84,6 +116,7 @@ class Planning(TypedDict):
     step: NotRequired[Step | None]
     recompute: bool
     micro_batch_size: int | None
+    offload: NotRequired[str | None]
 
 
 def plan_for(
@@ -94,6 +127,7 @@ def plan_for(
     recompute: bool,
     micro_batch_size: int | None,
     step: Step | None = None,
+    offload: str | None = None,
     is_local: bool = True,
     gpus: Mapping[torch.device, Gpu] | None = None,
 ) -> Plan:
@@ -107,10 +141,12 @@ def plan_for(
             f"the plan is for a {stages.model} with {stages.blocks} blocks, but this is a {name} with {count}: "
             "make a plan for this model."
         )
-    devices, blocks, budgets = read_devices(anatomy, stages, max_memory)
+    devices, blocks, budgets, host_budget = read_devices(anatomy, stages, max_memory, offload)
     check_present(devices if is_local else ())
     machine = Machine.here(devices) if is_local else Machine(gpus or {}, is_one_process=False)
-    problem = Problem(anatomy, devices, blocks, budgets, _LEAST_STEP, recompute, micro_batch_size, machine)
+    problem = Problem(anatomy, devices, blocks, budgets, LEAST_STEP, recompute, micro_batch_size, machine)
+    host_room = min(host_budget or math.inf, default_budget(HOST)) if is_local else math.inf
+    problem = _offloading(problem, offload, host_budget or math.inf)
     plan = None
     if isinstance(stages, Plan):
         rows = micro_batch_size or stages.micro_batch_size
@@ -125,6 +161,7 @@ def plan_for(
         if plan := attempt.solve(labels_unknown=True):
             break
     plan = plan or _refuse(attempt)
+    check_host(waiting_on_host(plan), host_room)
     if is_local:
         check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
     return plan
@@ -134,11 +171,13 @@ def _usual_steps(problem: Problem) -> Iterator[Problem]:
     """A new model has every flag set even if it is never trained, so training is assumed only while it fits."""
     anatomy, rows = problem.anatomy, min(max(Step.batch_size, problem.micro_batch_size or 0), _MOST_USUAL_ROWS)
     lengths = dict.fromkeys(min(length, anatomy.max_positions or length) for length in _NOMINAL_LENGTHS)
-    steps = [*(Step(rows, length) for length in lengths), _LEAST_STEP]
+    steps = [*(Step(rows, length) for length in lengths), LEAST_STEP]
     yield from (problem.with_step(step) for step in steps)
     if problem.costs.weights[1].any():
         notes = ("Planned without an optimizer's state, which would not fit.",)
         yield from (problem.with_step(replace(step, optimizer=None), notes) for step in steps)
+        if isinstance(problem, OffloadProblem):  # Such weights cannot leave, so it would not fit as planned.
+            return
         frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
         notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)
         yield from (frozen.with_step(step, notes) for step in steps)
@@ -150,7 +189,21 @@ def _refuse(problem: Problem) -> Plan:
     changes = next((" and ".join(words) for words, changed in _remedies(problem) if changed.solve()), None)
     raise ValueError(
         f"a step of {step.batch_size} x {step.seq_len} tokens does not fit: at best it passes the budget of "
-        f"{describe_excess(excess)}. It fits with {changes or 'that much more in `max_memory`'}."
+        f"{describe_excess(excess)}. It fits with {changes or 'that much more in `max_memory`'}. "
+        + _smaller_weights(problem)
+    )
+
+
+def _smaller_weights(problem: Problem) -> str:
+    quantize = "quantized (`quantization_config`, or `--quantize nf4`)"
+    if not isinstance(problem, OffloadProblem):
+        return f'Frozen weights can also be {quantize} or offloaded (`offload="cpu"` or `"disk"`).'
+    weights, trained = problem.costs.weights
+    if trained[1:-1].sum() > weights[1:-1].sum() / 2:
+        return "Weights that require a gradient are never offloaded: freeze them with `model.requires_grad_(False)`."
+    return (
+        f"Even offloaded, the model needs room for one block ({format_bytes(weights[1:-1].max())}), and for its "
+        f"embedding and head ({format_bytes(weights[0] + weights[-1])}). A block takes less if it is {quantize}."
     )
 
 

@@ -6,10 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
+from typing import Self
 
 import numpy as np
 import torch
 
+from shardpipe.compat.quantizers import is_quantized
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
@@ -26,7 +28,9 @@ from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.quantized.formats import stored_quantization
 
+LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
 _LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
 _LIGHT_SHARE_IF_LENDABLE = 2.0  # A call with a full head wins its time back, by lending part of the head.
@@ -48,7 +52,7 @@ class Problem:
     def costs(self) -> Costs:
         return Costs(self.anatomy, self.devices, self.machine)
 
-    def with_step(self, step: Step, notes: tuple[str, ...] = ()) -> "Problem":
+    def with_step(self, step: Step, notes: tuple[str, ...] = ()) -> Self:
         changed = replace(self, step=step, notes=notes)
         vars(changed)["costs"] = self.costs
         return changed
@@ -128,11 +132,16 @@ class Problem:
         return next(layouts(self.forecast(Placement(self.devices, blocks)), self.demand))
 
     def _plan(self, blocks: tuple[range, ...]) -> tuple[float, Plan] | None:
-        forecast, demand = self.forecast(Placement(self.devices, blocks)), self.demand
+        placement = Placement(self.devices, blocks)
+        forecast, demand = self.forecast(placement), self.demand
         layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
         if forecast.excess_bytes(demand, layout):
             return None
-        layout = forecast.marked(demand, layout)
+        return self._plan_of(forecast, placement, forecast.marked(demand, layout))
+
+    def _plan_of(self, forecast: Forecast, placement: Placement, layout: Layout) -> tuple[float, Plan]:
+        """With the step's simulated time."""
+        demand, blocks = self.demand, placement.blocks
         weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
         seconds, busy = forecast.outcome(demand, layout)
         stages = tuple(
@@ -142,6 +151,8 @@ class Problem:
         notes = self.notes + self.machine.assumptions(self.devices)
         if failure := self.costs.any_trace.failure:
             notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
+        if stored_quantization(self.anatomy.model.config) and not any(map(is_quantized, self.anatomy.model.modules())):
+            notes += ("The checkpoint is quantized, but is counted at its unpacked size.",)
         if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")

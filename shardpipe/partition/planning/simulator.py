@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.partition.layout.schedule import Action, Schedule
+from shardpipe.partition.layout.schedule import Action, Kind, Schedule
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.machine import is_gpu
 from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
@@ -70,9 +70,10 @@ class Clock:
             device += host
         return Times(np.maximum(device, host), host, device)
 
-    def token_seconds(self) -> np.ndarray:
-        """For each option, the device's time for one more token, forward and back."""
-        return self._device[:, TOKENS].sum(0)
+    def token_seconds(self, kind: Kind | None = None) -> np.ndarray:
+        """For each option, the device's time for one more token: in one kind of action, or forward and back."""
+        seconds = self._device[:, TOKENS]
+        return seconds.sum(0) if kind is None else seconds[list(Kind).index(kind)]
 
     def host_seconds(self) -> np.ndarray:
         """For each option, the host's time for a micro-batch of any size."""

@@ -8,10 +8,14 @@ import torch
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
-from shardpipe.partition.planning.candidates import best_layout, fixed_layout
+from shardpipe.partition.planning.budgets import default_budget
+from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode
 from shardpipe.partition.planning.forecast import Forecast
-from shardpipe.partition.planning.plan import Plan, format_bytes
+from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.planning.visiting import Store, VisitingForecast, in_one_wave, in_waves, ways
+from shardpipe.partition.units import format_bytes
+from shardpipe.partition.waiting import HOST
 
 _REMEMBERED_LAYOUTS = 64
 
@@ -33,7 +37,9 @@ class Sizer:
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
             autocast = is_cast and self._anatomy.dtype == torch.float32
-            if micro_batch_size is None:
+            if self._plan.offload is not None:
+                layout = self._choose_for_visits(demand, micro_batch_size, recompute, autocast)
+            elif micro_batch_size is None:
                 layout = self._choose(demand, recompute, autocast)
             else:
                 layout = fixed_layout(demand, micro_batch_size)
@@ -48,15 +54,27 @@ class Sizer:
             forecast = self._forecast(demand, True, autocast)
             layout, fits = best_layout(forecast, demand)
             layout = replace(layout, recompute=True)
-        if not fits and (excess := forecast.excess_bytes(demand, layout, is_training=False)):
-            groups = demand.tree.groups
-            held, fewer = (", with its group,", " smaller groups,") if len(set(groups)) < len(groups) else ("", "")
-            warnings.warn(
-                f"a row of {max(demand.tree.lengths)} tokens{held} is expected to pass the budget of "
-                f"{describe_excess(excess)}: use shorter rows,{fewer} or more memory.",
-                stacklevel=2,
-            )
+        if not fits:
+            _warn_of_excess(forecast, demand, layout)
         return layout
+
+    def _choose_for_visits(self, demand: Demand, rows: int | None, recompute: bool, autocast: bool) -> Layout:
+        """The fastest in which all micro-batches pass a block in one visit, if there is one."""
+        possible = ways(demand, recompute, any(device != HOST for device in self._devices))
+        forecasts = {way: self._forecast(demand, way.recompute, autocast) for way in possible}
+        found = ((each, in_one_wave(each, demand, way, rows)) for way, each in forecasts.items())
+        timed = [(each.outcome(demand, layout).seconds, layout) for each, layout in found if layout]
+        way = possible[-1]
+        if timed:
+            layout = min(timed, key=lambda each: each[0])[1]
+        elif demand.keeps_graph:  # It holds every activation, however the rows are grouped.
+            layout = fixed_layout(demand, rows) if rows else next(layouts(forecasts[way], demand))
+            layout = replace(layout, parks=way.parks)
+        else:
+            layout, fits = in_waves(forecasts[way], demand, way, rows)
+            if not fits:
+                _warn_of_excess(forecasts[way], demand, layout)
+        return replace(layout, recompute=layout.recompute and not recompute)
 
     def _forecast(self, demand: Demand, recompute: bool, autocast: bool) -> Forecast:
         in_train_mode, plan = self._anatomy.model.training, self._plan
@@ -65,8 +83,21 @@ class Sizer:
         costs = self._costs[in_train_mode]
         key = costs, Mode.of(costs, demand, recompute, autocast)
         if key not in self._forecasts:
-            self._forecasts[key] = Forecast(*key, plan.placement, plan.budgets, plan.step.optimizer)
+            common = *key, plan.placement, plan.budgets, plan.step.optimizer
+            store = plan.offload and Store(plan.offload, plan.host_budget_bytes or default_budget(HOST))
+            self._forecasts[key] = VisitingForecast(*common, store) if store else Forecast(*common)
         return self._forecasts[key]
+
+
+def _warn_of_excess(forecast: Forecast, demand: Demand, layout: Layout) -> None:
+    if excess := forecast.excess_bytes(demand, layout, is_training=False):
+        groups = demand.tree.groups
+        held, fewer = (", with its group,", " smaller groups,") if len(set(groups)) < len(groups) else ("", "")
+        warnings.warn(
+            f"a row of {max(demand.tree.lengths)} tokens{held} is expected to pass the budget of "
+            f"{describe_excess(excess)}: use shorter rows,{fewer} or more memory.",
+            stacklevel=2,
+        )
 
 
 def describe_excess(excess: dict[torch.device, int]) -> str:

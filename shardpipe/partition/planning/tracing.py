@@ -5,7 +5,7 @@ Parts are numbered: 0 for all that precedes the blocks, then each block, then al
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.copies import StandIn, twin, with_parts
+from shardpipe.compat.copies import StandIn, with_parts
 from shardpipe.compat.ops import forbid_address
 from shardpipe.compat.peft_models import LanguageModel
-from shardpipe.compat.quantizers import linear_shape
+from shardpipe.compat.quantizers import linear_shape, memory_of, with_tensors
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.anatomy import Anatomy, Reached
 from shardpipe.partition.past import Entry, Held, Past, joined
@@ -51,16 +51,16 @@ class Trace:
 
 def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> LanguageModel:
     """A copy without data or hooks, with the same ties and flags."""
-    copies: dict[Tensor, Tensor] = {}
+    memories: dict[Hashable, Tensor] = {}
 
     def swap(x: Tensor) -> Tensor:
-        if x not in copies:
-            is_cast = dtype is not None and isinstance(x, nn.Parameter) and x.is_floating_point() and x.itemsize > 1
-            empty = torch.empty(x.shape, dtype=dtype if is_cast else x.dtype, device="meta")
-            copies[x] = nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty
-        return copies[x]
+        is_cast = dtype is not None and isinstance(x, nn.Parameter) and x.is_floating_point() and x.itemsize > 1
+        empty = memories.setdefault(
+            memory_of(x), torch.empty(x.shape, dtype=dtype if is_cast else x.dtype, device="meta")
+        )
+        return nn.Parameter(empty, x.requires_grad) if isinstance(x, nn.Parameter) else empty.detach()
 
-    return twin(model, swap)
+    return with_tensors(model, swap)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Bench:
         return with_parts(model, {anatomy.embedding: embedding})(input_ids=ids, **keywords).logits
 
     def shells(self, *, replays: bool = False) -> list[Shell]:
-        stages = zip(self.placement.blocks, self.placement.devices, strict=True)
+        stages = ((blocks, self.placement.devices[stage]) for stage, blocks in self.placement.legs)
         return [Shell(self.anatomy, self.wiring, *stage, self.move, replays=replays) for stage in stages]
 
     def staged(

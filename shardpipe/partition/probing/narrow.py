@@ -29,6 +29,10 @@ _COUNTS = {
 }
 
 
+class NoNarrowModel(ValueError):
+    """Only across ranks does this reach the user: elsewhere the real model can be probed."""
+
+
 def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """On the CPU and in eval mode. A config gives the same weights in every process.
 
@@ -38,7 +42,7 @@ def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             return _build(config, dtype if is_flash_attention_requested(config) else torch.float32)
     except Exception as error:
-        raise ValueError(
+        raise NoNarrowModel(
             f"a {config.model_type} model cannot be split across ranks, because no small copy of it can be made to "
             f"check the split on ({error}). Split it in one process, without `mesh`."
         ) from error

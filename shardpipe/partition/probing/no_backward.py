@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shardpipe.compat.copies import twin
+from shardpipe.compat.quantizers import with_tensors
+from shardpipe.partition.quantized.layers import Packed
 from shardpipe.partition.replay import first_output
 
 
@@ -21,11 +22,15 @@ def find_no_backward(model: PreTrainedModel, run: Callable[[], object] | None) -
     verdicts: dict[Hashable, str | None] = {}
     if quantizer is not None and not quantizer.is_trainable:
         reason = f"{type(quantizer).__name__} says that its weights cannot be trained through"
-        verdicts = {_kind(module): reason for module in suspects if _is_quantized(module)}
+        verdicts = {
+            _kind(module): reason for module in suspects if _is_quantized(module) and not isinstance(module, Packed)
+        }
 
     def judge(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if _kind(module) not in verdicts and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            verdicts[_kind(module)] = _try_backward(twin(module), args[0], args[1:], kwargs)
+            device = args[0].device  # The weights of a visiting block are elsewhere.
+            copy = with_tensors(module, lambda x: x.to(device))
+            verdicts[_kind(module)] = _try_backward(copy, args[0], args[1:], kwargs)
 
     if suspects and run is not None:
         with ExitStack() as hooks:

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-_LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.")
+_LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "shardpipe.")
 
 
 def is_stock(module: nn.Module) -> bool:

@@ -117,6 +117,10 @@ class Probes:
             self.head_form = find_head_form(bench.anatomy, self.wiring, self._devices[-1], self._move)
 
     @property
+    def model(self) -> nn.Module:
+        return self._anatomy.model
+
+    @property
     def least_width(self) -> int:
         return least_width(self.held)
 
@@ -266,7 +270,7 @@ def _narrow_model_picks(key: _Config) -> int:
         return 0 if probes is None else probes.picked_tokens()
 
 
-def narrow_probes(config: PreTrainedConfig, blocks: tuple[range, ...] | None, move: Move) -> Probes | None:
+def narrow_probes(config: PreTrainedConfig, blocks: tuple[Sequence[int], ...] | None, move: Move) -> Probes | None:
     if config._attn_implementation not in ("eager", "sdpa"):  # The others run only in half precision.
         return None
     try:

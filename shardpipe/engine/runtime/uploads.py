@@ -1,0 +1,111 @@
+"""Copies between a device and the host that run in a thread of their own, beside the stage's compute."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from threading import Thread
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from shardpipe.engine.runtime.errors import let_go
+from shardpipe.engine.runtime.transfer import arrive, mark_ready, route
+from shardpipe.partition.checkpoints.mapped import as_bytes, copy_bytes
+from shardpipe.partition.planning.visiting import PINNED_BYTES
+from shardpipe.partition.waiting import HOST
+
+_Result = TypeVar("_Result")
+
+
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
+    future: Future[_Result] = Future()
+    Thread(target=_run, args=([work], [future]), name="shardpipe-copies").start()
+    return future
+
+
+def _run(work: list[Callable[[], _Result]], future: list[Future[_Result]]) -> None:
+    """Both are popped: the tensors must be free before anyone learns that it is done, and an error in no cycle."""
+    try:
+        result = work.pop()()
+    except BaseException as error:
+        let_go(error)
+        future.pop().set_exception(error)
+    else:
+        future.pop().set_result(result)
+
+
+def upload(pairs: Sequence[tuple[Tensor, Tensor]], stream: torch.Stream | None, is_free: torch.Event | None) -> None:
+    """Fill each target from its source on the host, and wait for that. `is_free` ends their memory's last use.
+
+    On the way to an accelerator, all passes through two pinned buffers: one is filled while the other is sent.
+    """
+    flat = [(as_bytes(target), as_bytes(source)) for target, source in pairs]
+    if stream is None or is_free is None:
+        for target, source in flat:
+            copy_bytes(target, source)
+        return
+    torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
+    torch.accelerator.set_stream(stream)
+    stream.wait_event(is_free)
+    size = min(PINNED_BYTES // 2, max((len(source) for _, source in flat), default=1))
+    buffers = [torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=True) for _ in range(2)]
+    sent: list[torch.Event] = []
+    try:
+        for target, source in flat:
+            for piece, values in zip(target.split(size), source.split(size), strict=True):
+                buffer = buffers[len(sent) % 2][: len(piece)]
+                if len(sent) >= 2:
+                    sent[-2].synchronize()
+                copy_bytes(buffer, values)
+                piece.copy_(buffer, non_blocking=True)
+                sent.append(stream.record_event())
+    finally:
+        stream.synchronize()
+
+
+class Parked:
+    """What a recomputed block needs in backward. It waits on the host until then."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._is_ready = mark_ready(device)  # Before the block's own work, beside which the copies then run.
+        self._tensors: list[tuple[Tensor, int]] = []
+        self.on_host: Future[list[Tensor]] = Future()
+
+    def add(self, x: Tensor) -> "_Ticket":
+        self._tensors.append((x.detach(), 0 if x.is_inference() else x._version))
+        return _Ticket(self, len(self._tensors) - 1, x.device)
+
+    def keywords(self, keywords: dict[str, object]) -> dict[str, object]:
+        """With tickets in place of masks and rotary tables, which each leg makes anew."""
+        return {name: self._ticketed(value) for name, value in keywords.items()}
+
+    def _ticketed(self, value: object) -> object:
+        if isinstance(value, Tensor) and not value.requires_grad:
+            return self.add(value)
+        return tuple(map(self._ticketed, value)) if type(value) is tuple else value
+
+    def leave(self) -> None:
+        tensors, self._tensors, device, is_ready = self._tensors, [], self._device, self._is_ready
+        if any(not x.is_inference() and x._version != version for x, version in tensors):
+            raise RuntimeError("a block that changes its input in place cannot be recomputed: raise `max_memory`.")
+        way = route(device, HOST).background
+        self.on_host = in_background(lambda: [way.copy(x, is_ready) if x.device == device else x for x, _ in tensors])
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    parked: Parked
+    number: int
+    device: torch.device
+
+    def __call__(self) -> Tensor:
+        return arrive(self.parked.on_host.result()[self.number], self.device)
+
+
+def fetched(value: object) -> object:
+    """With its tensors in place of tickets."""
+    if isinstance(value, _Ticket):
+        return value()
+    return tuple(map(fetched, value)) if type(value) is tuple else value

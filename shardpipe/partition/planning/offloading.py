@@ -1,0 +1,165 @@
+"""A step whose model may be offloaded: dealing the blocks out, and choosing those that stay resident."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.placement import Placement, as_blocks
+from shardpipe.partition.planning.costs import Options
+from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.plan import Plan, Step
+from shardpipe.partition.planning.problem import LEAST_STEP, Problem
+from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.planning.visiting import (
+    BYTES_PER_SECOND,
+    Store,
+    VisitingForecast,
+    Way,
+    in_one_wave,
+    in_waves,
+    ways,
+)
+from shardpipe.partition.units import format_bytes
+from shardpipe.partition.waiting import HOST
+
+_LEAST_VISITORS = 2  # On a stage that has any: one alone would never need to leave.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffloadProblem(Problem):
+    store: Store
+
+    def solve(self, *, labels_unknown: bool = False) -> Plan | None:
+        """Nothing visits if all fits. For a step that is only a guess, a smaller one is better than slow visits."""
+        resident = super().solve(labels_unknown=labels_unknown)
+        if resident or not self._all_visiting(True).visiting:
+            return resident
+        plan = self._visiting_plan(prefetches=True, is_guess=labels_unknown)
+        if plan is None and not (labels_unknown and self.with_step(LEAST_STEP)._visiting_plan(True, is_guess=True)):
+            plan = self._visiting_plan(prefetches=False, is_guess=labels_unknown)
+        return plan
+
+    def forecast(self, placement: Placement) -> Forecast:
+        return self._forecast(placement, self.recompute) if placement.visiting else super().forecast(placement)
+
+    def is_described_by(self, plan: Plan) -> bool:
+        return plan.offload in (None, self.store.kind) and super().is_described_by(plan)
+
+    def least_excess(self) -> dict[torch.device, int]:
+        placement, way = self._all_visiting(False), self._ways[-1]
+        if not placement.visiting:
+            return super().least_excess()
+        layout = replace(self._smallest, recompute=way.recompute, parks=way.parks, wave=1)
+        return self._forecast(placement, way.recompute).excess_bytes(self.demand, layout)
+
+    def _forecast(self, placement: Placement, recompute: bool) -> VisitingForecast:
+        mode = self._mode._replace(recompute=recompute)
+        return VisitingForecast(self.costs, mode, placement, self.budgets, self.step.optimizer, self.store)
+
+    @property
+    def _ways(self) -> list[Way]:
+        return ways(self.demand, self.recompute, any(device != HOST for device in self.devices))
+
+    @cached_property
+    def _dealt(self) -> tuple[Sequence[int], ...]:
+        """In rounds, so that the stages work on neighbouring blocks at once. Faster ones get more in each round."""
+        count, stages = self.costs.blocks, range(len(self.devices))
+        clocks = (Clock(Options(self.costs, self._mode, self.devices, stage, [range(count)])) for stage in stages)
+        seconds, shares = np.concatenate([clock.token_seconds() for clock in clocks]), np.ones(len(stages), int)
+        while shares.sum() < count:
+            shares[((shares + 1) * seconds).argmin()] += 1
+        rounds = shares.min()
+        sizes = np.diff(np.arange(rounds + 1)[:, None] * shares // rounds, axis=0)  # [round, stage]
+        owners = np.tile(stages, rounds).repeat(sizes.ravel())
+        return tuple(as_blocks(np.flatnonzero(owners == stage).tolist()) for stage in stages)
+
+    def _all_visiting(self, prefetches: bool) -> Placement:
+        blocks, visiting = self.blocks or self._dealt, set()
+        for device, own in zip(self.devices, blocks, strict=True):
+            able = [i for i in own if self.costs.waiting_bytes[i]]
+            if len(able) >= _LEAST_VISITORS and (device != HOST or self.store.kind == "disk"):
+                visiting.update(able)
+        return Placement(self.devices, blocks, frozenset(visiting), prefetches)
+
+    def _visiting_plan(self, prefetches: bool, is_guess: bool) -> Plan | None:
+        placement, demand, rows = self._all_visiting(prefetches), self.demand, self.micro_batch_size
+        forecasts = {way: self._forecast(placement, way.recompute) for way in self._ways}
+        fitting = [layout for way, each in forecasts.items() if (layout := in_one_wave(each, demand, way, rows))]
+        if not fitting and not is_guess:
+            layout, fits = in_waves(forecasts[self._ways[-1]], demand, self._ways[-1], rows)
+            fitting = [layout] * fits
+        # Where even a usual step does not fit, all the room is for the calls to come.
+        is_tight = is_guess and self.step.seq_len < min(Step.seq_len, self.anatomy.max_positions or Step.seq_len)
+        plans = [
+            self._described(placement if is_tight else self._most_resident(placement, each), each) for each in fitting
+        ]
+        return min(plans, key=lambda each: each[0], default=(0, None))[1]
+
+    def _most_resident(self, placement: Placement, layout: Layout) -> Placement:
+        """They are spread evenly, so that every upload has as much compute to hide behind."""
+        peaks = self._forecast(placement, layout.recompute).peak_bytes(self.demand, layout)
+        able = [[i for i in blocks if i in placement.visiting] for blocks in placement.blocks]
+        spare = {
+            device: budget - peaks[[d == device for d in self.devices]].sum() for device, budget in self.budgets.items()
+        }
+        counts = []
+        for device, own in zip(self.devices, able, strict=True):
+            size = np.mean(self.costs.waiting_bytes[own]) if own else 1
+            counts.append(
+                max(min(int(spare[device] / Counter(self.devices)[device] / size), len(own) - _LEAST_VISITORS), 0)
+            )
+        while any(counts):
+            visiting = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))
+            fewer = replace(placement, visiting=visiting)
+            excess = self._forecast(fewer, layout.recompute).excess_bytes(self.demand, layout)
+            if not excess:
+                return fewer
+            over = [count > 0 and device in excess for device, count in zip(self.devices, counts, strict=True)]
+            counts = [max(count - (is_over or not any(over)), 0) for count, is_over in zip(counts, over, strict=True)]
+        return placement
+
+    def _described(self, placement: Placement, layout: Layout) -> tuple[float, Plan]:
+        forecast, kind = self._forecast(placement, layout.recompute), self.store.kind
+        seconds, plan = self._plan_of(forecast, placement, layout)
+        figures = zip(plan.stages, forecast.visiting_bytes.tolist(), forecast.hiding_tokens().tolist(), strict=True)
+        stages = tuple(
+            replace(
+                stage,
+                visiting=tuple(i for i in stage.blocks if i in placement.visiting),
+                visiting_bytes=int(size),
+                hiding_tokens=int(tokens),
+            )
+            for stage, size, tokens in figures
+        )
+        return seconds, replace(
+            plan,
+            stages=stages,
+            notes=(*self._notes(placement, layout), *plan.notes),
+            offload=kind,
+            prefetches=placement.prefetches,
+            host_bytes=forecast.host_bytes(self.demand, layout),
+            host_budget_bytes=None if np.isinf(self.store.host_budget) else int(self.store.host_budget),
+        )
+
+    def _notes(self, placement: Placement, layout: Layout) -> Iterator[str]:
+        yield f"Assumed for the weights that visit: {BYTES_PER_SECOND[self.store.kind] / 1e9:.0f} GB/s to each stage."
+        if layout.parks:
+            yield "Blocks run again in backward, and their inputs wait on the host until then."
+        elif layout.recompute and not self.recompute:
+            yield "Blocks run again in backward, which leaves room for more weights."
+        if layout.waves > 1:
+            yield f"The step runs in {layout.waves} waves, and each brings every visiting block again."
+        if not placement.prefetches:
+            more = format_bytes(self.costs.waiting_bytes.max())
+            yield f"There is room for one visiting block, so no transfer is hidden. That would take {more} more."
+
+
+def _spread(blocks: Sequence[int], resident: int) -> list[int]:
+    """All but so many, at even distances."""
+    count = len(blocks) - resident
+    return [blocks[i * len(blocks) // count] for i in range(count)]

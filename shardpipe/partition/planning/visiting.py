@@ -1,0 +1,163 @@
+"""The memory and time of a call on stages whose blocks visit, and the layout that suits it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import Kind, breadth_first
+from shardpipe.partition.placement import Placement
+from shardpipe.partition.planning.candidates import fixed_layout, layouts
+from shardpipe.partition.planning.costs import Costs, Load, Mode
+from shardpipe.partition.planning.forecast import Budgets, Forecast
+from shardpipe.partition.planning.memory import MARGIN
+from shardpipe.partition.planning.simulator import Outcome, Times
+from shardpipe.partition.waiting import HOST
+
+PINNED_BYTES = 2**27  # For each stage's uploads.
+BYTES_PER_SECOND = {"cpu": 16e9, "disk": 2e9}  # Nominal: PCIe 4 x16 behind a copy on the host, and an NVMe disk.
+
+
+class Store(NamedTuple):
+    """Where visiting blocks wait."""
+
+    kind: str
+    host_budget: float
+
+
+class VisitingForecast(Forecast):
+    """Its memories and clocks are by leg, and what it tells is by stage."""
+
+    def __init__(
+        self, costs: Costs, mode: Mode, placement: Placement, budgets: Budgets, optimizer: str | None, store: Store
+    ) -> None:
+        super().__init__(costs, mode, placement, budgets, optimizer)
+        self._placement, self._store, self.can_lend = placement, store, False
+        self._stages = [leg.stage for leg in placement.legs]
+        self._owners = np.eye(len(self.devices))[self._stages]  # [leg, stage]
+        self._uploads = np.array(
+            [sum(costs.waiting_bytes[i] for i in leg.blocks if i in placement.visiting) for leg in placement.legs]
+        )
+        self.visiting_bytes = self._uploads @ self._owners
+        self._room = np.sort(self._uploads[:, None] * self._owners, 0)[-1 - placement.prefetches :].sum(0)
+        self.weight_bytes = self.weight_bytes @ self._owners - self.visiting_bytes
+        self._trained_bytes = self._trained_bytes @ self._owners
+
+    def peak_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> np.ndarray:
+        return self._peaks(demand, layout, is_training)[0]
+
+    def host_bytes(self, demand: Demand, layout: Layout) -> int:
+        """Beside what stages on the CPU hold."""
+        return int(self._peaks(demand, layout, True)[1])
+
+    def excess_bytes(self, demand: Demand, layout: Layout, is_training: bool = True) -> dict[torch.device, int]:
+        peaks, host = self._peaks(demand, layout, is_training)
+        over = host - self._store.host_budget if layout.parks else 0
+        return self._excess(peaks) | ({HOST: int(over)} if over >= 1 else {})
+
+    def _peaks(self, demand: Demand, layout: Layout, is_training: bool) -> tuple[np.ndarray, float]:
+        load, copies = Load.of(self.costs, demand, layout.micro_batches), (1 + self._optimizer_copies) * is_training
+        passed = load.terms @ self.costs.any_trace.passed
+        # Each is [leg, micro-batch].
+        held, parked, running = np.stack([each.leg_bytes(load) for each in self._memories], 1) * MARGIN
+        parked *= layout.parks * np.array([[self.devices[stage] != HOST] for stage in self._stages])
+        held, running = held - parked, running + 3 * parked  # Its own, and two on their way to the host.
+        wave = layout.wave or len(passed)
+        # Each micro-batch of a wave has one hidden state, or its gradient, between two legs.
+        travelling = max(passed[start : start + wave].sum() for start in range(0, len(passed), wave))
+        peaks, host = [], self.visiting_bytes.sum() * (self._store.kind == "cpu")
+        for stage, program in enumerate(breadth_first(self._stages, layout.micro_batches, layout.wave)):
+            at = tuple(np.array([(leg, action.micro_batch) for leg, action in program]).T)
+            signs = np.array([1 if action.kind == Kind.FORWARD else -1 for _, action in program])
+            level = (held[at] * signs).cumsum() + held[at] * (signs < 0) + running[at]
+            own = [memory for memory, owner in zip(self._memories, self._stages, strict=True) if owner == stage]
+            fixed = max(memory.fixed_bytes(demand) for memory in own) + self.costs.table_bytes * (len(own) - 1)
+            fixed += sum(memory.state_bytes(demand, copies).item() for memory in own) - self.visiting_bytes[stage]
+            peaks.append(level.max() + travelling + fixed + self._room[stage])
+            host += (parked[at] * signs).cumsum().max()
+            host += min(PINNED_BYTES, 2 * self._room[stage]) * (self.devices[stage] != HOST)
+        return np.array(peaks), host
+
+    def marked(self, demand: Demand, layout: Layout) -> Layout:
+        return layout
+
+    def hiding_tokens(self) -> np.ndarray:
+        """For each stage, the tokens whose forward takes as long as its weights take to arrive."""
+        seconds = np.concatenate([clock.token_seconds(Kind.FORWARD) for clock in self._clocks]) @ self._owners
+        return np.ceil(self.visiting_bytes / BYTES_PER_SECOND[self._store.kind] / seconds)
+
+    def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
+        times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))
+        wave, legs = layout.wave or len(layout.micro_batches), list(range(len(self._stages)))
+        seconds = sum(
+            self._one_way(times.total[way, start : start + wave], order)
+            for start in range(0, len(layout.micro_batches), wave)
+            for way, order in enumerate([legs, legs[::-1]][: 1 + demand.backward])
+        )
+        seconds = max(seconds, times.host.sum() * self._is_one_process)
+        return Outcome(seconds, tuple((times.device.sum((0, 1)) @ self._owners / seconds).tolist()))
+
+    def _one_way(self, seconds: np.ndarray, order: list[int]) -> float:
+        """`seconds` is [micro-batch, leg]. A leg's weights set out when its stage starts on the visitor before."""
+        free, setting_out, first, last = np.zeros(len(self._stages)), np.zeros(len(self.devices)), 0.0, 0.0
+        uploads = self._uploads / BYTES_PER_SECOND[self._store.kind]
+        for leg in order:
+            stage, own = self._stages[leg], seconds[:, leg]
+            start = max(free[leg], first, setting_out[stage] + uploads[leg])
+            first, last = start + own[0], max(start + own.sum(), last + own[-1])
+            free[self._sharing[leg] > 0] = last
+            if uploads[leg]:
+                setting_out[stage] = start if self._placement.prefetches else last
+        return last
+
+
+class Way(NamedTuple):
+    """Of holding a micro-batch from its forward to its backward."""
+
+    recompute: bool
+    parks: bool
+
+
+def ways(demand: Demand, recompute: bool, may_park: bool) -> list[Way]:
+    """Each holds less than the one before. One connected graph is recomputed only if the user asks."""
+    found = [Way(recompute, False)]
+    if demand.backward and (recompute or not demand.keeps_graph):
+        found += [Way(True, False), Way(True, may_park)]
+    return list(dict.fromkeys(found))
+
+
+def in_one_wave(forecast: Forecast, demand: Demand, way: Way, rows: int | None) -> Layout | None:
+    """The fastest layout that fits. `forecast` is for `way`, and `rows` is the user's `micro_batch_size`."""
+    fits = _fitting(forecast, demand)
+    if not fits(_in_way(fixed_layout(demand, rows or 1), way)) and (rows or len(demand.tree) > 1):
+        return None  # Unless one row's chunks hold less, nothing does.
+    return next(filter(fits, _candidates(forecast, demand, way, rows)), None)
+
+
+def in_waves(forecast: Forecast, demand: Demand, way: Way, rows: int | None) -> tuple[Layout, bool]:
+    """As few waves as fit, or else the smallest layout; and whether it fits."""
+    fits = _fitting(forecast, demand)
+    for layout in _candidates(forecast, demand, way, rows):
+        if fits(replace(layout, wave=1)):
+            count = len(layout.micro_batches)
+            most = bisect_left(range(2, count + 1), True, key=lambda wave: not fits(replace(layout, wave=wave))) + 1
+            return replace(layout, wave=most), True
+    return replace(layout, wave=1), False
+
+
+def _fitting(forecast: Forecast, demand: Demand) -> Callable[[Layout], bool]:
+    is_training = forecast.can_train()
+    return lambda layout: not forecast.excess_bytes(demand, layout, is_training)
+
+
+def _candidates(forecast: Forecast, demand: Demand, way: Way, rows: int | None) -> Iterator[Layout]:
+    return (_in_way(each, way) for each in ([fixed_layout(demand, rows)] if rows else layouts(forecast, demand)))
+
+
+def _in_way(layout: Layout, way: Way) -> Layout:
+    return replace(layout, lookahead=0, recompute=way.recompute, parks=way.parks)

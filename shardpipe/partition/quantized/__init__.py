@@ -1,0 +1,1 @@
+"""Quantized weights, which stay packed in memory."""

@@ -1,0 +1,126 @@
+"""Layers whose weights stay packed, in backward too. Each keeps the checkpoint's names for its tensors."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from shardpipe.compat.quantizers import is_torchao, with_tensors
+from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer, unpack_mxfp4
+from shardpipe.kernels.packed_linear import packed_linear
+
+_MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
+
+
+class Packed(nn.Module):
+    """Its gradient is ours, whatever the quantizer says of its own."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """Pickle cannot find a class that `mix_in` made."""
+        return _blank, type(self).__bases__, self.__getstate__()
+
+
+class OwnKernel(Packed, nn.Linear):
+    """For bitsandbytes and torchao, whose forward stays theirs. Their backward would hold the weight, or lacks."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() or self.weight.requires_grad:
+            return super().forward(x)
+        packed: list[Tensor] = []
+
+        def take(tensor: Tensor) -> Tensor:
+            packed.append(tensor)
+            return torch.empty_like(tensor, device="meta")
+
+        unpack = partial(_unpack_like, with_tensors(self, take, skip=self.bias))
+        return packed_linear(x, packed, unpack, self.bias, super().forward)
+
+
+def _unpack_like(outline: nn.Linear, packed: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    tensors = iter(packed)
+    return unpack_layer(with_tensors(outline, lambda _: next(tensors), skip=outline.bias)).to(dtype)
+
+
+class Fp8Linear(Packed, nn.Linear):
+    block_size: Sequence[int] | None
+    weight_scale_inv: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, scales, unpack = self.weight, self.weight_scale_inv, partial(unpack_fp8, self.block_size)
+        groups = getattr(self, "n_groups", None)
+        if groups is None:
+            return packed_linear(x, (weight, scales), unpack, self.bias)
+        parts = zip(x.unbind(-2), weight.chunk(groups), scales.chunk(groups), strict=True)
+        y = torch.stack([packed_linear(part, packed, unpack) for part, *packed in parts], -2)
+        return y if self.bias is None else y + self.bias.view(groups, -1)
+
+
+class _Experts(Packed):
+    """One expert is unpacked at a time."""
+
+    def product(self, name: str, expert: int, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """`chosen` and `shares` are [tokens, experts for each]."""
+        order = chosen.flatten().argsort(stable=True)
+        counts = [len(order)] if hidden.is_meta else chosen.flatten().bincount().tolist()  # The planner has no values.
+        first, outputs = "gate_up_proj" if getattr(self, "has_gate", True) else "up_proj", []
+        for expert, x in enumerate(hidden[order // chosen.shape[1]].split(counts)):
+            if len(x):
+                outputs.append(self.product("down_proj", expert, expert_gate(self, self.product(first, expert, x))))
+        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+
+
+class Fp8Experts(_Experts):
+    block_size: Sequence[int] | None
+
+    def product(self, name: str, expert: int, x: Tensor) -> Tensor:
+        packed = getattr(self, name)[expert], getattr(self, f"{name}_scale_inv")[expert]
+        return packed_linear(x, packed, partial(unpack_fp8, self.block_size))
+
+
+class Mxfp4Experts(_Experts):
+    def product(self, name: str, expert: int, x: Tensor) -> Tensor:
+        blocks, scales, bias = (getattr(self, f"{name}_{part}")[expert] for part in ("blocks", "scales", "bias"))
+        return packed_linear(x, (blocks, scales), unpack_mxfp4, bias)
+
+
+def as_mxfp4(experts: nn.Module) -> None:
+    """Turn gpt-oss's experts, on `meta`, into packed ones."""
+    for name in ("gate_up_proj", "down_proj"):
+        count, inputs, outputs = getattr(experts, name).shape
+        delattr(experts, name)
+        shape = count, outputs, inputs // _MXFP4_BLOCK
+        for part, size in (("blocks", (*shape, _MXFP4_BLOCK // 2)), ("scales", shape)):
+            empty = torch.empty(size, dtype=torch.uint8, device="meta")
+            experts.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+    vars(experts)["_is_hf_initialized"] = True  # Or transformers would look for the unpacked weights.
+    mix_in(experts, Mxfp4Experts)
+
+
+def keep_packed(model: nn.Module, *, with_bitsandbytes: bool = False) -> None:
+    """Give torchao's linear layers our backward. That of bitsandbytes does harm only to a weight that must leave."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and not isinstance(layer, Packed):
+            is_bitsandbytes = type(layer.weight).__module__.startswith("bitsandbytes.")
+            is_packed = with_bitsandbytes and is_bitsandbytes and not vars(layer.weight).get("has_fp16_weights")
+            if is_packed or is_torchao(layer.weight):
+                mix_in(layer, OwnKernel)
+
+
+def mix_in(module: nn.Module, kind: type) -> None:
+    """The module stays an instance of its class, which is how transformers and PEFT know it."""
+    stock: type = type(module)
+    module.__class__ = _mixed(kind, stock)
+
+
+@cache
+def _mixed(kind: type, stock: type) -> type[nn.Module]:
+    return type(stock.__name__, (kind, stock), {"__module__": __name__})
+
+
+def _blank(kind: type, stock: type) -> nn.Module:
+    return object.__new__(_mixed(kind, stock))

@@ -1,0 +1,113 @@
+"""Quantized weights are planned at their packed size, stay packed, and pass the unpacked weights' gradient."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
+
+from shardpipe import ShardedModel, make_plan
+from shardpipe.compat.quantizers import own_tensors
+from shardpipe.partition.quantized import formats
+from shardpipe.partition.waiting import size_of
+from tests.oracle import assert_close, assert_exact, make_batch, make_prompt
+from tests.quantizing import checkpoint, config_of, file_bytes
+from tests.tiny_models import tiny_config, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning")
+EXACT = [("nf4", "llama"), ("nested", "gpt2"), ("int8", "llama"), ("fp8", "llama"), ("fp8", "qwen3_moe"), ("mxfp4", "")]
+TWO = ["cpu", "cpu"]
+
+
+def loaded_bytes(model):
+    return size_of(x for part in model.modules() for x in own_tensors(part))
+
+
+def prompted(unpacked):
+    return make_batch((7, 3, 5)) | {"prompt_embeds": make_prompt(unpacked)}
+
+
+@pytest.mark.parametrize(("name", "model_type"), EXACT)
+def test_the_gradient_is_that_of_the_unpacked_weights(tmp_path, name, model_type):
+    options, unpacked = checkpoint(tmp_path / "stored", name, model_type)
+    sharded = ShardedModel.from_pretrained(tmp_path / "stored", stages=TWO, **options)
+    assert_exact(sharded, unpacked, prompted(unpacked))
+    assert loaded_bytes(sharded) < 0.45 * loaded_bytes(unpacked)
+    for plan in (sharded.plan, make_plan(tmp_path / "stored", stages=TWO, seq_len=32, **options)):
+        assert sum(stage.weight_bytes for stage in plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.03)
+        assert not plan.notes
+    sharded.save_pretrained(tmp_path / "saved")
+    again = ShardedModel.from_pretrained(tmp_path / "saved", stages=TWO, recompute=True)
+    assert loaded_bytes(again) <= 1.1 * file_bytes(tmp_path / "saved") < 0.55 * loaded_bytes(unpacked)
+    assert sum(stage.weight_bytes for stage in again.plan.stages) == pytest.approx(loaded_bytes(again), rel=0.03)
+    assert_exact(again, unpacked, prompted(unpacked))
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8", "mxfp4"])
+def test_autograd_keeps_no_unpacked_weight(tmp_path, name):
+    options, unpacked = checkpoint(tmp_path, name)
+    sharded, saved = ShardedModel.from_pretrained(tmp_path, stages=["cpu"], **options), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        sharded.model(inputs_embeds=make_prompt(unpacked)[None])
+    assert max(x.numel() for x in saved if x.dtype == torch.float32) < 64 * 256 <= 2 * max(x.numel() for x in saved)
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8", "fp8", "mxfp4"])
+def test_an_adapter_trains_through_them(tmp_path, name):
+    options, unpacked = checkpoint(tmp_path / "stored", name)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    sharded = ShardedModel.from_pretrained(tmp_path / "stored", stages=TWO, peft_config=config, **options)
+    sharded.save_pretrained(tmp_path / "adapter")
+    unsplit = peft.PeftModel.from_pretrained(unpacked, tmp_path / "adapter", is_trainable=True)
+    assert_exact(sharded, unsplit, make_batch((7, 3)))
+    plan = make_plan(tmp_path / "stored", stages=TWO, seq_len=32, peft_config=config, **options)
+    assert sum(stage.weight_bytes for stage in plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.01)
+
+
+def test_llm_int8_gives_its_own_unsplit_gradient_and_warns_of_outliers(tmp_path):
+    options, unpacked = checkpoint(tmp_path, "llm.int8")
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, **options)
+    unsplit = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", **options).requires_grad_(False)
+    assert_exact(sharded, unsplit, make_batch((7,)) | {"prompt_embeds": make_prompt(unpacked)})
+    assert sum(stage.weight_bytes for stage in sharded.plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.03)
+    with pytest.warns(UserWarning, match="llm_int8_threshold=0"):
+        ShardedModel.from_pretrained(tmp_path, stages=TWO, quantization_config=BitsAndBytesConfig(load_in_8bit=True))
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_packed_weights_that_are_to_be_trained_are_unpacked(tmp_path, name):
+    _, unpacked = checkpoint(tmp_path, name)
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, trainable=True)
+    assert_exact(sharded, unpacked.requires_grad_(), make_batch((7, 3)))
+
+
+def test_a_packed_weight_that_is_made_trainable_raises_and_a_copy_works(tmp_path):
+    checkpoint(tmp_path, "fp8")
+    sharded, batch = ShardedModel.from_pretrained(tmp_path, stages=TWO), make_batch((7, 3))
+    torch.save(sharded, file := tmp_path / "model.pt")
+    for other in (copy.deepcopy(sharded), torch.load(file, weights_only=False)):
+        assert torch.equal(other.score(**batch).loss, sharded.score(**batch).loss)
+    with pytest.raises(RuntimeError, match="a packed weight cannot be trained"):
+        sharded.requires_grad_().forward_backward(**batch)
+
+
+def test_fp8_while_loading_with_blocks_that_are_cut_short(tmp_path):
+    from shardpipe.compat.unpacking import unpack_fp8
+
+    weight, scales = torch.randn(48, 40).to(torch.float8_e4m3fn), torch.rand(2, 2)
+    whole = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[:48, :40]
+    assert torch.equal(unpack_fp8((32, 32), (weight, scales), torch.float32), weight.float() * whole)
+    _, unpacked = checkpoint(tmp_path / "stored", "fp8")
+    tiny_model("llama", intermediate_size=256).save_pretrained(tmp_path / "plain")
+    config, batch = FineGrainedFP8Config(weight_block_size=(32, 32)), make_batch((7, 3))
+    sharded = ShardedModel.from_pretrained(tmp_path / "plain", stages=TWO, quantization_config=config)
+    assert_close(sharded.score(**batch).loss, ShardedModel(unpacked, stages=TWO).score(**batch).loss)
+
+
+def test_a_format_that_fits_no_layer_or_lacks_its_extra_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="fits no layer of GPT2LMHeadModel"):
+        make_plan(tiny_config("gpt2"), quantization_config=config_of("int8"))
+    monkeypatch.setattr(formats, "find_spec", lambda _: None)
+    with pytest.raises(ImportError, match=r"pip install 'shardpipe\[bitsandbytes\]'"):
+        make_plan(tiny_config("llama"), quantization_config=config_of("nf4"))
