@@ -111,3 +111,16 @@ def test_a_format_that_fits_no_layer_or_lacks_its_extra_is_refused(monkeypatch):
     monkeypatch.setattr(formats, "find_spec", lambda _: None)
     with pytest.raises(ImportError, match=r"pip install 'shardpipe\[bitsandbytes\]'"):
         make_plan(tiny_config("llama"), quantization_config=config_of("nf4"))
+
+
+def test_an_adapter_that_reads_fp8_weights_gets_them_unpacked_or_is_refused(tmp_path):
+    _, unpacked = checkpoint(tmp_path / "stored", "fp8")
+    config, batch = peft.HRAConfig(r=2, target_modules=["q_proj"], init_weights=False), make_batch((7,))
+    sharded = ShardedModel.from_pretrained(tmp_path / "stored", stages=["cpu"], peft_config=config)
+    sharded.save_pretrained(tmp_path / "adapter")
+    unsplit = peft.PeftModel.from_pretrained(unpacked, tmp_path / "adapter")
+    assert_close(sharded(**batch).logits, unsplit(batch["input_ids"]).logits)
+    late = peft.get_peft_model(ShardedModel.from_pretrained(tmp_path / "stored", stages=["cpu"]), config)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="packed as FP8"):
+            late(**batch)

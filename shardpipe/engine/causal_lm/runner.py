@@ -43,7 +43,7 @@ from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
-from shardpipe.partition.quantized.layers import keep_packed
+from shardpipe.partition.quantized.layers import check_adapters, keep_packed
 from shardpipe.partition.stage import Shell, Stage
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
@@ -93,6 +93,7 @@ class LanguageRunner(Runner, ABC):
             yield is_nested
 
     def _assemble(self, anatomy: Anatomy) -> None:
+        check_adapters(self.model)
         keep_packed(self.model)
         if any(map(mixes_rows, self.model.modules())):
             self.warn_once(

@@ -13,7 +13,7 @@ from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
 from shardpipe.compat.quantizers import is_quantized, is_torchao
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.quantized.formats import Quantization, find_quantization
-from shardpipe.partition.quantized.layers import Packed
+from shardpipe.partition.quantized.layers import Fp8Linear, Packed, reads_weights
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -75,6 +75,8 @@ def packed_outline(
 def _trains_packed(model: PreTrainedModel, wishes: Wishes) -> bool:
     if getattr(wishes.peft_config, "target_parameters", None) or wishes.trainable is True:
         return True
+    if wishes.peft_config is not None and reads_weights(wishes.peft_config):
+        return any(isinstance(part, Fp8Linear) for part in model.modules())
     names = [] if wishes.trainable is False else matching_modules(model, wishes.trainable)
     return any(isinstance(part, Packed) for name in names for part in model.get_submodule(name).modules())
 

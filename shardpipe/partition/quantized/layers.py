@@ -11,6 +11,7 @@ from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer, un
 from shardpipe.kernels.packed_linear import packed_linear
 
 _MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
+_CALLING_ADAPTERS = ("LORA", "IA3", "LOHA", "OFT")  # These call their base layer, and never compute with its weight.
 
 
 class Packed(nn.Module):
@@ -109,6 +110,25 @@ def keep_packed(model: nn.Module, *, with_bitsandbytes: bool = False) -> None:
             is_packed = with_bitsandbytes and is_bitsandbytes and not vars(layer.weight).get("has_fp16_weights")
             if is_packed or is_torchao(layer.weight):
                 mix_in(layer, OwnKernel)
+
+
+def reads_weights(peft_config: object) -> bool:
+    """Such an adapter would take an FP8 weight without its scales."""
+    fields = vars(peft_config)
+    if getattr(peft_config, "is_prompt_learning", False):
+        return False
+    is_plain = not fields.get("use_dora") and fields.get("init_lora_weights", True) in (True, False, "gaussian")
+    return not (is_plain and fields["peft_type"] in _CALLING_ADAPTERS)
+
+
+def check_adapters(model: nn.Module) -> None:
+    for layer in model.modules():
+        kind = type(layer).__module__.removeprefix("peft.tuners.").partition(".")[0].upper()
+        if isinstance(layer._modules.get("base_layer"), Fp8Linear) and kind not in _CALLING_ADAPTERS:
+            raise ValueError(
+                f"{type(layer).__name__} may read its layer's weight, which is packed as FP8: use LoRA, or load the "
+                "model with `quantization_config=FineGrainedFP8Config(dequantize=True)`."
+            )
 
 
 def mix_in(module: nn.Module, kind: type) -> None:
