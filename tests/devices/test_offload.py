@@ -204,3 +204,15 @@ def test_quantized_blocks_visit_packed(devices, tmp_path, name, where):
         assert torch.accelerator.memory_allocated(devices[0]) - before < stage.visiting_bytes / 2
         sharded.recompute = options["recompute"]
         assert_exact(sharded, unpacked, batch)
+
+
+def test_a_write_between_two_calls_of_blocks_counts(devices):
+    unsplit = deep_model(num_hidden_layers=6)
+    sharded, ids = offloaded(unsplit, devices[:1], 0.6, step={"batch_size": 1, "seq_len": 4}), torch.tensor([[4, 5, 6]])
+    first, second = sharded.plan.stages[0].visiting[:2]
+    x = sharded.model.embed_tokens(ids)
+    table = sharded.model.rotary_emb(x, torch.arange(3, device=x.device)[None])
+    sharded.model.layers[first](x, position_embeddings=table)
+    for model in (sharded, unsplit):
+        model.model.layers[second].self_attn.q_proj.weight.data *= 3
+    assert_close(sharded.model(ids.to(x.device))[0], unsplit.model(ids)[0])

@@ -93,10 +93,13 @@ class Door:
             order = self.order[::-1] if is_in_backward() else self.order
             if is_in_backward() and not self.calls:
                 after_backward(self.clear)
-            place = order.index(index)
-            ahead = order[place + 1 : place + 2] * self._prefetches
+            place, is_on_the_way = order.index(index), bool(self.calls) or is_in_backward()
+            if not is_on_the_way:  # Outside a call of ours, any code may run between two blocks and change a weight.
+                self._keep_only([])
+            prefetches = self._prefetches and is_on_the_way
+            ahead = order[place + 1 : place + 2] * prefetches
             # At the end of the way the block before stays, since it is the next on the way back.
-            self._keep_only([index, *(ahead or order[place - 1 : place] * self._prefetches)])
+            self._keep_only([index, *(ahead or order[place - 1 : place] * prefetches)])
             try:
                 self._started(index).wait()
                 for each in ahead:
@@ -106,10 +109,10 @@ class Door:
                 raise
             return self._visits[index]
 
-    def leave(self, index: int, *, has_failed: bool) -> None:
+    def leave(self) -> None:
         """After a forward that is not part of a call of ours, such as one of `model.model(ids)`."""
         if not self.calls and not is_in_backward():
-            self._keep_only([] if has_failed else [each for each in self.order if each > index])
+            self._keep_only([])
 
     def park(self, parked: Parked) -> None:
         """Waits for the block before, so that no more than two blocks' inputs are on their way."""
@@ -143,14 +146,11 @@ class VisitingBlock:
         self.module = module
 
     def run(self, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        has_failed = True
         try:
             with saving_apart(partial(_way_back, self._door, self._index, self._sources)):
-                output = forward(*args, **kwargs)
-            has_failed = False
-            return output
+                return forward(*args, **kwargs)
         finally:
-            self._door.leave(self._index, has_failed=has_failed)
+            self._door.leave()
 
 
 def _way_back(door: Door, index: int, sources: dict[int, Tensor], x: Tensor) -> Callable[[], Tensor] | None:
