@@ -1,7 +1,7 @@
 """Quantized layers, which keep tensors that torch does not know of and call kernels that are not torch's."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,17 @@ def is_quantized(module: nn.Module) -> bool:
 def is_torchao(weight: Tensor) -> bool:
     """Such a weight has the shape and dtype of the unpacked one, and holds the packed tensors."""
     return type(weight).__module__.startswith("torchao.") and hasattr(weight, "__tensor_flatten__")
+
+
+def follow_contents(module: nn.Module) -> None:
+    """A weight of torchao's keeps its device when the tensors in it are moved, so it is made anew, in place."""
+    for weight in cast(list[Any], list(filter(is_torchao, module.parameters()))):
+        names, context = weight.__tensor_flatten__()
+        inner = {name: getattr(weight, name) for name in names}
+        if inner[names[0]].device != weight.device:
+            moved = weight.__tensor_unflatten__(inner, context, weight.shape, weight.stride())
+            vars(moved).update(vars(weight))
+            torch.utils.swap_tensors(weight, moved)
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
@@ -128,6 +139,18 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
         return None
     stored_bytes = sum({memory_of(x): x.nbytes for x in own_tensors(module)}.values())
     return (outputs, inputs) if stored_bytes < 2 * outputs * inputs else None  # Less than half precision would take.
+
+
+def make_savable(model: nn.Module) -> None:
+    """To save, transformers undoes each step of loading, and raises for one that puts a packed weight together."""
+    from transformers.core_model_loading import ConversionOps
+
+    def is_assembling(step: object) -> bool:
+        ops = map(type, getattr(step, "operations", ()))
+        return any("Deserialize" in op.__name__ and cast(Any, op).reverse_op is ConversionOps.reverse_op for op in ops)
+
+    if steps := vars(model).get("_weight_conversions"):
+        vars(model)["_weight_conversions"] = [step for step in steps if not is_assembling(step)]
 
 
 def mixes_rows(module: nn.Module) -> bool:

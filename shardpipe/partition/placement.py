@@ -9,7 +9,14 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.quantizers import is_quantized, keep_deepgemm_to_one_device, move_state, undo_cpu_order
+from shardpipe.compat.quantizers import (
+    follow_contents,
+    is_quantized,
+    is_torchao,
+    keep_deepgemm_to_one_device,
+    move_state,
+    undo_cpu_order,
+)
 from shardpipe.partition.anatomy import Anatomy
 
 Device = torch.device | str | int
@@ -172,7 +179,7 @@ def _move_own(part: nn.Module, weights: Sequence[nn.Parameter], device: torch.de
         aliases = [new for old, new in moved if _is_same_memory(old, x)]
         return aliases[0] if aliases else move(x, device)
 
-    for weight in (weight for weight in weights if weight.device != device):
+    for weight in (weight for weight in weights if weight.device != device and not is_torchao(weight)):
         undo_cpu_order(weight)
         moved.append((weight.data, move(weight.data, device)))
         weight.data = moved[-1][1]
@@ -181,6 +188,7 @@ def _move_own(part: nn.Module, weights: Sequence[nn.Parameter], device: torch.de
     part._buffers.update({name: move(b, device) for name, b in part._buffers.items() if b is not None})
     subclassed = [weight for weight in weights if type(weight) is not nn.Parameter]
     move_state([*subclassed, *[part] * is_quantized(part)], move_attribute)
+    follow_contents(part)
 
 
 def _is_same_memory(x: Tensor, y: Tensor) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.quantizers import is_quantized, memory_of, own_tensors, undo_cpu_order
+from shardpipe.compat.quantizers import follow_contents, is_quantized, memory_of, own_tensors, undo_cpu_order
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.mapped import MappedFile, file_of, written_out
 
@@ -67,6 +67,7 @@ def bring_the_rest(
     ]
     rest += [x.grad for x in rest if x.grad is not None]
     _replace(rest, lambda each: [x.clone() if x.device == device else move(x, device) for x in each])
+    follow_contents(block)
     return bool(rest)
 
 

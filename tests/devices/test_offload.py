@@ -8,6 +8,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from shardpipe import ShardedModel, SlowPathWarning, make_plan
 from shardpipe.engine.causal_lm import assembly
@@ -204,6 +205,7 @@ def test_quantized_blocks_visit_packed(devices, tmp_path, name, where):
         assert torch.accelerator.memory_allocated(devices[0]) - before < stage.visiting_bytes / 2
         sharded.recompute = options["recompute"]
         assert_exact(sharded, unpacked, batch)
+    sharded.save_pretrained(tmp_path / "saved")
 
 
 def test_a_write_between_two_calls_of_blocks_counts(devices):
@@ -216,3 +218,10 @@ def test_a_write_between_two_calls_of_blocks_counts(devices):
     for model in (sharded, unsplit):
         model.model.layers[second].self_attn.q_proj.weight.data *= 3
     assert_close(sharded.model(ids.to(x.device))[0], unsplit.model(ids)[0])
+
+
+def test_a_model_with_torchao_s_weights_moves_to_its_device(devices, tmp_path):
+    options, unpacked = checkpoint(tmp_path, "int8")
+    sharded = ShardedModel(AutoModelForCausalLM.from_pretrained(tmp_path, **options), stages=devices[:2])
+    batch = make_batch((5, 3))
+    assert_close(sharded.score(**batch).loss, rows_alone(unpacked, **batch).loss)

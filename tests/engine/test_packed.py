@@ -42,6 +42,8 @@ def test_the_gradient_is_that_of_the_unpacked_weights(tmp_path, name, model_type
     assert loaded_bytes(again) <= 1.1 * file_bytes(tmp_path / "saved") < 0.55 * loaded_bytes(unpacked)
     assert sum(stage.weight_bytes for stage in again.plan.stages) == pytest.approx(loaded_bytes(again), rel=0.03)
     assert_exact(again, unpacked, prompted(unpacked))
+    again.save_pretrained(tmp_path / "twice")
+    assert file_bytes(tmp_path / "twice") == pytest.approx(file_bytes(tmp_path / "saved"), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["int8", "fp8", "mxfp4"])

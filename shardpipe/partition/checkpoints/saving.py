@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
 from shardpipe.compat.peft_models import LanguageModel
+from shardpipe.compat.quantizers import make_savable
 from shardpipe.partition.waiting import files_of
 
 Folder = str | os.PathLike[str]
@@ -81,6 +82,7 @@ def staging_folder(model: LanguageModel, folder: Folder) -> Path:
         file.check_unchanged()
         if file.path and os.path.isdir(folder) and os.path.samefile(os.path.dirname(file.path), folder):
             raise FileExistsError(f"offloaded weights are read from {folder}, so it must not change: save elsewhere.")
+    make_savable(model)
     os.makedirs(folder, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
 
