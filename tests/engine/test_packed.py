@@ -126,3 +126,8 @@ def test_an_adapter_that_reads_fp8_weights_gets_them_unpacked_or_is_refused(tmp_
     for _ in range(2):
         with pytest.raises(ValueError, match="packed as FP8"):
             late(**batch)
+
+
+def test_a_format_that_leaves_the_experts_unpacked_warns():
+    with pytest.warns(UserWarning, match="leaves the experts of Qwen3MoeForCausalLM unpacked"):
+        make_plan(tiny_config("qwen3_moe"), stages=["cpu"], seq_len=8, quantization_config=config_of("nf4"))

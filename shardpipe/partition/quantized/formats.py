@@ -1,6 +1,7 @@
 """The formats whose packed size is known from a config, and giving a model on `meta` their layers."""
 
 import copy
+import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -65,6 +66,13 @@ class Quantization:
             raise ValueError(
                 f"`quantization_config` ({self.method}) fits no layer of {type(model).__name__}: "
                 "choose another format, such as NF4, or skip fewer modules."
+            )
+        plain = (part for name, part in model.named_modules() if name.endswith("experts") and not is_quantized(part))
+        if not self.is_stored and any(x.ndim == 3 for part in plain for x in part.parameters(recurse=False)):
+            warnings.warn(
+                f"{self.method} leaves the experts of {type(model).__name__} unpacked, and they are most of its "
+                "weights: use `FineGrainedFP8Config()`, a checkpoint in FP8 or MXFP4, or `offload=`.",
+                stacklevel=2,
             )
 
 
