@@ -185,26 +185,36 @@ def test_the_backbone_and_a_second_derivative(devices):
     assert torch.accelerator.memory_allocated(devices[0]) == resident
 
 
+@pytest.fixture
+def eager():
+    """bitsandbytes' code for unknown devices is compiled, which takes minutes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @pytest.mark.virtual
+@pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize(("name", "where"), [("nested", "cpu"), ("int8", "cpu"), ("fp8", "disk"), ("mxfp4", "disk")])
 def test_quantized_blocks_visit_packed(devices, tmp_path, name, where):
     layers = {"layer_types": ["sliding_attention", "full_attention"] * 4} if name == "mxfp4" else {}
     options, unpacked = checkpoint(tmp_path, name, num_hidden_layers=8, **layers)
+    if name == "nested":  # Each device's quantizer rounds the scales in its own way, so these are packed on the CPU.
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", **options).save_pretrained(tmp_path / name)
+        tmp_path, options = tmp_path / name, {}
     options |= {"stages": devices[:1], "recompute": name != "int8"}
     step = {"batch_size": 2, "seq_len": 4, "prompt_length": 3}
     whole = make_plan(tmp_path, **step, **options).stages[0]
     budget = whole.peak_bytes - whole.weight_bytes // 4
     sharded = ShardedModel.from_pretrained(tmp_path, max_memory=budget, offload=where, step=step, **options)
     (stage,), batch = sharded.plan.stages, step_of(unpacked, 2, 4)
-    with torch.compiler.set_stance("force_eager"):  # bitsandbytes' code for unknown devices is compiled, and wasteful.
-        log, _ = measured(sharded, lambda: sharded.forward_backward(**batch), is_bounded=name != "nested")
-        assert stage.visiting_bytes < sum(x.nbytes for x in log.of("copy", source="cpu")) < 2 * stage.visiting_bytes
-        batch["prompt_embeds"].grad, sharded.recompute = None, True
-        before, out = torch.accelerator.memory_allocated(devices[0]), sharded(**batch)
-        assert out.loss.requires_grad
-        assert torch.accelerator.memory_allocated(devices[0]) - before < stage.visiting_bytes / 2
-        sharded.recompute = options["recompute"]
-        assert_exact(sharded, unpacked, batch)
+    log, _ = measured(sharded, lambda: sharded.forward_backward(**batch), is_bounded=name != "nested")
+    assert stage.visiting_bytes < sum(x.nbytes for x in log.of("copy", source="cpu")) < 2 * stage.visiting_bytes
+    batch["prompt_embeds"].grad, sharded.recompute = None, True
+    before, out = torch.accelerator.memory_allocated(devices[0]), sharded(**batch)
+    assert out.loss.requires_grad
+    assert torch.accelerator.memory_allocated(devices[0]) - before < stage.visiting_bytes / 2
+    sharded.recompute = options["recompute"]
+    assert_exact(sharded, unpacked, batch)
     sharded.save_pretrained(tmp_path / "saved")
 
 
