@@ -122,7 +122,7 @@ def quantize_on_meta(model: "PreTrainedModel", quantizer: "HfQuantizer") -> None
     """Give the weights of a prepared model their packed shapes and their scales, as loading would."""
     for name, weight in list(model.named_parameters()):
         if _holds_state(weight):
-            weight._quantize("meta")  # Its `to` leaves a weight on `meta` as it is.
+            _quantize_on_meta(weight)
             state = vars(weight).get("quant_state")
             vars(model)["is_loaded_in_8bit" if state is None else "is_loaded_in_4bit"] = True  # For PEFT.
             if state is not None and state.nested:
@@ -130,6 +130,16 @@ def quantize_on_meta(model: "PreTrainedModel", quantizer: "HfQuantizer") -> None
         elif quantizer.param_needs_quantization(model, name):
             quantizer.get_quantize_ops().convert({name: weight}, model=model, full_layer_name=name, missing_keys=set())
     model.hf_quantizer = quantizer
+
+
+def _quantize_on_meta(weight: nn.Parameter) -> None:
+    """bitsandbytes keeps a table of codes for the whole process, on the device that first needed it."""
+    from bitsandbytes.functional import create_dynamic_map, name2qmap
+
+    if "dynamic" not in name2qmap:
+        with torch.device("cpu"):
+            name2qmap["dynamic"] = create_dynamic_map()
+    cast(Any, weight)._quantize("meta")  # Its `to` leaves a weight on `meta` as it is.
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:

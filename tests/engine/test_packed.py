@@ -1,6 +1,7 @@
 """Quantized weights are planned at their packed size, stay packed, and pass the unpacked weights' gradient."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -131,3 +132,10 @@ def test_an_adapter_that_reads_fp8_weights_gets_them_unpacked_or_is_refused(tmp_
 def test_a_format_that_leaves_the_experts_unpacked_warns():
     with pytest.warns(UserWarning, match="leaves the experts of Qwen3MoeForCausalLM unpacked"):
         make_plan(tiny_config("qwen3_moe"), stages=["cpu"], seq_len=8, quantization_config=config_of("nf4"))
+
+
+def test_planning_leaves_bitsandbytes_able_to_quantize():
+    functional = pytest.importorskip("bitsandbytes.functional")
+    with mock.patch.dict(functional.name2qmap, clear=True):  # As in a new process.
+        make_plan(tiny_config("llama"), stages=["cpu"], seq_len=8, quantization_config=config_of("nested"))
+        assert not functional.quantize_4bit(torch.randn(64, 64), compress_statistics=True)[1].absmax.is_meta
