@@ -86,13 +86,10 @@ def load(
         micro_batch_size=flags["micro_batch_size"],
         recompute=flags["recompute"],
         offload=flags["offload"],
-        quantization_config=quantization_config(flags["quantize"]),
+        quantization_config=quantization_config(name, flags),
         **placing,
         **{} if flags["dtype"] is None else {"dtype": getattr(torch, flags["dtype"])},
     )
-    for layer in model.modules() if flags["quantize"] == "nf4" else ():
-        if hasattr(layer, "compute_dtype"):  # The config's is fp32: the model's was not known when it was made.
-            vars(layer)["compute_dtype"] = model.dtype
     # An adapter's folder seldom has a tokenizer, and the model then goes by its base model's name.
     source = name if (Path(name) / "tokenizer_config.json").is_file() else model.name_or_path
     try:

@@ -61,7 +61,7 @@ def plan(
         vision=vision,
         recompute=flags["recompute"],
         offload=flags["offload"],
-        quantization_config=quantization_config(flags["quantize"]),
+        quantization_config=quantization_config(model, flags),
         micro_batch_size=flags["micro_batch_size"],
         **budgets_and_stages(flags["max_memory"], flags["stages"]),
     )

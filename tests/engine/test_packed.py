@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 
 from shardpipe import ShardedModel, make_plan
+from shardpipe.cli.quantize import quantization_config
 from shardpipe.compat.quantizers import own_tensors
 from shardpipe.partition.quantized import formats
 from shardpipe.partition.waiting import size_of
@@ -139,3 +140,10 @@ def test_planning_leaves_bitsandbytes_able_to_quantize():
     with mock.patch.dict(functional.name2qmap, clear=True):  # As in a new process.
         make_plan(tiny_config("llama"), stages=["cpu"], seq_len=8, quantization_config=config_of("nested"))
         assert not functional.quantize_4bit(torch.randn(64, 64), compress_statistics=True)[1].absmax.is_meta
+
+
+@pytest.mark.parametrize(("flag", "dtype"), [(None, torch.bfloat16), ("float16", torch.float16)])
+def test_the_command_line_s_nf4_computes_in_the_model_s_dtype(tmp_path, flag, dtype):
+    pytest.importorskip("bitsandbytes")
+    tiny_config("llama", dtype="bfloat16").save_pretrained(tmp_path)
+    assert quantization_config(str(tmp_path), {"quantize": "nf4", "dtype": flag}).bnb_4bit_compute_dtype == dtype
