@@ -1,9 +1,10 @@
 """The example of device order needs several devices, and is in tests/devices."""
 
 import re
+from functools import partial
 
 from matplotlib.image import imread
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from tests.run_example import SMALL, run_example
 from tests.tiny_models import tiny_model
@@ -65,7 +66,9 @@ def test_grpo():
     assert numbers(r"(\d+)% computed", output)[0] < 40
 
 
-def test_image_gradient():
+def test_image_gradient(monkeypatch):
+    small = {"max_image_size": {"longest_edge": 192}, "image_seq_len": 9}  # A seventh of the usual patches.
+    monkeypatch.setattr(AutoProcessor, "from_pretrained", partial(AutoProcessor.from_pretrained, **small))
     output = run_example("image_gradient", "--stages", "cpu,cpu", "--steps", "2")
     first, second = numbers(r"loss (\S+)", output)
     assert "red" in output.splitlines()[0].lower() and second < first

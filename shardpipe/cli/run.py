@@ -107,7 +107,10 @@ def _generate_command(name: str, text: str, folder: Path, flags: RunFlags) -> st
         text = "TEXT"
     words = ["shardpipe", "generate", name, text, "--prompt", str(folder), *["--chat"] * flags["chat"]]
     words += ["--quantize", flags["quantize"]] if flags["quantize"] else []
-    words += ["--offload", flags["offload"]] if flags["offload"] else []
+    if flags["offload"]:
+        budget = flags["max_memory"]
+        budget = ",".join(map("=".join, budget.items())) if isinstance(budget, dict) else budget
+        words += ["--offload", flags["offload"], *(["--max-memory", budget] if budget else [])]
     return shlex.join(words)
 
 

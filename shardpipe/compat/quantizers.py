@@ -1,7 +1,7 @@
 """Quantized layers, which keep tensors that torch does not know of and call kernels that are not torch's."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +33,17 @@ def is_torchao(weight: Tensor) -> bool:
 
 def follow_contents(module: nn.Module) -> None:
     """A weight of torchao's keeps its device when the tensors in it are moved, so it is made anew, in place."""
-    for weight in cast(list[Any], list(filter(is_torchao, module.parameters()))):
-        names, context = weight.__tensor_flatten__()
-        inner = {name: getattr(weight, name) for name in names}
-        if inner[names[0]].device != weight.device:
-            moved = weight.__tensor_unflatten__(inner, context, weight.shape, weight.stride())
+    for weight in list(filter(is_torchao, module.parameters())):
+        moved = _rewrapped(weight, lambda inner: inner)
+        if moved.device != weight.device:
             vars(moved).update(vars(weight))
             torch.utils.swap_tensors(weight, moved)
+
+
+def _rewrapped(weight: Tensor, swap: Callable[[Tensor], object]) -> Tensor:
+    names, context = weight.__tensor_flatten__()  # type: ignore[attr-defined]
+    inner = {name: swap(getattr(weight, name)) for name in names}
+    return weight.__tensor_unflatten__(inner, context, weight.shape, weight.stride())  # type: ignore[attr-defined]
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
@@ -104,9 +108,7 @@ class _Copier:
 
     def _copy(self, value: object) -> object:
         if isinstance(value, Tensor) and is_torchao(value):
-            names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
-            inner = {name: self(getattr(value, name)) for name in names}
-            return value.__tensor_unflatten__(inner, context, value.shape, value.stride())  # type: ignore[attr-defined]
+            return _rewrapped(value, self)
         if not isinstance(value, Tensor):
             result = object.__new__(type(value))
         elif _holds_state(value):
@@ -139,7 +141,7 @@ def _quantize_on_meta(weight: nn.Parameter) -> None:
     if "dynamic" not in name2qmap:
         with torch.device("cpu"):
             name2qmap["dynamic"] = create_dynamic_map()
-    cast(Any, weight)._quantize("meta")  # Its `to` leaves a weight on `meta` as it is.
+    weight._quantize("meta")  # type: ignore[attr-defined]  # Its `to` leaves a weight on `meta` as it is.
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -157,7 +159,8 @@ def make_savable(model: nn.Module) -> None:
 
     def is_assembling(step: object) -> bool:
         ops = map(type, getattr(step, "operations", ()))
-        return any("Deserialize" in op.__name__ and cast(Any, op).reverse_op is ConversionOps.reverse_op for op in ops)
+        own = (op for op in ops if "Deserialize" in op.__name__)
+        return any(getattr(op, "reverse_op", None) is ConversionOps.reverse_op for op in own)
 
     if steps := vars(model).get("_weight_conversions"):
         vars(model)["_weight_conversions"] = [step for step in steps if not is_assembling(step)]

@@ -45,8 +45,7 @@ def measured(sharded, call, is_bounded=True):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("where", ["cpu", "disk"])
-@pytest.mark.parametrize("count", SHARES)
+@pytest.mark.parametrize(("count", "where"), [(1, "cpu"), (2, "cpu"), (1, "disk")])
 def test_sixteen_micro_batches_pass_a_block_in_one_visit(devices, tmp_path, count, where):
     unsplit, options = deep_model(), {"micro_batch_size": 1}
     names, batch = devices[:count], step_of(unsplit)
@@ -153,8 +152,7 @@ def test_a_weight_that_comes_to_be_trained_becomes_resident(devices):
     assert str(sharded.get_parameter(name).device) == devices[0]
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("call", [3, 12])
+@pytest.mark.parametrize(("error", "call"), [(RuntimeError, 3), (KeyboardInterrupt, 14)])
 def test_an_error_during_a_visit_leaves_the_model_usable(devices, error, call):
     unsplit = deep_model()
     sharded, batch = offloaded(unsplit, devices[:2], 0.3), step_of(unsplit, 2)

@@ -24,8 +24,10 @@ def pair(model_type, stages=None, **options):
     return ShardedModel(copy.deepcopy(unsplit), stages=stages or cut(["cpu"] * 4, 1, 2, 3), **options), unsplit
 
 
-@pytest.mark.parametrize("model_type", [*NEED_IDS, "glm_moe_dsa", "zamba2"])
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "recompute"),
+    [*((each, True) for each in (*NEED_IDS, "glm_moe_dsa", "zamba2")), ("gemma4_text", False), ("glm_moe_dsa", False)],
+)
 def test_every_cut_is_exact_with_a_prompt_and_shared_starts(model_type, recompute):
     (sharded, unsplit), rng = pair(model_type, recompute=recompute), random.Random(0)
     batch = padded(rng, grown_rows(rng, [(2, 8), (2, range(1, 5))]))

@@ -18,7 +18,7 @@ from tests.offloaded import deep_model, from_disk, weight_bytes
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error:.*(temporary files|offloaded blocks visit|pass the budget)")
+pytestmark = pytest.mark.filterwarnings("error:.*(temporary files|offloaded blocks visit|tokens is expected to pass)")
 STEP = {"batch_size": 4, "seq_len": 12, "prompt_length": 3}
 
 
@@ -147,6 +147,12 @@ def test_a_loss_fn_may_call_the_model_while_blocks_visit(models):
         warnings.simplefilter("error")
         losses = sharded.forward_backward(**batch, loss_fn=loss_fn).row_losses
     assert_close(losses, rows_alone(unsplit, **batch).row_losses * unsplit(ids).logits.mean())
+
+
+def test_one_graph_that_will_not_fit_warns(models):
+    sharded, unsplit = models
+    with pytest.warns(UserWarning, match="graph of this call is expected to pass the budget.*recompute=True"):
+        sharded(**make_batch((40,) * 4), prompt_embeds=make_prompt(unsplit))
 
 
 def test_nothing_visits_if_all_fits(tmp_path):

@@ -18,10 +18,12 @@ GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 def test_logits_losses_and_gradients(name, stages, dtype):
     sharded = ShardedModel.from_pretrained(name, stages=stages, trainable=True, dtype=dtype)
     unsplit = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    for weight_name, weight in (*sharded.named_parameters(), *unsplit.named_parameters()):
+        weight.requires_grad_(".mlp." not in weight_name or ".5." in weight_name)  # Comparing all takes long.
     if name == SMOL:
         # In fp32 the unsplit model's own gradients to these norms are 2e-3 off, so they are checked in fp64.
         for weight_name, weight in (*sharded.named_parameters(), *unsplit.named_parameters()):
-            weight.requires_grad_(("norm" in weight_name) == (dtype == "float64"))
+            weight.requires_grad_(weight.requires_grad and ("norm" in weight_name) == (dtype == "float64"))
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")

@@ -23,7 +23,7 @@ def most_in_flight(actions):
 
 
 def test_the_drawing_in_the_docstring_is_true():
-    assert doctest.testmod(schedule) == (0, 2)
+    assert doctest.testmod(schedule) == (0, 4)
 
 
 def test_a_shared_prompt_goes_back_after_its_readers():

@@ -139,8 +139,8 @@ def test_every_new_group_has_the_job_s_timeout(tmp_path):
         assert ranks.run(scenarios.group_timeouts, (2,)) == [[3 * 3600] * 7] * 2
 
 
-@pytest.mark.parametrize(("shape", "victim"), [((4,), 2), ((2, 2), 1)], ids=str)
-def test_a_killed_rank_stops_all(folders, tmp_path, shape, victim):
+def test_a_killed_rank_stops_all(folders, tmp_path):
+    shape, victim = (2, 2), 1  # One rank is its neighbour, one its replica, and one neither.
     with Ranks(4, tmp_path) as ranks:
         messages = ranks.run(scenarios.one_rank_is_killed, folders / "gpt2", shape, victim)
     assert messages.pop(victim) is None

@@ -70,6 +70,12 @@ class Sizer:
         elif demand.keeps_graph:  # It holds every activation, however the rows are grouped.
             layout = fixed_layout(demand, rows) if rows else next(layouts(forecasts[way], demand))
             layout = replace(layout, parks=way.parks)
+            if excess := forecasts[way].excess_bytes(demand, layout, is_training=False):
+                warnings.warn(
+                    f"the graph of this call is expected to pass the budget of {describe_excess(excess)}: use "
+                    f"`forward_backward`, or {'fewer rows' if recompute else 'set `recompute=True`'}.",
+                    stacklevel=2,
+                )
         else:
             layout, fits = in_waves(forecasts[way], demand, way, rows)
             if not fits:

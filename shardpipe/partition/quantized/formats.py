@@ -10,8 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from shardpipe.compat.mixins import mix_in
 from shardpipe.compat.quantizers import is_quantized, quantize_on_meta
-from shardpipe.partition.quantized.layers import Fp8Experts, Fp8Linear, as_mxfp4, keep_packed, mix_in
+from shardpipe.partition.quantized.layers import Fp8Experts, Fp8Linear, as_mxfp4, keep_packed
 
 _EXTRAS = {"bitsandbytes": ("bitsandbytes", "accelerate"), "torchao": ("torchao",)}  # With what each brings.
 _OURS = ("fp8", "mxfp4")  # transformers runs these with kernels from the Hub, or else unpacks them for good.

@@ -1,11 +1,12 @@
 """Layers whose weights stay packed, in backward too. Each keeps the checkpoint's names for its tensors."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.mixins import Mixin, mix_in
 from shardpipe.compat.quantizers import is_torchao, with_tensors
 from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer, unpack_mxfp4
 from shardpipe.kernels.packed_linear import packed_linear
@@ -14,12 +15,8 @@ _MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
 _CALLING_ADAPTERS = ("LORA", "IA3", "LOHA", "OFT")  # These call their base layer, and never compute with its weight.
 
 
-class Packed(nn.Module):
+class Packed(Mixin):
     """Its gradient is ours, whatever the quantizer says of its own."""
-
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        """Pickle cannot find a class that `mix_in` made."""
-        return _blank, type(self).__bases__, self.__getstate__()
 
 
 class OwnKernel(Packed, nn.Linear):
@@ -129,18 +126,3 @@ def check_adapters(model: nn.Module) -> None:
                 f"{type(layer).__name__} may read its layer's weight, which is packed as FP8: use LoRA, or load the "
                 "model with `quantization_config=FineGrainedFP8Config(dequantize=True)`."
             )
-
-
-def mix_in(module: nn.Module, kind: type) -> None:
-    """The module stays an instance of its class, which is how transformers and PEFT know it."""
-    stock: type = type(module)
-    module.__class__ = _mixed(kind, stock)
-
-
-@cache
-def _mixed(kind: type, stock: type) -> type[nn.Module]:
-    return type(stock.__name__, (kind, stock), {"__module__": __name__})
-
-
-def _blank(kind: type, stock: type) -> nn.Module:
-    return object.__new__(_mixed(kind, stock))
