@@ -20,7 +20,7 @@ def main():
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=9)
     axes.scatter([float(row["target"]) for row in rows], places, s=500, c="black", marker="|", label="target")
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
-    axes.set_xlabel("times as fast as the peer (GPT-2, fp32, two CPU cores)")
+    axes.set_xlabel("times as fast as the peer (at GPT-2's size, fp32, two CPU cores)")
     axes.invert_yaxis()
     axes.legend(loc="lower right", frameon=False, markerscale=0.5)
     figure.savefig(DOCS / "pictures" / "speed.png", dpi=90)

@@ -13,7 +13,10 @@ SIZES = {"vocab_size": 1000, "max_position_embeddings": 256}
 
 def small_model(model_type, trained=False, **overrides):
     if model_type in vision.TYPES:
-        return vision.vision_model(model_type).requires_grad_(trained)
+        model = vision.vision_model(model_type, **SIZES).requires_grad_(False)
+        for part in (model.get_decoder(), model.lm_head):  # A step of text gives the tower no gradient.
+            part.requires_grad_(trained)
+        return model
     return tiny_model(model_type, **SIZES | overrides).requires_grad_(trained)
 
 
@@ -50,7 +53,9 @@ def peaks_during(call, devices):
 def planned_and_measured(model, stages, **options):
     """The plan, and each device's peak in a call that follows another: with a gradient and AdamW's state in place."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    plan = make_plan(model, stages=list(stages), trainable=bool(trained), **options)
+    is_partly = trained and model.config.model_type in vision.TYPES
+    trainable = ["language_model", "lm_head"] if is_partly else bool(trained)
+    plan = make_plan(model, stages=list(stages), trainable=trainable, **options)
     devices = plan.placement.devices
     batch, before = batch_for(model, plan.step), allocated(devices)
     sharded = ShardedModel(model, stages=plan)

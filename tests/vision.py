@@ -35,8 +35,10 @@ def vision_config(model_type):
     return config
 
 
-def vision_model(model_type):
-    return randomized(AutoModelForImageTextToText, vision_config(model_type))
+def vision_model(model_type, **text_fields):
+    config = vision_config(model_type)
+    config.get_text_config().update(text_fields)
+    return randomized(AutoModelForImageTextToText, config)
 
 
 def has_grid(config):

@@ -38,6 +38,8 @@ def test_it_holds_for_four_stages_half_precision_dropout_and_recurrent_blocks(de
     assert_predicted(small_model("llama").bfloat16(), devices[:2], batch_size=4, seq_len=100)
     assert_predicted(small_model("gpt2", trained=True).train(), devices[:2], batch_size=4, seq_len=100)
     assert_predicted(small_model("qwen3_next"), devices[:2], batch_size=3, seq_len=90)
+    assert_predicted(small_model("qwen3_5_text"), devices[:2], batch_size=4, seq_len=65)
+    assert_predicted(small_model("llava"), devices[:2], batch_size=4, seq_len=65)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])

@@ -28,6 +28,7 @@ from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TO
 from shardpipe.partition.stage import hidden_of
 
 TRACED_WIDTH = 59
+_USUAL_SCAN_TOKENS = 64  # Gated delta layers pad to this, and their configs do not say so.
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ def _trace(subject: _Subject) -> Trace:
             with_past = run(Meter(rows, width, keys)).trace()
         except Exception:  # Then the engine's own probe finds that nothing can be shared.
             with_past = plain
+    chunk = chunk or _USUAL_SCAN_TOKENS * (Held.RECURRENT in with_past.held)
     return replace(_side_by_side(plain, with_past), scan_tokens=max(chunk, width))
 
 
@@ -184,6 +186,7 @@ class _Run:
             assert isinstance(hidden, Tensor)
             self._passed = self._meter.factor(hidden.nbytes)
             self._next_part(hidden)
+        self._held.append(kwargs.get("attention_mask"))  # Each kind of block may have its own.
         output: Tensor | Sequence[Tensor] = block(*args, **kwargs)
         self._tail = None if isinstance(output, Tensor) else tuple(output[1:])
         self._next_part(output if isinstance(output, Tensor) else output[0])
