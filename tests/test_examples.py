@@ -71,4 +71,4 @@ def test_image_gradient(monkeypatch):
     monkeypatch.setattr(AutoProcessor, "from_pretrained", partial(AutoProcessor.from_pretrained, **small))
     output = run_example("image_gradient", "--stages", "cpu,cpu", "--steps", "2")
     first, second = numbers(r"loss (\S+)", output)
-    assert second < first and output.splitlines()[-1].startswith("after:")
+    assert second < first and "colour" in output.splitlines()[0]

@@ -18,7 +18,7 @@ from tests.offloaded import deep_model, from_disk, weight_bytes
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error:.*(temporary files|offloaded blocks visit|tokens is expected to pass)")
+pytestmark = pytest.mark.filterwarnings("error:.*(temporary files|offloaded blocks visit|a row of .* is expected)")
 STEP = {"batch_size": 4, "seq_len": 12, "prompt_length": 3}
 
 

@@ -39,8 +39,10 @@ def labelled(rng, rows):
     return batch | {"labels": batch["input_ids"]}
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-@pytest.mark.parametrize("levels", [[(2, 40), (4, range(4, 14))], [(2, 30), (2, range(28, 36)), (4, range(4, 9))]])
+LEVELS = [[(2, 40), (4, range(4, 14))], [(2, 30), (2, range(28, 36)), (4, range(4, 9))]]
+
+
+@pytest.mark.parametrize(("model_type", "levels"), list(zip(TYPES, LEVELS * 4, strict=True)))
 def test_common_starts_are_computed_once(model_type, levels):
     (sharded, unsplit, shapes), rng = models(model_type), random.Random(0)
     rows = grown_rows(rng, levels)

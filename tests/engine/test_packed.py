@@ -128,6 +128,11 @@ def test_an_adapter_that_reads_fp8_weights_gets_them_unpacked_or_is_refused(tmp_
     for _ in range(2):
         with pytest.raises(ValueError, match="packed as FP8"):
             late(**batch)
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    late = peft.get_peft_model(ShardedModel.from_pretrained(tmp_path / "stored", stages=["cpu"]), lora)
+    lora.init_lora_weights = "loftq"  # Whose start needs a GPU.
+    with pytest.raises(ValueError, match="packed as FP8"):
+        late(**batch)
 
 
 def test_a_format_that_leaves_the_experts_unpacked_warns():

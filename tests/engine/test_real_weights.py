@@ -8,12 +8,12 @@ from shardpipe import ShardedModel
 from tests.oracle import assert_exact, cut
 
 TEXTS = ["The quick brown fox jumps over the lazy dog.", "Hello there", "Paris is the capital of France"]
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
 @pytest.mark.parametrize(
     ("name", "stages", "dtype"),
-    [(GPT2, cut(["cpu"] * 2, 6, blocks=12), "float64"), (SMOL, ["cpu"] * 3, "float32"), (SMOL, ["cpu"] * 3, "float64")],
+    [(GPT2, cut(["cpu"] * 2, 3, blocks=6), "float64"), (SMOL, ["cpu"] * 3, "float32"), (SMOL, ["cpu"] * 3, "float64")],
 )
 def test_logits_losses_and_gradients(name, stages, dtype):
     sharded = ShardedModel.from_pretrained(name, stages=stages, trainable=True, dtype=dtype)

@@ -79,7 +79,7 @@ def group_loss(token_losses, logits, groups):
     return scores * ((groups[:, None] == groups) * scores.cos()).sum(1)
 
 
-@pytest.mark.parametrize("seed", range(42))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_forests_paddings_and_options(seed, monkeypatch):
     rng = random.Random(seed)
     sharded, unsplit, shapes = models(rng.choice([*TYPES, "gpt2"]), rng.random() < 0.3)

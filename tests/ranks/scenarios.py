@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardpipe import ShardedModel, make_plan, tune_prompt
+from shardpipe import ShardedModel, tune_prompt
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import RankError, Team
 from tests import layouts
@@ -27,12 +27,10 @@ from tests.oracle import (
     make_batch,
     make_prompt,
     rows_alone,
-    staying_in_fp64,
     take_gradients,
     with_embeds,
 )
 from tests.prompts.tiny_lm import PAIRS
-from tests.quantizing import config_of
 
 
 @cache
@@ -82,37 +80,6 @@ def losses_and_gradients(folder, shape):
     sharded.recompute = True
     results.append(assert_matches(sharded, unsplit, with_embeds(unsplit, make_batch((4, 11, 7)))))
     return results, list(held(sharded))
-
-
-def in_fp64(folder, shape):
-    options = {"dtype": torch.float64, "experts_implementation": "eager"}
-    with staying_in_fp64():
-        sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), trainable=True, **options)
-        unsplit = AutoModelForCausalLM.from_pretrained(folder, **options)
-        batch = make_batch((9, 9, 5))
-        assert_matches(sharded, unsplit, {**batch, "prompt_embeds": make_prompt(unsplit)}, micro_batch_size=1)
-        ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 4, "do_sample": False}
-        assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(ids, **greedy))
-
-
-def offloaded(folder, shape, is_quantized, out):
-    import peft
-
-    options = {"quantization_config": config_of("nested")} if is_quantized else {}
-    unsplit = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options).requires_grad_(False)
-    step = {"batch_size": 3, "seq_len": 7}
-    peak = make_plan(folder, stages=["cpu"] * 2, recompute=True, **step, **options).stages[0]
-    options |= {"offload": "disk", "step": step, "max_memory": peak.peak_bytes - peak.weight_bytes // 8}
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), peft_config=config, **options)
-    assert [tuple(stage.blocks) for stage in sharded.plan.stages] == [(0, 2, 4, 6), (1, 3, 5, 7)]
-    batch = make_batch((7, 3, 5))
-    sharded.score(**batch)  # Replicas now have one adapter.
-    sharded.save_pretrained(out)
-    unsplit = peft.PeftModel.from_pretrained(unsplit, out, is_trainable=True).train()  # bitsandbytes' plain kernel.
-    assert_matches(sharded, unsplit, batch, micro_batch_size=1)
-    ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 3, "do_sample": False}
-    assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(input_ids=ids, **greedy))
 
 
 def token_chunks(folder, shape):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.generating import scaled_rope
 from tests.offloaded import deep_model
-from tests.ranks import scenarios
+from tests.ranks import model_scenarios, scenarios
 from tests.ranks.launch import Ranks
 from tests.tiny_models import tiny_model
 
@@ -84,7 +84,7 @@ def test_loss_fn_capture_and_intervene(run, shape, lengths):
 
 @pytest.mark.parametrize(("model_type", "shape"), [("qwen3_next", (2,)), ("glm_moe_dsa", (4,)), ("gemma3n_text", (4,))])
 def test_recurrent_state_and_what_cuts_carry(run, model_type, shape):
-    run(scenarios.in_fp64, model_type, shape)
+    run(model_scenarios.in_fp64, model_type, shape)
 
 
 @pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)
@@ -107,7 +107,7 @@ def test_a_new_adapter_trains_and_saves(run, tmp_path):
 
 @pytest.mark.parametrize(("shape", "is_quantized"), [((2,), False), ((2, 2), True)], ids=str)
 def test_blocks_that_wait_on_disk(run, shape, is_quantized, tmp_path):
-    run(scenarios.offloaded, "deep", shape, is_quantized, tmp_path)
+    run(model_scenarios.offloaded, "deep", shape, is_quantized, tmp_path)
 
 
 def test_what_cannot_span_ranks_names_the_alternative(run):

@@ -119,10 +119,12 @@ def reads_weights(peft_config: object) -> bool:
 
 
 def check_adapters(model: nn.Module) -> None:
-    for layer in model.modules():
-        kind = type(layer).__module__.removeprefix("peft.tuners.").partition(".")[0].upper()
-        if isinstance(layer._modules.get("base_layer"), Fp8Linear) and kind not in _CALLING_ADAPTERS:
+    """For those that were added after loading."""
+    if not any(isinstance(layer._modules.get("base_layer"), Fp8Linear) for layer in model.modules()):
+        return
+    for config in (config for part in model.modules() for config in vars(part).get("peft_config", {}).values()):
+        if reads_weights(config):
             raise ValueError(
-                f"{type(layer).__name__} may read its layer's weight, which is packed as FP8: use LoRA, or load the "
-                "model with `quantization_config=FineGrainedFP8Config(dequantize=True)`."
+                f"this {type(config).__name__} may read a weight that is packed as FP8: use plain LoRA, "
+                "or load the model with `quantization_config=FineGrainedFP8Config(dequantize=True)`."
             )

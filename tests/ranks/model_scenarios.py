@@ -1,0 +1,40 @@
+"""What each rank runs for models with recurrent state, carried values, or weights that are packed or wait on disk."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from shardpipe import ShardedModel, make_plan
+from tests.oracle import make_batch, make_prompt, staying_in_fp64
+from tests.quantizing import config_of
+from tests.ranks.scenarios import assert_matches, mesh_of
+
+
+def in_fp64(folder, shape):
+    options = {"dtype": torch.float64, "experts_implementation": "eager"}
+    with staying_in_fp64():
+        sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), trainable=True, **options)
+        unsplit = AutoModelForCausalLM.from_pretrained(folder, **options)
+        batch = make_batch((9, 9, 5))
+        assert_matches(sharded, unsplit, {**batch, "prompt_embeds": make_prompt(unsplit)}, micro_batch_size=1)
+        ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 4, "do_sample": False}
+        assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(ids, **greedy))
+
+
+def offloaded(folder, shape, is_quantized, out):
+    import peft
+
+    options = {"quantization_config": config_of("nested")} if is_quantized else {}
+    unsplit = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options).requires_grad_(False)
+    step = {"batch_size": 3, "seq_len": 7}
+    peak = make_plan(folder, stages=["cpu"] * 2, recompute=True, **step, **options).stages[0]
+    options |= {"offload": "disk", "step": step, "max_memory": peak.peak_bytes - peak.weight_bytes // 8}
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), peft_config=config, **options)
+    assert [tuple(stage.blocks) for stage in sharded.plan.stages] == [(0, 2, 4, 6), (1, 3, 5, 7)]
+    batch = make_batch((7, 3, 5))
+    sharded.score(**batch)  # Replicas now have one adapter.
+    sharded.save_pretrained(out)
+    unsplit = peft.PeftModel.from_pretrained(unsplit, out, is_trainable=True).train()  # bitsandbytes' plain kernel.
+    assert_matches(sharded, unsplit, batch, micro_batch_size=1)
+    ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(input_ids=ids, **greedy))
