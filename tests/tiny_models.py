@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, Cache, PreTrainedConfig
 
 CORE_TYPES = [
     *("gpt2", "gptj", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2"),
@@ -144,3 +144,8 @@ def randomized(auto_class, config):
 def skip_if_absent(model_type):
     if model_type not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
+
+
+forks_state = pytest.mark.skipif(
+    not hasattr(Cache, "get_conv_state"), reason="this transformers' recurrent layers read their cache's insides"
+)

@@ -166,6 +166,12 @@ def make_savable(model: nn.Module) -> None:
         vars(model)["_weight_conversions"] = [step for step in steps if not is_assembling(step)]
 
 
+def misshapes_expert_scales(model: nn.Module) -> bool:
+    """When it saves FP8 experts, transformers 5.17 takes their scales apart so that they cannot be loaded again."""
+    has_experts = any(type(module).__name__ == "FP8Experts" for module in model.modules())
+    return has_experts and not hasattr(getattr(model, "hf_quantizer", None), "serialized_names")
+
+
 def mixes_rows(module: nn.Module) -> bool:
     """LLM.int8 computes a feature in full precision for all tokens, if it is large in any of them."""
     return type(module).__name__ == "Linear8bitLt" and vars(module)["state"].threshold > 0

@@ -8,10 +8,10 @@ from shardpipe import ShardedModel
 from tests import layouts
 from tests.oracle import assert_exact, cut, make_batch, make_prompt, sharded_pair
 from tests.planned_step import allocated, peaks_during
-from tests.tiny_models import skip_if_absent
+from tests.tiny_models import forks_state, skip_if_absent
 from tests.vision import MIXED, Conversations, text, vision_model
 
-pytestmark = pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning")
+pytestmark = [pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning"), forks_state]
 
 
 @pytest.mark.parametrize("model_type", ["lfm2", "falcon_h1", "gemma3n_text"])

@@ -10,9 +10,9 @@ from shardpipe import DirectPathWarning, ShardedModel
 from tests import layouts
 from tests.forests import grown_rows, padded
 from tests.oracle import assert_close, assert_exact, cut, make_batch, make_prompt, rows_alone, with_embeds
-from tests.tiny_models import skip_if_absent, tiny_model
+from tests.tiny_models import forks_state, skip_if_absent, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error::shardpipe.DirectPathWarning")
+pytestmark = [pytest.mark.filterwarnings("error::shardpipe.DirectPathWarning"), forks_state]
 NEED_IDS = ["gemma4_text", "gemma3n_text", "deepseek_v4", "falcon_h1"]
 
 

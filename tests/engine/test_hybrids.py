@@ -13,9 +13,9 @@ from shardpipe.partition.past import Past
 from tests import layouts
 from tests.forests import count_tokens, distinct_tokens, grown_rows, padded, total
 from tests.oracle import assert_exact, make_batch, make_prompt, sharded_pair, staying_in_fp64
-from tests.tiny_models import skip_if_absent, tiny_model
+from tests.tiny_models import forks_state, skip_if_absent, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning")
+pytestmark = [pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning"), forks_state]
 TYPES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_text", "kimi_linear", "lfm2", "nemotron_h"]
 TYPES += ["granitemoehybrid"]
 

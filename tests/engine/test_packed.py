@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 
 from shardpipe import ShardedModel, make_plan
 from shardpipe.cli.quantize import quantization_config
-from shardpipe.compat.quantizers import own_tensors
+from shardpipe.compat.quantizers import misshapes_expert_scales, own_tensors
 from shardpipe.partition.quantized import formats
 from shardpipe.partition.waiting import size_of
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt
@@ -39,6 +39,10 @@ def test_the_gradient_is_that_of_the_unpacked_weights(tmp_path, name, model_type
     for plan in (sharded.plan, make_plan(tmp_path / "stored", stages=TWO, seq_len=32, **options)):
         assert sum(stage.weight_bytes for stage in plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.03)
         assert not plan.notes
+    if misshapes_expert_scales(sharded.module):
+        with pytest.raises(ValueError, match="cannot save FP8 experts"):
+            sharded.save_pretrained(tmp_path / "saved")
+        return
     sharded.save_pretrained(tmp_path / "saved")
     again = ShardedModel.from_pretrained(tmp_path / "saved", stages=TWO, recompute=True)
     assert loaded_bytes(again) <= 1.1 * file_bytes(tmp_path / "saved") < 0.55 * loaded_bytes(unpacked)

@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
 from shardpipe.compat.peft_models import LanguageModel
-from shardpipe.compat.quantizers import make_savable
+from shardpipe.compat.quantizers import make_savable, misshapes_expert_scales
 from shardpipe.partition.waiting import files_of
 
 Folder = str | os.PathLike[str]
@@ -82,6 +82,8 @@ def staging_folder(model: LanguageModel, folder: Folder) -> Path:
         file.check_unchanged()
         if file.path and os.path.isdir(folder) and os.path.samefile(os.path.dirname(file.path), folder):
             raise FileExistsError(f"offloaded weights are read from {folder}, so it must not change: save elsewhere.")
+    if not _is_adapter(model) and misshapes_expert_scales(model):
+        raise ValueError("this transformers cannot save FP8 experts: upgrade it, or save only an adapter.")
     make_savable(model)
     os.makedirs(folder, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
