@@ -11,9 +11,10 @@ from tests.planned_step import allocated, peaks_during
 from tests.tiny_models import forks_state, skip_if_absent
 from tests.vision import MIXED, Conversations, text, vision_model
 
-pytestmark = [pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning"), forks_state]
+pytestmark = pytest.mark.filterwarnings("error::shardpipe.SlowPathWarning")
 
 
+@forks_state
 @pytest.mark.parametrize("model_type", ["lfm2", "falcon_h1", "gemma3n_text"])
 def test_state_and_carried_values_stay_in_order(devices, model_type):
     skip_if_absent(model_type)

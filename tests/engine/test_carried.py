@@ -12,7 +12,7 @@ from tests.forests import grown_rows, padded
 from tests.oracle import assert_close, assert_exact, cut, make_batch, make_prompt, rows_alone, with_embeds
 from tests.tiny_models import forks_state, skip_if_absent, tiny_model
 
-pytestmark = [pytest.mark.filterwarnings("error::shardpipe.DirectPathWarning"), forks_state]
+pytestmark = pytest.mark.filterwarnings("error::shardpipe.DirectPathWarning")
 NEED_IDS = ["gemma4_text", "gemma3n_text", "deepseek_v4", "falcon_h1"]
 
 
@@ -24,6 +24,7 @@ def pair(model_type, stages=None, **options):
     return ShardedModel(copy.deepcopy(unsplit), stages=stages or cut(["cpu"] * 4, 1, 2, 3), **options), unsplit
 
 
+@forks_state
 @pytest.mark.parametrize(
     ("model_type", "recompute"),
     [*((each, True) for each in (*NEED_IDS, "glm_moe_dsa", "zamba2")), ("gemma4_text", False), ("glm_moe_dsa", False)],

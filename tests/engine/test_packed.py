@@ -12,6 +12,7 @@ from shardpipe import ShardedModel, make_plan
 from shardpipe.cli.quantize import quantization_config
 from shardpipe.compat.quantizers import misshapes_expert_scales, own_tensors
 from shardpipe.partition.quantized import formats
+from shardpipe.partition.quantized.layers import reads_weights
 from shardpipe.partition.waiting import size_of
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt
 from tests.quantizing import checkpoint, config_of, file_bytes
@@ -137,6 +138,14 @@ def test_an_adapter_that_reads_fp8_weights_gets_them_unpacked_or_is_refused(tmp_
     lora.init_lora_weights = "loftq"  # Whose start needs a GPU.
     with pytest.raises(ValueError, match="packed as FP8"):
         late(**batch)
+
+
+@pytest.mark.parametrize("field", ["use_dora", "kasa_config"])
+def test_variants_of_lora_that_read_weights_are_known(field):
+    config = peft.LoraConfig()
+    assert not reads_weights(config)
+    setattr(config, field, True)
+    assert reads_weights(config)
 
 
 def test_a_format_that_leaves_the_experts_unpacked_warns():

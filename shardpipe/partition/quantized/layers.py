@@ -114,7 +114,8 @@ def reads_weights(peft_config: object) -> bool:
     fields = vars(peft_config)
     if getattr(peft_config, "is_prompt_learning", False):
         return False
-    is_plain = not fields.get("use_dora") and fields.get("init_lora_weights", True) in (True, False, "gaussian")
+    is_variant = fields.get("use_dora") or fields.get("kasa_config")
+    is_plain = not is_variant and fields.get("init_lora_weights", True) in (True, False, "gaussian")
     return not (is_plain and fields["peft_type"] in _CALLING_ADAPTERS)
 
 
