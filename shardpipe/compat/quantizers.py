@@ -69,6 +69,10 @@ def memory_of(x: Tensor) -> Hashable:
     return (x.untyped_storage()._cdata, x.storage_offset(), x.shape) if x.dtype == torch.int8 else id(x)
 
 
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum({memory_of(x): x.nbytes for x in tensors}.values())
+
+
 def with_tensors(
     module: _Module, swap: Callable[[Tensor], Tensor], *, keep_hooks: bool = False, skip: Tensor | None = None
 ) -> _Module:
@@ -149,7 +153,7 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     outputs, inputs = getattr(module, "out_features", None), getattr(module, "in_features", None)
     if not isinstance(outputs, int) or not isinstance(inputs, int) or module._modules:
         return None
-    stored_bytes = sum({memory_of(x): x.nbytes for x in own_tensors(module)}.values())
+    stored_bytes = size_of(own_tensors(module))
     return (outputs, inputs) if stored_bytes < 2 * outputs * inputs else None  # Less than half precision would take.
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.quantizers import follow_contents, is_quantized, memory_of, own_tensors, undo_cpu_order
+from shardpipe.compat.quantizers import follow_contents, is_quantized, memory_of, own_tensors, size_of, undo_cpu_order
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.mapped import MappedFile, file_of, written_out
 
@@ -31,10 +31,6 @@ def visitors(anatomy: Anatomy) -> list[list[Tensor]]:
     users: Counter[Tensor] = Counter(weight for name in anatomy.parts for weight in anatomy.module(name).parameters())
     large = (large_tensors(anatomy.module(name)) for name in anatomy.blocks)
     return [[x for x in tensors if not x.requires_grad and users[x] < 2] for tensors in large]
-
-
-def size_of(tensors: Iterable[Tensor]) -> int:
-    return sum({memory_of(x): x.nbytes for x in tensors}.values())
 
 
 def is_away(x: Tensor, device: torch.device) -> bool:

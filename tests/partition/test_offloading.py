@@ -4,22 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import GptOssConfig, LlamaConfig
+from transformers import GptOssConfig
 
+from benchmarks.planning import LLAMA_70B
 from shardpipe import Plan, ShardedModel, make_plan
 from shardpipe.partition.planning import planner
 from tests.offloaded import deep_model, weight_bytes
 from tests.quantizing import config_of
 
-LLAMA_70B = LlamaConfig(
-    vocab_size=128_256,
-    hidden_size=8192,
-    intermediate_size=28_672,
-    num_hidden_layers=80,
-    num_attention_heads=64,
-    num_key_value_heads=8,
-    dtype="bfloat16",
-)
 ONE, TWO = {"cuda:0": "24GiB"}, {"cuda:0": "24GiB", "cuda:1": "24GiB"}
 
 

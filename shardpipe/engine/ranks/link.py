@@ -21,7 +21,7 @@ from torch import Tensor
 
 from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError, Team
 from shardpipe.engine.runtime.executor import Links, Message
-from shardpipe.engine.runtime.transfer import mark_ready
+from shardpipe.engine.runtime.transfer import mark_ready, use_stream
 from shardpipe.engine.runtime.workers import Cancelled
 
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -44,7 +44,7 @@ class RankLink:
         self._failure: Exception | None = None  # The listener's, until it has been raised.
         self._is_ended = False
         # A thread of its own, so that Ctrl-C cannot come between a header and its tensor.
-        self._sender = ThreadPoolExecutor(1, "shardpipe-sender", _use_stream, (self._out.stream,))
+        self._sender = ThreadPoolExecutor(1, "shardpipe-sender", use_stream, (self._out.stream,))
         self._listener = Thread(target=self._listen, name="shardpipe-listener", daemon=True)
         self._listener.start()
 
@@ -112,7 +112,7 @@ class RankLink:
 
     def _listen(self) -> None:
         try:
-            _use_stream(self._in.stream)
+            use_stream(self._in.stream)
             parts: list[Tensor | None] = []
             while True:
                 header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
@@ -164,12 +164,6 @@ class RankLink:
 def _posted(work: dist.Work | None) -> dist.Work:
     assert work is not None  # Only a rank outside the group gets none.
     return work
-
-
-def _use_stream(stream: torch.Stream | None) -> None:
-    if stream is not None:
-        torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
-        torch.accelerator.set_stream(stream)
 
 
 @contextmanager

@@ -74,6 +74,13 @@ def mark_ready(device: torch.device) -> torch.Event | None:
     return None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
 
 
+def use_stream(stream: torch.Stream | None) -> None:
+    """For the rest of this thread's life."""
+    if stream is not None:
+        torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
+        torch.accelerator.set_stream(stream)
+
+
 class _Context(FunctionCtx):
     source: torch.device
 

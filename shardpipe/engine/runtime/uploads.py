@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.engine.runtime.errors import let_go
-from shardpipe.engine.runtime.transfer import arrive, mark_ready, route
+from shardpipe.engine.runtime.transfer import arrive, mark_ready, route, use_stream
 from shardpipe.partition.checkpoints.mapped import as_bytes, copy_bytes
 from shardpipe.partition.planning.visiting import PINNED_BYTES
 from shardpipe.partition.waiting import HOST
@@ -45,8 +45,7 @@ def upload(pairs: Sequence[tuple[Tensor, Tensor]], stream: torch.Stream | None, 
         for target, source in flat:
             copy_bytes(target, source)
         return
-    torch.accelerator.set_device_index(stream.device_index)  # First, or cuda:0 would get a context.
-    torch.accelerator.set_stream(stream)
+    use_stream(stream)
     stream.wait_event(is_free)
     size = min(PINNED_BYTES // 2, max((len(source) for _, source in flat), default=1))
     buffers = [torch.empty(size, dtype=torch.uint8, device=HOST, pin_memory=True) for _ in range(2)]

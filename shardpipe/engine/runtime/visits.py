@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.modes import after_backward, is_in_backward, outside_dispatch_modes, saving_apart
-from shardpipe.compat.quantizers import with_tensors
+from shardpipe.compat.quantizers import size_of, with_tensors
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.runtime.transfer import arrive, mark_ready, move_weight
 from shardpipe.engine.runtime.uploads import Parked, in_background, upload
@@ -26,7 +26,7 @@ from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.mapped import MappedFile
 from shardpipe.partition.placement import Placement
 from shardpipe.partition.quantized.layers import keep_packed
-from shardpipe.partition.waiting import bring_the_rest, files_of, is_away, large_tensors, size_of, visitors
+from shardpipe.partition.waiting import bring_the_rest, files_of, is_away, large_tensors, visitors
 
 
 def _key(x: Tensor) -> Hashable:

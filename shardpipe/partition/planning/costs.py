@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.quantizers import memory_of, own_tensors
+from shardpipe.compat.quantizers import memory_of, own_tensors, size_of
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
-from shardpipe.partition.waiting import size_of, visitors
+from shardpipe.partition.waiting import visitors
 
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
