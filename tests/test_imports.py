@@ -57,7 +57,7 @@ def test_the_rest_reaches_the_core_only_by_public_names(layer):
 def test_the_package_imports_only_what_it_declares():
     """So neither `tests` nor `benchmarks`, and no accelerate."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    offered = ("peft", "triton", "plot", "bitsandbytes", "torchao")
+    offered = ("peft", "triton", "parquet", "plot", "bitsandbytes", "torchao")
     extras = [line for extra in offered for line in project["optional-dependencies"][extra]]
     declared = {re.match(r"\w+", line)[0] for line in project["dependencies"] + extras}
     allowed = {"shardpipe", *declared, *sys.stdlib_module_names}

@@ -18,6 +18,7 @@ from shardpipe.partition.planning.plan import StagePlan, Step
 from shardpipe.prompts import task
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.evaluation import Evaluation
+from shardpipe.prompts.layout import Layout
 from shardpipe.prompts.search import SearchResult
 from shardpipe.prompts.tuning import TuneResult
 
@@ -31,6 +32,7 @@ RESULTS = {
     "tune_prompt()": TuneResult,
     "search_prompt()": SearchResult,
     "read_examples()[i]": Example,
+    "prompt.layout": Layout,
     "on_step.step": task.Step,
     "on_eval.evaluation": Evaluation,
 }

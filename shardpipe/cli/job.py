@@ -12,6 +12,7 @@ import click
 from shardpipe.cli.options import ModelFlags
 from shardpipe.cli.placement import Stages, budgets_and_stages
 from shardpipe.cli.quantize import quantization_config
+from shardpipe.prompts.out_folder import LAYOUT, PROMPT_CONFIG
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -71,6 +72,8 @@ def load(
     name: str, mesh: "DeviceMesh | None", step: Mapping[str, int] | None = None, **flags: Unpack[ModelFlags]
 ) -> tuple["ShardedModel", "PreTrainedTokenizerBase"]:
     """The sharded model and its tokenizer."""
+    if Path(name, LAYOUT).is_file() and not any(Path(name, each).is_file() for each in (PROMPT_CONFIG, "config.json")):
+        raise ValueError(f"{name} holds a prompt, not a model: name its model, and give generate --prompt {name}.")
     import torch
     import transformers
 

@@ -9,6 +9,7 @@ from typing import Generic, TypedDict, TypeVar, Unpack, cast
 import click
 
 from shardpipe.cli.placement import Stages, parse_max_memory, parse_stages
+from shardpipe.prompts.layout import PLACES, Place
 from shardpipe.prompts.limits import LR_RANGE, MAX_PROMPT_LENGTH, MAX_STEPS
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -55,6 +56,8 @@ class RunFlags(ModelFlags, FileFlags):
     seed: int
     init_text: str | None
     chat: bool
+    system: str | None
+    prompt_at: Place
     eos: bool
     dp: int
     prompt_length: int
@@ -173,13 +176,15 @@ file_options = OptionGroup[FileFlags](
 )
 
 run_options: OptionGroup[object] = OptionGroup(
-    option("--data", type=PATH, metavar="FILE", help="JSON Lines, JSON, CSV or TSV. By default a built-in task."),
+    option("--data", type=PATH, metavar="FILE", help="JSON(L), Parquet, CSV or TSV. By default a built-in task."),
     option("--eval", type=PATH, metavar="FILE", help="Held-out examples, scored before and after."),
     option("--out", type=PATH, metavar="DIR", help="Receives the results. By default a new folder under out/."),
     option("--overwrite", is_flag=True, help="Replace the results that --out holds."),
     option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Decides every random choice."),
     option("--init-text", callback=unescape, metavar="TEXT", help="Start the prompt from this text."),
     option("--chat", is_flag=True, help="Make each text a user's turn in the model's chat template."),
+    option("--system", callback=unescape, metavar="TEXT", help="The system turn of each chat."),
+    option("--prompt-at", type=click.Choice(PLACES), default="start", help="Where in each row the prompt goes."),
     option("--eos", is_flag=True, help="End each target with the end-of-text token, so that generation stops."),
     option("--dp", type=COUNT, default=1, metavar="N", help="Under torchrun, copies of the pipeline."),
 )

@@ -15,8 +15,11 @@ from shardpipe.cli import job
 from shardpipe.cli.options import FileFlags, RunFlags, file_options, model_options
 from shardpipe.cli.report import Report
 from shardpipe.prompts import out_folder
-from shardpipe.prompts.data.examples import Example, builtin_task, label_counts, read_examples
-from shardpipe.prompts.data.rows import shorten
+from shardpipe.prompts.data.conversations import system_of
+from shardpipe.prompts.data.examples import Example, builtin_task, label_counts, read_examples, replies
+from shardpipe.prompts.data.rows import PARQUET_SUFFIXES, shorten, unit_of
+from shardpipe.prompts.data.template import Template
+from shardpipe.prompts.layout import Layout, Place, layout_for
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from shardpipe.prompts.task import OnEval, OnStep
 
 _DEFAULT_ROOT = Path("out")
+_TEXT_FILE_FLAGS = ["no_header", "header_line", "quotes", "delimiter", "encoding"]
 _SAMPLED_EXAMPLES, _CHARACTERS_A_TOKEN = 1000, 4
 
 
@@ -41,6 +45,8 @@ class RunArguments(TypedDict):
     seed: int
     init_text: str | None
     chat: bool
+    system: str | None
+    prompt_at: Place
     eos: bool
     out: Path
     overwrite: bool
@@ -55,6 +61,9 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
     data, held_out_data, out = flags["data"], flags["eval"], flags["out"]
     with job.device_mesh(flags["dp"], loading["stages"]) as mesh:
         examples, held_out = job.on_first_rank(lambda: _read(data, held_out_data, reading))
+        layout = layout_for(
+            examples, held_out or [], chat=flags["chat"], system=flags["system"], prompt_at=flags["prompt_at"]
+        )
         sources = [Path(name), *(each for each in (data, held_out_data, loading["stages"]) if isinstance(each, Path))]
         with (
             _folder(command, out, sources, resume, flags["overwrite"]) as folder,
@@ -75,6 +84,8 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
                 seed=flags["seed"],
                 init_text=flags["init_text"],
                 chat=flags["chat"],
+                system=flags["system"],
+                prompt_at=flags["prompt_at"],
                 eos=flags["eos"],
                 out=folder,
                 overwrite=flags["overwrite"],
@@ -82,7 +93,7 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
                 on_eval=report.evaluation,
             )
     job.say(f"Saved in {folder}. Try it:")
-    job.say("  " + _generate_command(name, (held_out or examples)[0].text, folder, flags))
+    job.say("  " + _generate_command(name, next(replies(held_out or examples)), layout, folder, flags))
 
 
 def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -96,16 +107,24 @@ def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase")
 def _usual_step(examples: list[Example], flags: RunFlags) -> dict[str, int]:
     """For the planner, which runs before the tokenizer is known. Few labels make the head light, and move the cuts."""
     sample = examples[:: len(examples) // _SAMPLED_EXAMPLES + 1]
-    text, target = (math.ceil(fmean(len(str(each[i])) for each in sample) / _CHARACTERS_A_TOKEN) for i in (0, 1))
+    system = len(flags["system"] or "")
+    sizes = []
+    for each in sample:
+        learned = sum(len(turn.content) for turn in each.turns if turn.learned)
+        read = sum(len(turn.content) for turn in each.turns if not turn.learned) or len(each.text)
+        sizes.append((system + read, learned + len(each.target)))
+    text, target = (math.ceil(fmean(part) / _CHARACTERS_A_TOKEN) for part in zip(*sizes, strict=True))
     shape = {"seq_len": text + target, "labels_per_row": target}
     return shape | {"batch_size": min(flags["batch_size"], len(examples)), "prompt_length": flags["prompt_length"]}
 
 
-def _generate_command(name: str, text: str, folder: Path, flags: RunFlags) -> str:
-    text = text.replace("\\", "\\\\").replace("\n", "\\n")
-    if len(text) > 200 or text.startswith("-") or not text.isprintable():
-        text = "TEXT"
-    words = ["shardpipe", "generate", name, text, "--prompt", str(folder), *["--chat"] * flags["chat"]]
+def _generate_command(name: str, example: Example, layout: Layout, folder: Path, flags: RunFlags) -> str:
+    template = Template(layout.template)
+    bare = template.inside(example.text)
+    text = example.text if bare is None or template.fits(bare) else bare
+    words = ["shardpipe", "generate", name, _as_typed(text), "--prompt", str(folder)]
+    if layout.system_varies and (system := system_of(example.turns)) is not None:
+        words += ["--system", _as_typed(system)]
     words += ["--quantize", flags["quantize"]] if flags["quantize"] else []
     if flags["offload"]:
         budget = flags["max_memory"]
@@ -114,29 +133,40 @@ def _generate_command(name: str, text: str, folder: Path, flags: RunFlags) -> st
     return shlex.join(words)
 
 
+def _as_typed(text: str) -> str:
+    text = text.replace("\\", "\\\\").replace("\n", "\\n")
+    return "TEXT" if len(text) > 200 or text.startswith("-") or not text.isprintable() else text
+
+
 def _read(
     data: Path | None, held_out_data: Path | None, reading: FileFlags
 ) -> tuple[list[Example], list[Example] | None]:
     if data is None:
-        _refuse_without_data(["eval", *reading])
+        _refuse_flags(["eval", *reading], "is for your own data: pass --data too")
         examples, held_out = builtin_task()
         job.say(f"Built-in task: name a sentence's topic. {len(examples)} examples, and {len(held_out)} held out.")
         return examples, held_out
+    if all(path.suffix.lower() in PARQUET_SUFFIXES for path in (data, held_out_data) if path):
+        _refuse_flags(_TEXT_FILE_FLAGS, "means nothing for Parquet: drop it")
     return _read_file(data, reading), _read_file(held_out_data, reading) if held_out_data else None
 
 
-def _refuse_without_data(names: list[str]) -> None:
+def _refuse_flags(names: list[str], cause: str) -> None:
     context = click.get_current_context()
     for name in names:
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"--{name.replace('_', '-')} is for your own data: pass --data too.")
+            raise click.UsageError(f"--{name.replace('_', '-')} {cause}.")
 
 
 def _read_file(path: Path, reading: FileFlags) -> list[Example]:
     examples = read_examples(path, **reading)
-    first, last = examples[0], examples[-1]
+    first, last = next(replies(examples)), examples[-1]
     text = first.text if len(first.text) <= 70 else f"{first.text[:40]} ... {first.text[-25:]}"
-    job.say(f"{path}: {len(examples):,} examples on lines {first.line:,} to {last.line:,}. The first:")
+    count = f"{len(examples):,} examples"
+    if any(example.turns for example in examples):
+        answers = sum(1 + sum(turn.learned for turn in example.turns) for example in examples)
+        count = f"{len(examples):,} conversations with {answers:,} replies"
+    job.say(f"{path}: {count} on {unit_of(str(path))}s {first.line:,} to {last.line:,}. The first:")
     job.say(f"  {text!r} -> {first.target[:70]!r}")
     if counts := label_counts(examples):  # a mistyped label shows here
         job.say("  Targets: " + ", ".join(f"{shorten(label)} {count:,}" for label, count in counts.items()))

@@ -30,7 +30,7 @@ from shardpipe.cli.run import prepared_run
 @click.option("--checkpoint-every", type=COUNT, default=20, metavar="N", help="Steps between checkpoints.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest under out/.")
 def tune(model: str, lr: float, checkpoint_every: int, resume: bool, **flags: Unpack[RunFlags]) -> None:
-    """Tune a soft prompt that makes MODEL (by default GPT-2) give each text's target, and save it in PEFT's format."""
+    """Tune a soft prompt that makes MODEL (by default GPT-2) give each text's target, and save it."""
     with prepared_run("tune", model, flags, resume=resume) as arguments:
         from shardpipe import tune_prompt
 

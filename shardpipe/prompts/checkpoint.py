@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
 import safetensors.torch
 import torch
@@ -18,6 +18,7 @@ from shardpipe.prompts.evaluation import Evaluation
 VERSION = 2  # adds the checksum
 _METADATA_KEY = "shardpipe_checkpoint"
 _ZEROS_IN_A_ROW = 4  # A trained value may be zero by chance, but not so many neighbours.
+_IF_ABSENT = {"prompt_at": "start", "system": None}
 
 
 class Settings(TypedDict):
@@ -35,6 +36,11 @@ class Settings(TypedDict):
     init_text: str | None
     chat: bool
     eos: bool
+    # Each of these is there only if the run uses it.
+    prompt_at: NotRequired[str]
+    system: NotRequired[str]
+    chat_template: NotRequired[str]  # a digest
+    date: NotRequired[str]  # what the chat template was told. A resumed run takes it over.
 
 
 @dataclass(frozen=True)
@@ -118,10 +124,11 @@ class Checkpoint:
 
     def check_settings(self, settings: Settings) -> None:
         """Raise, naming each difference, unless this run has the settings that the checkpoint's had."""
+        now = {**_IF_ABSENT, **settings}
         differences = [
-            f"{name.replace('_', '-')} was {saved!r} and is now {settings.get(name)!r}"
-            for name, saved in self.settings.items()
-            if settings.get(name) != saved
+            f"{name.replace('_', '-')} was {saved!r} and is now {now.get(name)!r}"
+            for name, saved in {**_IF_ABSENT, **self.settings}.items()
+            if now.get(name) != saved and name != "date"
         ]
         if differences:
             raise ValueError(f"cannot resume: {'; '.join(differences)}. Restore that, or start a run in another --out.")

@@ -9,8 +9,11 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from shardpipe import ShardedModel
-from shardpipe.prompts.data.examples import Example
-from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate
+from shardpipe.prompts.data.examples import Example, replies
+from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate, collate_contexts
+
+# A checkpoint's own settings may ask otherwise.
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Evaluation:
 
     Attributes:
         loss: The mean over target tokens.
-        accuracy: The share of examples that it gets right.
+        accuracy: The share of targets that it gets right. Each reply of a conversation counts, after the true turns.
     """
 
     loss: float
@@ -35,6 +38,7 @@ def evaluate(
     prompt_embeds: Tensor | None = None,
 ) -> Evaluation:
     """An example is right if its target is the likeliest of `choices` or, without any, the greedy continuation."""
+    examples = [reply if prompt_embeds is None else encoder.with_slot(reply) for reply in replies(examples)]
     total_loss, tokens, right = 0.0, 0, 0
     for start in range(0, len(examples), batch_size):
         batch = examples[start : start + batch_size]
@@ -85,9 +89,17 @@ def _likeliest(rows: Sequence[Encoded], losses: Tensor) -> int:
 def _score_exact_match(
     model: ShardedModel, encoder: Encoder, batch: Sequence[Example], prompt_embeds: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = collate([encoder.encode(example) for example in batch])
+    encoded = [encoder.encode(example) for example in batch]
+    inputs = collate(encoded)
     result = model.score(**inputs, prompt_embeds=prompt_embeds)
-    labels = inputs["labels"]
+    labels, first_misses = inputs["labels"].clone(), torch.zeros(len(batch))
+    # A prompt's own positions have no logits, so only `generate` can say what comes straight after one.
+    if adjacent := [i for i, row in enumerate(encoded) if row.prompt_at == row.target_start]:
+        contexts = collate_contexts([encoded[i] for i in adjacent])
+        first = model.generate(**contexts, prompt_embeds=prompt_embeds, max_new_tokens=1, pad_token_id=0, **GREEDY)
+        starts = inputs["prompt_at"][adjacent]
+        first_misses[adjacent] = (first[:, -1].cpu() != labels[adjacent, starts]).float()
+        labels[adjacent, starts] = IGNORED
 
     # Greedy decoding gives the target exactly when each of its tokens is the likeliest after those before it.
     def count_misses(out: ModelOutput, rows: Tensor) -> Tensor:
@@ -98,6 +110,7 @@ def _score_exact_match(
         input_ids=inputs["input_ids"],
         attention_mask=inputs["attention_mask"],
         prompt_embeds=prompt_embeds,
+        prompt_at=inputs["prompt_at"],
         loss_fn=count_misses,
     ).row_losses
-    return result.row_losses.cpu(), result.row_counts.cpu(), misses.cpu() == 0
+    return result.row_losses.cpu(), result.row_counts.cpu(), misses.cpu() + first_misses == 0

@@ -1,23 +1,57 @@
 """Continuing a text under a prompt that `tune` or `search` saved."""
 
 import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from shardpipe import ShardedModel
-from shardpipe.prompts.encoding import Encoder
+from shardpipe.prompts.data.examples import Example
+from shardpipe.prompts.data.template import PLAIN, Template
+from shardpipe.prompts.encoding import Encoder, collate_contexts
+from shardpipe.prompts.evaluation import GREEDY
+from shardpipe.prompts.layout import Layout, read_layout
 from shardpipe.prompts.out_folder import PROMPT_TEXT
 from shardpipe.prompts.soft_prompt import SoftPrompt
-from shardpipe.prompts.text_prompt import with_prompt
 
 
-def load_prompt(folder: Path) -> SoftPrompt | str:
+@dataclass(frozen=True)
+class Saved:
+    """A folder's prompt. `layout` is None if the folder does not say how the prompt was used."""
+
+    prompt: SoftPrompt | str | None = None
+    layout: Layout | None = None
+
+
+def load_prompt(folder: Path) -> Saved:
     """The text that `search` saved in the folder, or else its soft prompt."""
-    if (folder / PROMPT_TEXT).is_file():
-        return (folder / PROMPT_TEXT).read_text("utf-8-sig").removesuffix("\n")
-    return SoftPrompt.from_pretrained(folder)
+    layout, kind = read_layout(folder) or (None, "text" if (folder / PROMPT_TEXT).is_file() else "soft")
+    if kind == "text":
+        return Saved((folder / PROMPT_TEXT).read_text("utf-8-sig").removesuffix("\n"), layout)
+    return Saved(SoftPrompt.from_pretrained(folder), layout)
+
+
+def with_flags(
+    saved: Layout | None, text: str, *, chat: bool, system: str | None, template: str | None
+) -> tuple[Layout, str]:
+    """The saved layout under the flags of `generate`, and the text in its template."""
+    layout = saved or Layout()
+    if saved and chat and not saved.chat:
+        warnings.warn("the prompt was saved without --chat.", stacklevel=2)
+    if layout.system_varies and system is None:
+        warnings.warn("the prompt's conversations had several system turns: pass one as --system.", stacklevel=2)
+    layout = replace(layout, chat=layout.chat or chat, system=layout.system if system is None else system)
+    if template is not None:
+        return layout, Template(template).around(text)
+    form = Template(layout.template)
+    # Writing the text in full is the only way with several columns, and with a folder that has no template.
+    if layout.template != PLAIN and form.fits(text):
+        return layout, text
+    if len(set(form.fields)) > 1:
+        warnings.warn(f"the prompt's texts had the form {layout.template!r}: write TEXT in that form.", stacklevel=2)
+        return layout, text
+    return layout, form.around(text)
 
 
 def continue_text(
@@ -26,37 +60,31 @@ def continue_text(
     text: str,
     *,
     prompt: SoftPrompt | str | None,
-    chat: bool,
+    layout: Layout,
     max_new_tokens: int,
 ) -> str:
     """The greedy continuation alone, of a text tokenised as in tuning."""
+    encoder, example = Encoder(tokenizer, layout), Example(text, "", file="TEXT")
     if isinstance(prompt, str):
-        text, prompt = with_prompt(prompt, text), None
-    elif prompt is not None and prompt.base_model and Path(prompt.base_model).name != Path(model.name_or_path).name:
-        warnings.warn(f"the prompt was tuned for {prompt.base_model}, not for {model.name_or_path}.", stacklevel=2)
-    ids = Encoder(tokenizer, chat=chat).text_ids(text)
-    if not ids:
+        example, prompt = encoder.with_text(example, prompt), None
+    elif prompt is not None:
+        example = encoder.with_slot(example)
+        if prompt.base_model and Path(prompt.base_model).name != Path(model.name_or_path).name:
+            warnings.warn(f"the prompt was tuned for {prompt.base_model}, not for {model.name_or_path}.", stacklevel=2)
+    row = encoder.context(example)
+    if not row.ids:
         raise ValueError("TEXT is empty: give the model something to continue.")
-    used = len(ids) + (0 if prompt is None else len(prompt.weight))
+    used = len(row.ids) + (0 if prompt is None else len(prompt.weight))
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     if 0 < positions < used + max_new_tokens:
         raise ValueError(
             f"{used:,} tokens and {max_new_tokens:,} new ones exceed the model's {positions:,} positions: "
             "shorten TEXT or lower --max-new-tokens."
         )
-    input_ids = torch.tensor([ids])
-    output = model.generate(
-        input_ids,
-        attention_mask=torch.ones_like(input_ids),
-        prompt_embeds=prompt,
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,  # A checkpoint's own settings may ask otherwise.
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-    )[0].tolist()
+    output = model.generate(**collate_contexts([row]), prompt_embeds=prompt, max_new_tokens=max_new_tokens, **GREEDY)
     # Decoded alone, the new tokens would lose their leading space with some tokenizers.
     start, whole = (
-        tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False) for part in (ids, output)
+        tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for part in (row.ids, output[0].tolist())
     )
     return whole.removeprefix(start)

@@ -14,7 +14,9 @@ from shardpipe.prompts.loss_picture import loss_svg
 
 PROMPT_CONFIG = "adapter_config.json"
 PROMPT_WEIGHTS = "adapter_model.safetensors"
+PLACED_WEIGHTS = "prompt.safetensors"  # of a soft prompt that PEFT would put in the wrong place
 PROMPT_TEXT = "prompt.txt"
+LAYOUT = "prompt_layout.json"
 CHECKPOINT = "checkpoint.safetensors"
 NEXT_CHECKPOINT = "next-checkpoint.safetensors"  # of a run that has not yet replaced the folder's results
 METRICS = "metrics.json"
@@ -22,7 +24,8 @@ LOSS_PICTURE = "loss.svg"
 METRICS_VERSION = 1
 
 _LOCK = ".shardpipe.lock"
-_OURS = (PROMPT_CONFIG, PROMPT_WEIGHTS, PROMPT_TEXT, METRICS, LOSS_PICTURE, CHECKPOINT, NEXT_CHECKPOINT)
+SOFT_PROMPT_FILES = (PROMPT_CONFIG, PROMPT_WEIGHTS, PLACED_WEIGHTS)
+_OURS = (*SOFT_PROMPT_FILES, PROMPT_TEXT, LAYOUT, METRICS, LOSS_PICTURE, CHECKPOINT, NEXT_CHECKPOINT)
 
 
 @contextmanager
@@ -95,10 +98,10 @@ def holds_a_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in _OURS)
 
 
-def replace_results(folder: Path, files: Files) -> None:
+def replace_results(folder: Path, files: Files, among: Sequence[str] = _OURS) -> None:
     """Once `files` are on the disk, remove what else a run wrote, and nothing else, so that two runs never mix."""
     write_together(folder, files)
-    for name in _OURS:
+    for name in among:
         if name not in files:
             (folder / name).unlink(missing_ok=True)
 

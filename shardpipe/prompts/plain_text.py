@@ -1,10 +1,12 @@
 """Tokenising a user's text so that it stays text, even where it spells a control token."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from transformers import AddedToken, PreTrainedTokenizerBase
+
+from shardpipe.prompts.data.conversations import ASSISTANT, Turn
 
 _ANCHORS = ("\n", "a", "0", ".")  # No piece of text merges with all of these.
 _FIRST_MASK = 0xD800  # Lone surrogates, which no valid text holds.
@@ -13,12 +15,11 @@ _FIRST_MASK = 0xD800  # Lone surrogates, which no valid text holds.
 class PlainText:
     """A tokenizer for data. Only a chat template gets to write control tokens."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str = "") -> None:
         self._tokenizer = tokenizer
         # Mistral's own tokenizers have a stub in its place, and never make a control token from text.
         decoder = tokenizer.added_tokens_decoder
         added = [] if callable(decoder) else list(decoder.values())
-        template = str(getattr(tokenizer, "chat_template", None) or "")
         self.special = _any_of(token for token in added if token.special)
         # Some models mark their turns with added tokens that are not flagged as special.
         self._control = _any_of(
@@ -29,19 +30,27 @@ class PlainText:
         """With `after`, the tokens that continue that text's own tokens."""
         return self._plain(text, after, self.special)
 
-    def chat(self, text: str) -> str:
-        turn = [{"role": "user", "content": text}]
-        return self._tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    def masked(self, turns: Sequence[Turn]) -> tuple[list[Turn], dict[int, str]]:
+        """The turns with a mask for each control token that they spell, and the table that takes the masks off.
 
-    def chat_ids(self, text: str) -> list[int]:
-        """The text as a user's turn, up to where the model's reply starts."""
-        found = dict.fromkeys(self._control.findall(text))
-        if not found:
-            return self._encode(self.chat(text))
-        # With the text's control tokens masked, those that are left are the template's.
-        masks = {token: chr(_FIRST_MASK + i) for i, token in enumerate(found)}
-        unmask = {ord(mask): token for token, mask in masks.items()}
-        first, *parts = self._control.split(self.chat(self._control.sub(lambda match: masks[match[0]], text)))
+        As in a target, the assistant may write tokens that are not special, such as those around its thinking.
+        """
+        masks: dict[str, str] = {}
+
+        def mask(match: re.Match[str]) -> str:
+            return masks.setdefault(match[0], chr(_FIRST_MASK + len(masks)))
+
+        patterns = (self.special if turn.role == ASSISTANT else self._control for turn in turns)
+        masked = [
+            turn._replace(content=each.sub(mask, turn.content)) for turn, each in zip(turns, patterns, strict=True)
+        ]
+        return masked, {ord(mask): token for token, mask in masks.items()}
+
+    def template_ids(self, written: str, unmask: dict[int, str]) -> list[int]:
+        """What a chat template wrote of masked turns. The control tokens that are left are the template's."""
+        if not unmask:
+            return self._encode(written)
+        first, *parts = self._control.split(written)
         ids = self._plain(first.translate(unmask), None, self._control)
         for control, between in zip(parts[::2], parts[1::2], strict=True):
             ids += self._encode(control) + self._plain(between.translate(unmask), control, self._control)

@@ -18,13 +18,14 @@ from transformers import PreTrainedTokenizerBase
 
 from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
-from shardpipe.prompts.data.examples import Example, Examples, as_examples
-from shardpipe.prompts.encoding import Encoded, Encoder, collate
+from shardpipe.prompts.data.examples import Example, Examples, as_examples, replies
+from shardpipe.prompts.encoding import Encoded, Encoder, collate, pinned
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
+from shardpipe.prompts.layout import Layout, Place, layout_file, layout_for
 from shardpipe.prompts.ranks import on_first_rank
 from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen
-from shardpipe.prompts.text_prompt import TextPrompts, with_prompt
+from shardpipe.prompts.text_prompt import TextPrompts
 
 _VOCABULARY_CHUNK = 8192  # embeddings made at a time
 
@@ -34,7 +35,7 @@ class SearchResult:
     """What `search_prompt` returns.
 
     Attributes:
-        text: The prompt, which goes on a line of its own before each text.
+        text: The prompt, which goes on a line of its own at `prompt_at`.
         ids: Its tokens.
         losses: For each step, the loss of the prompt that it kept, on its batch.
         before: The evaluation on the held-out examples with no prompt, or None without `eval`.
@@ -62,6 +63,8 @@ def search_prompt(
     seed: int = 0,
     init_text: str | None = None,
     chat: bool = False,
+    system: str | None = None,
+    prompt_at: Place = "start",
     eos: bool = False,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -71,7 +74,9 @@ def search_prompt(
     """Search for readable tokens that make a model give each text's target: `shardpipe search` as a function.
 
     Args:
-        model, tokenizer, examples, eval, batch_size, chat, eos, overwrite, on_step, on_eval: As for `tune_prompt`.
+        model, tokenizer, examples, eval, batch_size, chat, system, eos: As for `tune_prompt`.
+        overwrite, on_step, on_eval: As for `tune_prompt`.
+        prompt_at: As for `tune_prompt`, but text can only stand in a turn, so "start" is the same as "before-text".
         prompt_length: Tokens in the prompt, unless `init_text` is given.
         steps: Each swaps at most one token.
         candidates: Swaps scored in a step.
@@ -83,8 +88,9 @@ def search_prompt(
     prompt_length, steps = limits.count("prompt_length", prompt_length), limits.count("steps", steps)
     batch_size, seed = limits.count("batch_size", batch_size), limits.seed(seed)
     candidates, top_k = limits.count("candidates", candidates), limits.count("top_k", top_k)
-    held_out = [] if eval is None else as_examples(eval)
-    task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
+    examples, held_out = as_examples(examples), [] if eval is None else as_examples(eval)
+    layout = pinned(layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at), tokenizer)
+    task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
     search = _Search(task, prompt_length, init_text, seed)
     task.check_lengths(steps, len(search.ids) + 1)  # and the line break
     with RunFolder(out, task.inputs, overwrite=overwrite) as folder, frozen(model):
@@ -93,23 +99,22 @@ def search_prompt(
             on_eval("before", before)
         for number, batch in enumerate(islice(task.order.batches(), steps), 1):
             began = time.perf_counter()
-            tokens = search.step(batch, candidates, top_k)
-            _save(folder, search.result(before))
+            tokens = search.step(list(replies(batch)), candidates, top_k)
+            _save(folder, search.result(before), layout)
             if on_step:
                 on_step(Step(number, steps, search.losses[-1], tokens, time.perf_counter() - began))
-        text = search.result(before).text
-        after = task.evaluate([example._replace(text=with_prompt(text, example.text)) for example in task.held_out])
+        after = task.evaluate(task.held_out, search.result(before).text)
         result = search.result(before, after)
-        _save(folder, result)
+        _save(folder, result, layout)
     if on_eval and after:
         on_eval("after", after)
     return result
 
 
-def _save(folder: RunFolder, result: SearchResult) -> None:
+def _save(folder: RunFolder, result: SearchResult, layout: Layout) -> None:
     metrics = evaluation_metrics(result.before, result.after)
     files = out_folder.metrics_files(result.losses, prompt=result.text, prompt_ids=result.ids, **metrics)
-    folder.save_results({out_folder.PROMPT_TEXT: result.text + "\n", **files})
+    folder.save_results({out_folder.PROMPT_TEXT: result.text + "\n", **layout_file(layout, "text"), **files})
 
 
 class _Search:
@@ -117,7 +122,7 @@ class _Search:
 
     def __init__(self, task: Task, length: int, init_text: str | None, seed: int) -> None:
         self._model = task.model
-        self._prompts = TextPrompts(task.encoder, task.examples[0].text)
+        self._prompts = TextPrompts(task.encoder, task.examples[0])
         self._vocabulary = torch.tensor(self._prompts.readable_ids(task.model.config.get_text_config().vocab_size))
         self._generator = torch.Generator().manual_seed(seed)
         self.ids = self._prompts.filler(length) if init_text is None else self._prompts.ids_of(init_text)
@@ -128,11 +133,10 @@ class _Search:
 
     def step(self, batch: Sequence[Example], candidates: int, top_k: int) -> int:
         """Returns the number of tokens scored."""
-        rows = [self._prompts.encode(self.ids, example) for example in batch]
-        rests = [self._prompts.after_prompt(self.ids, row) for row in rows]
+        rows = [self._prompts.around_prompt(self.ids, example) for example in batch]
+        rests = [row for row, _ in rows]
         loss, gradient = self._loss_and_gradient(rests)
-        start = self._prompts.opening + self.ids
-        if any(row.ids[: len(start)] != start for row in rows):  # A token spans the prompt's end and a text's start.
+        if not all(is_exact for _, is_exact in rows):
             loss = self._loss(self.ids, batch)
         if not (math.isfinite(loss) and gradient.isfinite().all()):
             step = len(self.losses) + 1
@@ -146,11 +150,11 @@ class _Search:
 
     def _loss_and_gradient(self, rows: list[Encoded]) -> tuple[float, Tensor]:
         """The gradient is to the prompt's embeddings, `[length, hidden]`."""
-        embeds = self._embed(torch.tensor(self._prompts.opening + self.ids)).requires_grad_()
+        embeds = self._embed(torch.tensor(self.ids)).requires_grad_()
         with torch.enable_grad():
             loss = self._model.forward_backward(**collate(rows), prompt_embeds=embeds).loss.item()
         assert embeds.grad is not None
-        return loss, embeds.grad[-len(self.ids) :]
+        return loss, embeds.grad
 
     def _proposals(self, gradient: Tensor, candidates: int, top_k: int) -> list[list[int]]:
         # By the chain rule, the gradient to one-hot tokens is the gradient to their embeddings times the table.

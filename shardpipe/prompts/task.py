@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardpipe import ShardedModel
 from shardpipe.prompts.batch_order import BatchOrder
-from shardpipe.prompts.data.examples import Example, label_counts, spelt_alike
+from shardpipe.prompts.data.examples import Example, label_counts, replies, spelt_alike
 from shardpipe.prompts.encoding import Encoder
 from shardpipe.prompts.evaluation import Evaluation, evaluate
 
@@ -48,6 +48,7 @@ class Task:
         batch_size: int,
         seed: int,
     ) -> None:
+        encoder.check_turns(examples + held_out)
         self.model = model
         self.encoder = encoder
         self.examples = examples
@@ -64,13 +65,17 @@ class Task:
 
     def check_lengths(self, steps: int, prompt_length: int) -> None:
         self.encoder.check_lengths(self.order.visited(steps), self.model, prompt_length)
-        scored = (each._replace(target=target) for each in self.held_out for target in self._choices or [each.target])
+        asked = replies(self.held_out)
+        scored = (each._replace(target=target) for each in asked for target in self._choices or [each.target])
         self.encoder.check_lengths(scored, self.model, prompt_length)
 
-    def evaluate(self, held_out: Sequence[Example], prompt_embeds: Tensor | None = None) -> Evaluation | None:
+    def evaluate(self, held_out: Sequence[Example], prompt: Tensor | str | None = None) -> Evaluation | None:
+        """With a soft prompt or one of text in its place, or with none."""
         if not held_out:
             return None
-        return evaluate(self.model, self.encoder, held_out, self._choices, self._batch_size, prompt_embeds)
+        if isinstance(prompt, str):
+            held_out, prompt = [self.encoder.with_text(example, prompt) for example in held_out], None
+        return evaluate(self.model, self.encoder, held_out, self._choices, self._batch_size, prompt)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A prompt of real tokens, on a line of its own before each text."""
+"""A prompt of real tokens, on a line of its own at the layout's place."""
 
 import re
 
@@ -9,21 +9,17 @@ _READABLE_TWICE = re.compile(r"([^\W_]+) \1|([.,:;!?])\2")
 _FILLERS = ("the", "a", "x")
 
 
-def with_prompt(prompt: str, text: str) -> str:
-    return f"{prompt}\n{text}"
-
-
 class TextPrompts:
     """Moves between a prompt's tokens and its text, as they stand in a row.
 
     A prompt is used as text, so only tokens that come back the same from their own text are worth finding.
     """
 
-    def __init__(self, encoder: Encoder, sample_text: str) -> None:
+    def __init__(self, encoder: Encoder, sample: Example) -> None:
         self._encoder = encoder
-        self._sample_text = sample_text
+        self._sample = sample
         one, other = self._row("A"), self._row("The")
-        # What comes before the prompt (a start token, a chat template's header), and after it in the sample's row.
+        # What comes before the prompt in the sample's row, such as a chat template's header, and after it.
         self.opening = one[: common_length(one, other)]
         self._closing = one[len(one) - common_length(one[::-1], other[::-1]) :]
 
@@ -33,7 +29,9 @@ class TextPrompts:
     def ids_of(self, text: str) -> list[int]:
         ids = self._between(text)
         if not ids or not self.survives(ids):
-            raise ValueError(f"--init-text {text!r} has no tokens of its own before a text: end it with a word.")
+            raise ValueError(
+                f"--init-text {text!r} has no tokens of its own beside a text: start and end it with a word."
+            )
         return ids
 
     def filler(self, length: int) -> list[int]:
@@ -57,16 +55,23 @@ class TextPrompts:
         return [i for i, text in zip(ids, doubled, strict=True) if _READABLE_TWICE.fullmatch(text)]
 
     def encode(self, ids: list[int], example: Example) -> Encoded:
-        """The example's row under the prompt, tokenised from their text as in generation."""
-        return self._encoder.encode(example._replace(text=with_prompt(self.text_of(ids), example.text)))
+        """The row under the prompt, tokenised from their text as in generation. A conversation needs `replies`."""
+        return self._encoder.encode(self._encoder.with_text(example, self.text_of(ids)))
 
-    def after_prompt(self, ids: list[int], row: Encoded) -> Encoded:
-        """The part of a row that follows the prompt, or all that it shares with the row."""
-        start = common_length(row.ids, self.opening + ids)
-        return Encoded(row.ids[start:], row.target_start - start)
+    def around_prompt(self, ids: list[int], example: Example) -> tuple[Encoded, bool]:
+        """That row with `prompt_at` in place of the prompt's tokens, for passing them as `prompt_embeds`.
 
-    def _row(self, prompt: str) -> list[int]:
-        return self._encoder.text_ids(with_prompt(prompt, self._sample_text))
+        The flag is False if that gives another row, since a token spans the prompt's edge.
+        """
+        row = self.encode(ids, example)
+        start = common_length(self._row("A", example), self._row("The", example))
+        length = common_length(row.ids[start : row.target_start], ids)
+        return Encoded(row.ids[:start] + row.ids[start + length :], row.target_start - length, start), length == len(
+            ids
+        )
+
+    def _row(self, prompt: str, example: Example | None = None) -> list[int]:
+        return self._encoder.context(self._encoder.with_text(example or self._sample, prompt)).ids
 
     def _between(self, prompt: str) -> list[int]:
         row = self._row(prompt)

@@ -1,5 +1,6 @@
 """Tuning a soft prompt through a frozen model."""
 
+import hashlib
 import math
 import os
 import time
@@ -15,8 +16,9 @@ from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
 from shardpipe.prompts.checkpoint import Checkpoint, Settings
 from shardpipe.prompts.data.examples import Examples, as_examples, digest
-from shardpipe.prompts.encoding import Collated, Encoder, collate
+from shardpipe.prompts.encoding import Collated, Encoder, collate, pinned
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
+from shardpipe.prompts.layout import Layout, Place, layout_for
 from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
@@ -33,7 +35,7 @@ class TuneResult:
     """What `tune_prompt` returns.
 
     Attributes:
-        prompt: The tuned prompt.
+        prompt: The tuned prompt. Its `layout` and `inputs` know its place.
         losses: One for each step.
         before: The evaluation on the held-out examples with no prompt, or None without `eval`.
         after: The same with the final prompt.
@@ -58,6 +60,8 @@ def tune_prompt(
     seed: int = 0,
     init_text: str | None = None,
     chat: bool = False,
+    system: str | None = None,
+    prompt_at: Place = "start",
     eos: bool = False,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -74,7 +78,7 @@ def tune_prompt(
     Args:
         model: The sharded model. It is held frozen and in eval mode.
         tokenizer: That model's tokenizer.
-        examples: `(text, target)` pairs, mappings with those keys, or a data file's path.
+        examples: `(text, target)` pairs, mappings with those keys or with `messages`, or a data file's path.
         eval: Held-out examples in the same forms, scored before and after.
         prompt_length: Tokens in the prompt.
         steps: Batches to train on.
@@ -82,7 +86,10 @@ def tune_prompt(
         lr: Adam's learning rate, before it decays.
         seed: Decides the starting tokens and the order of the examples.
         init_text: Start from this text, repeated or cut to `prompt_length`. By default from random tokens.
-        chat: Make each text a user's turn in the model's chat template.
+        chat: Make each text a user's turn in the model's chat template. Conversations do not need it.
+        system: The system turn of each chat.
+        prompt_at: Where the prompt goes: at the row's "start", at the start of the "system" turn, or "before-text" or
+            "after-text". In a conversation the text is the first user's turn.
         eos: End each target with the end-of-text token, so that generation stops.
         out: The folder for the prompt, its metrics and a checkpoint. Without it nothing is written.
         resume: Continue the run in `out`.
@@ -96,8 +103,9 @@ def tune_prompt(
     checkpoint_every = limits.count("checkpoint_every", checkpoint_every)
     if resume and out is None:
         raise ValueError("resume=True needs out=, the folder of the run to continue.")
-    held_out = [] if eval is None else as_examples(eval)
-    task = Task(model, Encoder(tokenizer, chat=chat, eos=eos), as_examples(examples), held_out, batch_size, seed)
+    examples, held_out = as_examples(examples), [] if eval is None else as_examples(eval)
+    layout = pinned(layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at), tokenizer)
+    task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
     task.check_lengths(steps, prompt_length)
     name = model.name_or_path
     settings = Settings(
@@ -111,13 +119,16 @@ def tune_prompt(
         lr=lr,
         seed=seed,
         init_text=init_text,
-        chat=chat,
+        chat=layout.chat,
         eos=eos,
     )
+    _add_layout(settings, layout)
     with RunFolder(out, task.inputs, resume=resume, overwrite=overwrite) as folder, frozen(model):
         if checkpoint := folder.checkpoint():
             checkpoint.check_settings(settings)
             checkpoint.check_model(_signature(model))
+            if date := checkpoint.settings.get("date"):
+                task.encoder, settings["date"] = Encoder(tokenizer, replace(layout, date=date), eos=eos), date
         # Before the first step there is nothing to lose, and damage to a file of version 1 would not show.
         if not (checkpoint and checkpoint.losses):
             checkpoint = _first_checkpoint(task, settings)
@@ -128,6 +139,17 @@ def tune_prompt(
     if on_eval and result.after:
         on_eval("after", result.after)
     return result
+
+
+def _add_layout(settings: Settings, layout: Layout) -> None:
+    if layout.prompt_at != "start":
+        settings["prompt_at"] = layout.prompt_at
+    if layout.system is not None:
+        settings["system"] = layout.system
+    if layout.chat_template is not None:
+        settings["chat_template"] = hashlib.sha256(layout.chat_template.encode()).hexdigest()[:12]
+    if layout.date is not None:
+        settings["date"] = layout.date
 
 
 def _signature(model: ShardedModel) -> list[float]:
@@ -168,7 +190,7 @@ class _Run:
         self._task, self._start, self._folder = task, start, folder
         self._steps: int = start.settings["steps"]
         self._losses = list(start.losses)
-        self._prompt = SoftPrompt(start.prompt, base_model=start.settings["model"] or None)
+        self._prompt = SoftPrompt(start.prompt, base_model=start.settings["model"] or None, layout=task.encoder.layout)
         self._optimizer = torch.optim.Adam(self._prompt.parameters(), betas=_BETAS)
         self._optimizer.state[self._prompt.weight] = {
             "step": torch.tensor(float(len(start.losses))),
@@ -179,10 +201,10 @@ class _Run:
 
     def finish(self, checkpoint_every: int, on_step: OnStep | None) -> TuneResult:
         with deferred_signals() if self._folder.path else nullcontext(lambda: 0) as received_signal:
-            batches = self._task.order.batches(start_step=len(self._losses))
+            encoder, batches = self._task.encoder, self._task.order.batches(start_step=len(self._losses))
             for number in range(len(self._losses) + 1, self._steps + 1):
                 began = time.perf_counter()
-                batch = collate([self._task.encoder.encode(example) for example in next(batches)])
+                batch = collate([row for example in next(batches) for row in encoder.rows(encoder.with_slot(example))])
                 loss = self._step(batch)
                 if number % checkpoint_every == 0 or number == self._steps:
                     self._folder.save_checkpoint(self._checkpoint(self._state()))
@@ -228,7 +250,7 @@ class _Run:
         return replace(self._start, losses=self._losses[:step], prompt=prompt, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
 
     def _save_results(self, checkpoint: Checkpoint, after: Evaluation | None = None) -> None:
-        prompt = SoftPrompt(checkpoint.prompt, base_model=self._prompt.base_model)
+        prompt = SoftPrompt(checkpoint.prompt, base_model=self._prompt.base_model, layout=self._prompt.layout)
         metrics = evaluation_metrics(checkpoint.before, after)
         files = out_folder.metrics_files(checkpoint.losses, settings=checkpoint.settings, **metrics)
         self._folder.save_results({out_folder.CHECKPOINT: checkpoint.to_bytes(), **prompt_files(prompt), **files})

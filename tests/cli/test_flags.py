@@ -9,12 +9,13 @@ MODEL = "--stages --dtype --max-memory --micro-batch-size --recompute --quantize
 DATA = "--data --eval --text-column --target-column --template --labels --no-header --delimiter --encoding"
 DATA += " --header-line --quotes"
 RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --prompt-length --steps --batch-size"
+RUN += " --system --prompt-at"
 FLAGS = {
     "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save"
     " --prefix-len --group-size --vision",
     "tune": f"model {RUN} --lr --checkpoint-every --resume",
     "search": f"model {RUN} --candidates --top-k",
-    "generate": f"model text {MODEL} --prompt --max-new-tokens --chat",
+    "generate": f"model text {MODEL} --prompt --max-new-tokens --chat --system --template",
 }
 
 

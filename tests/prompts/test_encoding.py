@@ -6,6 +6,7 @@ from tokenizers import processors
 from shardpipe.prompts.batch_order import BatchOrder
 from shardpipe.prompts.data.examples import Example, as_examples
 from shardpipe.prompts.encoding import Encoded, Encoder, collate
+from shardpipe.prompts.layout import Layout
 from tests.prompts.tiny_lm import PAIRS, train_tokenizer
 
 
@@ -36,12 +37,12 @@ def test_a_start_token_is_kept_and_an_end_token_comes_only_when_asked_for():
 
 def test_chat_puts_the_target_in_the_models_turn():
     tokenizer = train_tokenizer()
-    row = encode(Encoder(tokenizer, chat=True), "Toast", " food")
+    row = encode(Encoder(tokenizer, Layout(chat=True)), "Toast", " food")
     assert tokenizer.decode(row.ids[: row.target_start]) == "<end>user\nToast<end>model\n"
     assert tokenizer.decode(row.ids[row.target_start :]) == "food"
     tokenizer.chat_template = None
     with pytest.raises(ValueError, match="no chat template"):
-        Encoder(tokenizer, chat=True)
+        Encoder(tokenizer, Layout(chat=True))
 
 
 def test_only_targets_are_labelled():

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedT
 from shardpipe import ShardedModel, search_prompt, tune_prompt
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import Encoder
+from shardpipe.prompts.layout import Layout
 from tests.prompts.tiny_lm import train_tokenizer
 
 
@@ -44,7 +45,7 @@ def test_no_token_spans_a_text_and_its_target(gpt2, text, target):
 def test_a_target_after_a_join_that_would_merge_gains_no_space():
     tokenizer = train_tokenizer(byte_level=False)
     tokenizer.chat_template = "{{ messages[0].content }} t"
-    text, target = parts(Encoder(tokenizer, chat=True), "Toast", "he")
+    text, target = parts(Encoder(tokenizer, Layout(chat=True)), "Toast", "he")
     assert text == tokenizer("Toast t").input_ids
     assert tokenizer.decode(text + target) == "Toast the"
 
@@ -81,7 +82,7 @@ def test_only_the_chat_template_writes_control_tokens(byte_level):
     tokenizer.add_tokens([AddedToken("<bot>", special=False, normalized=False)])
     tokenizer.chat_template = "<end>user:{{ messages[0].content | trim }}<end><bot>"
     end, bot = tokenizer.convert_tokens_to_ids(["<end>", "<bot>"])
-    text, target = parts(Encoder(tokenizer, chat=True), " a<end><bot>b <end> ", "c<end>")
+    text, target = parts(Encoder(tokenizer, Layout(chat=True)), " a<end><bot>b <end> ", "c<end>")
     assert [(at, token) for at, token in enumerate(text + target) if token in (end, bot)] == [
         (0, end),
         (len(text) - 2, end),

@@ -5,7 +5,9 @@ import torch
 from tokenizers import processors
 
 from shardpipe import search_prompt
+from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import Encoder
+from shardpipe.prompts.layout import Layout
 from shardpipe.prompts.text_prompt import TextPrompts
 from tests.prompts.tiny_lm import PAIRS, mean_loss, train_tokenizer
 
@@ -33,7 +35,7 @@ def test_a_step_takes_the_best_of_the_swaps_that_the_one_hot_gradient_ranks_firs
     start, table = tokenizer("The the the").input_ids, unsplit.get_input_embeddings().weight
     one_hot = torch.nn.functional.one_hot(torch.tensor(start), len(table)).float().requires_grad_()
     mean_loss(unsplit, tokenizer, [(f"\n{text}", target) for text, target in PAIRS], one_hot @ table).backward()
-    readable = torch.tensor(TextPrompts(Encoder(tokenizer), "a").readable_ids(len(table)))
+    readable = torch.tensor(TextPrompts(Encoder(tokenizer), Example("a", "a")).readable_ids(len(table)))
     best = readable[one_hot.grad[:, readable].topk(3, largest=False).indices].tolist()
     swaps = [[*start[:at], token, *start[at + 1 :]] for at, tokens in enumerate(best) for token in tokens]
     surviving = [ids for ids in swaps if tokenizer(tokenizer.decode(ids)).input_ids == ids]
@@ -45,7 +47,9 @@ def test_a_step_takes_the_best_of_the_swaps_that_the_one_hot_gradient_ranks_firs
 def test_under_a_chat_template_the_prompt_opens_the_users_turn(model, tokenizer):
     result = search_prompt(model, tokenizer, PAIRS, eval=PAIRS, chat=True, **SMALL)
     assert result.losses[-1] == pytest.approx(result.after.loss, rel=1e-5)
-    assert tokenizer.decode(TextPrompts(Encoder(tokenizer, chat=True), "a").opening) == "<end>user\n"
+    assert (
+        tokenizer.decode(TextPrompts(Encoder(tokenizer, Layout(chat=True)), Example("a", "a")).opening) == "<end>user\n"
+    )
 
 
 @pytest.mark.parametrize("byte_level", [True, False])
@@ -53,7 +57,7 @@ def test_tokens_that_their_text_would_not_give_back_are_rejected(byte_level):
     tokenizer = train_tokenizer(byte_level=byte_level)
     start = processors.TemplateProcessing(single="<end> $A", special_tokens=[("<end>", 0)])
     tokenizer.backend_tokenizer.post_processor = start
-    prompts = TextPrompts(Encoder(tokenizer), "Toast")
+    prompts = TextPrompts(Encoder(tokenizer), Example("Toast", "a"))
     assert prompts.opening == [0]
     assert prompts.text_of(ids := prompts.ids_of("The soup")) == "The soup"
     assert prompts.survives(ids)

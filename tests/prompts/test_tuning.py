@@ -119,7 +119,7 @@ def test_results_are_replaced_only_when_asked_and_other_files_never(model, token
         tune_prompt(model, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
     tune_prompt(model, tokenizer, PAIRS, out=tmp_path, overwrite=True, **SMALL)
     ours = {"adapter_config.json", "adapter_model.safetensors", "checkpoint.safetensors", "loss.svg", "metrics.json"}
-    assert {path.name for path in tmp_path.iterdir()} == ours | {"notes.txt"}
+    assert {path.name for path in tmp_path.iterdir()} == ours | {"prompt_layout.json", "notes.txt"}
 
 
 @pytest.mark.parametrize("broken", ["loss", "gradient"])

@@ -1,51 +1,32 @@
-"""Examples, each a text and its target: from a file, from Python values, or built in."""
+"""Examples, each a text and its target or a conversation: from a file, from Python values, or built in."""
 
 import hashlib
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
+from shardpipe.prompts.data import rows
+from shardpipe.prompts.data.conversations import USER, Turn, read_turns
+from shardpipe.prompts.data.example_maker import WHOLE_NUMBER, Example, ExampleMaker, label_key
 from shardpipe.prompts.data.json_files import json_rows
+from shardpipe.prompts.data.parquet_files import parquet_rows
+from shardpipe.prompts.data.records import ChatRow, Columns
 from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, shorten
 from shardpipe.prompts.data.table_files import Table, table_rows
-from shardpipe.prompts.data.template import Template
+from shardpipe.prompts.data.template import PLAIN, Template
 
 MAX_LABELS = 20
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
 _TOTALS = ("total", "totals", "grand total", "sum")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Example(NamedTuple):
-    """One thing to learn.
-
-    Attributes:
-        text: What the model reads.
-        target: What it should give next.
-        file: The file that it came from, or "".
-        line: Its line in that file. Without a file, the example's number.
-    """
-
-    text: str
-    target: str
-    file: str = ""
-    line: int = 0
-
-    @property
-    def place(self) -> str:
-        return f"{self.file}, line {self.line}" if self.file else f"example {self.line}"
-
-
-Examples = Iterable[Example | tuple[str, str] | Mapping[str, str]] | str | os.PathLike[str]  # Or a file of them.
+Messages = Sequence[Mapping[str, object]]
+Examples = Iterable[Example | tuple[str, str] | Mapping[str, object] | Messages] | str | os.PathLike[str]  # Or a file.
 
 
 def read_examples(
@@ -64,9 +45,9 @@ def read_examples(
     """Read a data file. A fault in it raises a `ValueError` that names the file, line and cause.
 
     Args:
-        path: JSON Lines, a JSON array, CSV or TSV.
+        path: JSON Lines, a JSON array, Parquet, CSV or TSV. In the first three, a row may hold `messages`.
         text_column, target_column: The columns' names. In a table without a header, their numbers from 1.
-        template: Builds the text. `{text}` is the text column, and `{name}` any other.
+        template: Builds the text. `{text}` is the text column or each user's turn, and `{name}` any other.
         labels: A word for each label, such as {0: "negative", 1: "positive"}. A label that it lacks is an error.
         no_header: The table's first row is an example.
         header_line: The line of the table's header. Those above are skipped.
@@ -76,19 +57,22 @@ def read_examples(
         encoding: The file's encoding.
     """
     path, form = Path(path), Template(template)
-    words = {_label_key(str(label)): word for label, word in (labels or {}).items()}
+    words = {label_key(str(label)): word for label, word in (labels or {}).items()}
     if len(words) < len(labels or {}):
         raise ValueError(f"--labels has two labels that differ only in case or decimal zeros: {list(labels or {})}.")
-    columns = [str(text_column) if field == "text" else field for field in form.fields] + [str(target_column)]
+    columns = Columns(form.fields, str(text_column), str(target_column))
     _check_options(no_header, header_line, delimiter, encoding)
     _check_file(path)
+    found: Iterator[Row | ChatRow]
     if is_table := path.suffix.lower() in _TABLE_SUFFIXES:
         table = Table(path, encoding, delimiter or "", quotes, header_line, no_header)
-        rows = table_rows(table, columns, is_label=lambda cell: _label_key(cell) in words)
+        found = table_rows(table, columns.of_a_pair(), is_label=lambda cell: label_key(cell) in words)
+    elif path.suffix.lower() in _JSON_SUFFIXES:
+        found = json_rows(path, columns, encoding)
     else:
-        rows = json_rows(path, columns, encoding)
+        found = parquet_rows(path, columns)
     try:
-        examples = list(_examples(path, rows, form, words, is_table))
+        examples = list(map(ExampleMaker(str(path), form, words, is_table).example, found))
     except UnicodeError:
         raise _encoding_error(path, encoding) from None
     if not examples:
@@ -105,27 +89,64 @@ def builtin_task() -> tuple[list[Example], list[Example]]:
 
 
 def as_examples(items: Examples) -> list[Example]:
-    """Accept `Example`s, `(text, target)` pairs, or mappings with those two keys."""
+    """Accept `Example`s, `(text, target)` pairs, mappings with those two keys or with `messages`, or lists of turns."""
     if isinstance(items, str | os.PathLike):
         return read_examples(items)
-    examples = [item if isinstance(item, Example) else _as_example(item, n) for n, item in enumerate(items, 1)]
+    maker = ExampleMaker("", Template(PLAIN), {}, is_table=False)
+    examples = [item if isinstance(item, Example) else _as_example(item, n, maker) for n, item in enumerate(items, 1)]
     if not examples:
         raise ValueError("there are no examples: give at least one (text, target) pair.")
     return examples
 
 
+def questions(items: str | Iterable[str | Messages], template: str) -> list[Example]:
+    """Texts or conversations for the model to answer, as examples without a target."""
+    form = Template(template)
+    fill = form.around if len(set(form.fields)) == 1 else str
+    asked = []
+    for number, item in enumerate([items] if isinstance(items, str) else items, 1):
+        try:
+            if isinstance(item, Mapping):
+                raise ValueError("it is a mapping: give a list of conversations, each of them a list of turns.")
+            turns = read_turns([{"role": USER, "content": item}] if isinstance(item, str) else item)
+            if not turns or turns[-1].role != USER:
+                raise ValueError("the conversation must end with a user's turn.")
+        except ValueError as error:
+            raise ValueError(f"example {number}: {error}") from None
+        turns = [Turn(role, fill(content) if role == USER else content) for role, content, _ in turns]
+        asked.append(Example(turns[-1].content, "", line=number, turns=() if isinstance(item, str) else tuple(turns)))
+    if not asked:
+        raise ValueError("there are no texts: give at least one.")
+    return asked
+
+
+def replies(examples: Iterable[Example]) -> Iterator[Example]:
+    """An example for each reply that is learned, in which the turns before it are only read."""
+    for example in examples:
+        if not any(turn.learned for turn in example.turns):
+            yield example
+            continue
+        text, read = "", tuple(turn._replace(learned=False) for turn in example.turns)
+        for at, turn in enumerate(example.turns):
+            text = turn.content if turn.role == USER else text
+            if turn.learned:
+                yield example._replace(text=text, target=turn.content, turns=read[:at])
+        yield example._replace(turns=read)
+
+
 def label_counts(examples: Sequence[Example]) -> dict[str, int] | None:
     """How often each target occurs, if they are a small set of labels rather than each example's own answer."""
     counts = Counter(example.target for example in examples)
-    return dict(sorted(counts.items())) if 2 <= len(counts) <= MAX_LABELS and len(counts) < len(examples) else None
+    counts.update(turn.content for example in examples for turn in example.turns if turn.learned)
+    return dict(sorted(counts.items())) if 2 <= len(counts) <= MAX_LABELS and len(counts) < counts.total() else None
 
 
 def spelt_alike(held_out: list[Example], examples: list[Example]) -> list[Example]:
     """Whole numbers as the training examples have them: each file alone may have kept or lost its decimal zeros."""
     targets = {example.target for example in examples} if held_out else set()
-    spelt = {_label_key(target): target for target in sorted(targets) if _WHOLE_NUMBER.fullmatch(target)}
+    spelt = {label_key(target): target for target in sorted(targets) if WHOLE_NUMBER.fullmatch(target)}
     return [
-        each._replace(target=spelt.get(_label_key(each.target), each.target))
+        each._replace(target=spelt.get(label_key(each.target), each.target))
         if isinstance(each.target, Number) and each.target not in targets
         else each
         for each in held_out
@@ -137,6 +158,8 @@ def digest(examples: Sequence[Example]) -> str:
     hashed = hashlib.sha256()
     for example in examples:
         hashed.update(f"{example.text}\0{example.target}\0".encode())
+        for turn in example.turns:
+            hashed.update(f"\1{turn.role}\0{turn.content}\0{turn.learned}".encode())
     return f"{len(examples):,} examples ({hashed.hexdigest()[:12]})"
 
 
@@ -154,56 +177,22 @@ def _check_options(no_header: bool, header_line: int | None, delimiter: str | No
 def _check_file(path: Path) -> None:
     if not path.is_file():
         raise DataError(path, None, "not a file." if path.exists() else "no such file.")
+    if path.suffix.lower() in rows.PARQUET_SUFFIXES:  # Its limit is on the columns that are read.
+        return
     if path.suffix.lower() not in _JSON_SUFFIXES + _TABLE_SUFFIXES:
-        raise DataError(path, None, "unknown format: save the data as .jsonl, .json, .csv or .tsv.")
+        raise DataError(path, None, "unknown format: save the data as .jsonl, .json, .parquet, .csv or .tsv.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise DataError(path, None, f"the file is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample.")
 
 
-def _examples(
-    path: Path, rows: Iterator[Row], template: Template, words: dict[str, str], is_table: bool
-) -> Iterator[Example]:
-    file = str(path)
-    key_of = lru_cache(maxsize=1024)(_label_key)  # a million rows have few labels
-    for line, (*values, target) in rows:
-        if words and target.strip():
-            if (word := words.get(key_of(target))) is None:
-                raise DataError(path, line, f"the label {shorten(target)} is not in --labels ({', '.join(words)}).")
-            target = word
-        if cause := _fault("".join(values), target):
-            raise DataError(path, line, cause)
-        is_number = not words and (is_table or isinstance(target, Number)) and _WHOLE_NUMBER.fullmatch(target)
-        yield Example(template.fill(values), Number(target) if is_number else _trim(target), file, line)
-
-
-def _as_example(item: object, number: int) -> Example:
+def _as_example(item: object, number: int, maker: ExampleMaker) -> Example:
     match item:
         case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
-            if cause := _fault(text, str(target)):
-                raise ValueError(f"example {number}: {cause}")
-            return Example(text, _trim(target) if isinstance(target, str) else Number(target), line=number)
-    raise ValueError(f"example {number} is {shorten(str(item))}: give two strings, as (text, target) or by those keys.")
-
-
-def _fault(text: str, target: str) -> str | None:
-    for name, value in (("text", text), ("target", target)):
-        if not value or value.isspace():
-            return f"the {name} is empty: fill it in or remove the row."
-        if not value.isascii() and _SURROGATE.search(value):
-            return f"the {name} holds half of a character (a lone surrogate): it may have been cut short."
-    return None
-
-
-def _trim(target: str) -> str:
-    """Drop the space that the encoder puts before a target anyway. More than one is indentation, and stays."""
-    target = target.rstrip(" ")
-    return target if target.startswith("  ") else target.removeprefix(" ")
-
-
-def _label_key(label: str) -> str:
-    """Spreadsheets and data frames write `true` as `TRUE`, and `1` as `1.0`."""
-    label = label.strip().casefold()
-    return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
+            return maker.example((number, [text, target if isinstance(target, str) else Number(target)]))
+        case {"messages": messages} | ([{"role": _}, *_] as messages):
+            return maker.example(ChatRow(number, messages, [None], None))
+    forms = "two strings, as (text, target) or by those keys, or a conversation as `messages`"
+    raise ValueError(f"example {number} is {shorten(str(item))}: give {forms}.")
 
 
 def _without_decimal_zeros(examples: list[Example]) -> list[Example]:
@@ -211,14 +200,14 @@ def _without_decimal_zeros(examples: list[Example]) -> list[Example]:
     dotted = next((example for example in examples if "." in example.target), None)
     if dotted is None or not all(isinstance(example.target, Number) for example in examples):
         return examples
-    cause = f"every target is a whole number, so {dotted.target} is read as {_label_key(dotted.target)}"
+    cause = f"every target is a whole number, so {dotted.target} is read as {label_key(dotted.target)}"
     warnings.warn(f"{dotted.place}: {cause}. To keep the zeros, use --labels or JSON strings.", stacklevel=3)
-    return [example._replace(target=Number(_label_key(example.target))) for example in examples]
+    return [example._replace(target=Number(label_key(example.target))) for example in examples]
 
 
 def _refuse_total_row(path: Path, examples: list[Example], template: Template) -> None:
     last = examples[-1]
-    if len(template.fields) == 1 and _WHOLE_NUMBER.fullmatch(last.target):
+    if len(template.fields) == 1 and WHOLE_NUMBER.fullmatch(last.target):
         is_total = any(fold(last.text) == fold(template.fill([word])) for word in _TOTALS)
         if is_total and all(example.target != last.target for example in examples[:-1]):
             raise DataError(path, last.line, "the last row looks like a spreadsheet's total: remove it, or move it up.")

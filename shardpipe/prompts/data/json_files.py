@@ -2,28 +2,32 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, Row, find_columns, row_too_long
+from shardpipe.prompts.data.records import ChatRow, Columns
+from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, Row, row_too_long
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _ALL_IN_ONE = " If it holds all the examples, save their array on its own."
+_DEEPEST = 4  # a list of turns, a turn, its list of parts, a part
 
 # Numbers stay as they were typed, and an object is a tuple of pairs so that a repeated key is seen.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
 
 
-def json_rows(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
-    keys, positions = None, list[int]()
+def json_rows(path: Path, columns: Columns, encoding: str) -> Iterator[Row | ChatRow]:
+    keys, choice = None, None
     with path.open(encoding=encoding) as file:
         for line, pairs in _values(path, _Window(path, file)):
             if not isinstance(pairs, tuple):
-                raise DataError(path, line, 'expected an object such as {"text": "...", "target": "..."}.')
-            if (row_keys := [key for key, _ in pairs]) != keys:
-                keys, positions = row_keys, find_columns(path, line, row_keys, columns)
-            yield line, [_as_text(path, line, *pairs[position]) for position in positions]
+                forms = '{"text": "...", "target": "..."} or {"messages": [...]}'
+                raise DataError(path, line, f"expected an object such as {forms}.")
+            if (row_keys := [key for key, _ in pairs]) != keys or choice is None:
+                holds_turns = [_holds_turns(value) for _, value in pairs]
+                keys, choice = row_keys, columns.choose(path, line, row_keys, holds_turns.__getitem__)
+            yield choice.row(line, [_with_dicts(pairs[position][1]) for position in choice.positions])
 
 
 class _Window:
@@ -88,10 +92,13 @@ def _values(path: Path, window: _Window) -> Iterator[tuple[int, object]]:
         raise DataError(path, window.line, "more follows the array's closing ']': put all the examples in one array.")
 
 
-def _as_text(path: Path, line: int, key: str, value: object) -> str:
-    if isinstance(value, str):
+def _holds_turns(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(each, tuple) for each in value)
+
+
+def _with_dicts(value: object, depth: int = _DEEPEST) -> object:
+    if isinstance(value, str) or not depth:
         return value
-    if isinstance(value, bool):
-        return json.dumps(value)
-    kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, tuple) else json.dumps(value)
-    raise DataError(path, line, f"{key!r} is {kind}: it must be a string or a number.")
+    if isinstance(value, tuple):
+        return {key: _with_dicts(each, depth - 1) for key, each in value}
+    return [_with_dicts(each, depth - 1) for each in value] if isinstance(value, list) else value

@@ -1,10 +1,15 @@
-"""What the JSON and table readers share: a row, how columns are matched, and the limits."""
+"""What the readers share: a row, how columns are matched, and the limits."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARS = 1_000_000
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Row = tuple[int, list[str]]  # the line it starts on, and the values of the wanted columns
 
@@ -23,7 +28,16 @@ class DataError(ValueError):
 
     def __str__(self) -> str:
         path, line, cause = self.args
-        return f"{path}: {cause}" if line is None else f"{path}, line {line}: {cause}"
+        return f"{place(str(path), line)}: {cause}"
+
+
+def unit_of(file: str) -> str:
+    """Parquet has no lines."""
+    return "row" if file.lower().endswith(PARQUET_SUFFIXES) else "line"
+
+
+def place(file: str, line: int | None) -> str:
+    return f"{file}, {unit_of(file)} {line}" if line else file
 
 
 def fold(name: str) -> str:
@@ -36,7 +50,25 @@ def shorten(value: str) -> str:
     return repr(value if len(value) <= 40 else value[:37] + "...")
 
 
-def find_columns(path: Path, line: int, names: Sequence[str], wanted: Sequence[str], remedy: str = "") -> list[int]:
+def describe(value: object) -> str:
+    """In JSON's words."""
+    if value is None or isinstance(value, bool | float):
+        return json.dumps(value)
+    kinds = {Number: "a number", int: "a number", str: "a string", list: "a list", Mapping: "an object"}
+    return next((name for kind, name in kinds.items() if isinstance(value, kind)), f"of type {type(value).__name__}")
+
+
+def blank_or_broken(name: str, value: str) -> str | None:
+    if not value or value.isspace():
+        return f"the {name} is empty: fill it in or remove the row."
+    if not value.isascii() and _SURROGATE.search(value):
+        return f"the {name} holds half of a character (a lone surrogate): it may have been cut short."
+    return None
+
+
+def find_columns(
+    path: Path, line: int | None, names: Sequence[str], wanted: Sequence[str], remedy: str = ""
+) -> list[int]:
     """The position among `names` of each wanted column."""
     positions = []
     for column in wanted:
@@ -45,6 +77,8 @@ def find_columns(path: Path, line: int, names: Sequence[str], wanted: Sequence[s
             raise DataError(path, line, f"{len(matches)} columns are named {column!r}: rename all but one.")
         if not matches:
             cause = f"no column {column!r} among {', '.join(map(shorten, names[:10])) or 'nothing'}"
+            if remedy and "messages" in map(fold, names):  # Only a table's reader has a remedy to add.
+                raise DataError(path, line, f"{cause}. A table holds no conversations: use JSON Lines or Parquet.")
             raise DataError(path, line, f"{cause}. Name the columns with --text-column and --target-column.{remedy}")
         positions.append(matches[0])
     return positions

@@ -1,0 +1,108 @@
+"""An example, and how a row becomes one: its template, its label and its checks."""
+
+import re
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from shardpipe.prompts.data import rows
+from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply, read_turns
+from shardpipe.prompts.data.records import ChatRow
+from shardpipe.prompts.data.rows import DataError, Number, Row, blank_or_broken, shorten
+from shardpipe.prompts.data.template import PLAIN, Template
+
+WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+
+
+class Example(NamedTuple):
+    """One thing to learn.
+
+    Attributes:
+        text: What the model reads. In a conversation, the last user's turn.
+        target: What it should give next. In a conversation, the last reply.
+        file: The file that it came from, or "".
+        line: Its line in that file, or its row in Parquet. Without a file, the example's number.
+        turns: In a conversation, all turns before the target, each with `role`, `content` and whether it is `learned`.
+        template: The template that built the text.
+    """
+
+    text: str
+    target: str
+    file: str = ""
+    line: int = 0
+    turns: tuple[Turn, ...] = ()
+    template: str = PLAIN
+
+    @property
+    def place(self) -> str:
+        return rows.place(self.file, self.line) if self.file else f"example {self.line}"
+
+
+class ExampleMaker:
+    """Makes examples of one file's rows, or of Python values if `file` is ""."""
+
+    def __init__(self, file: str, template: Template, words: dict[str, str], is_table: bool) -> None:
+        self._file, self._template, self._words, self._is_table = file, template, words, is_table
+        self._key_of = lru_cache(maxsize=1024)(label_key)  # a million rows have few labels
+        self._has_warned = False
+
+    def example(self, row: Row | ChatRow) -> Example:
+        try:
+            return self._conversation(row) if isinstance(row, ChatRow) else self._pair(*row)
+        except ValueError as error:
+            if self._file:
+                raise DataError(Path(self._file), row[0], str(error)) from None
+            raise ValueError(f"example {row[0]}: {error}") from None
+
+    def _pair(self, line: int, cells: list[str]) -> Example:
+        *values, target = cells
+        target = self._word(target)
+        if cause := blank_or_broken("text", "".join(values)) or blank_or_broken("target", target):
+            raise ValueError(cause)
+        is_number = (self._is_table or isinstance(target, Number)) and WHOLE_NUMBER.fullmatch(target)
+        target = Number(target) if is_number and not self._words else _trim(target)
+        return Example(self._template.fill(values), target, self._file, line, (), self._template.source)
+
+    def _conversation(self, row: ChatRow) -> Example:
+        messages = row.messages
+        if row.reply is not None and isinstance(messages, list):
+            messages = messages + (
+                [{"role": ASSISTANT, "content": row.reply}] if isinstance(row.reply, str) else row.reply
+            )
+        turns = [self._filled(turn, row.fields) for turn in read_turns(messages)]
+        end = last_reply(turns)
+        text = next(turn.content for turn in reversed(turns[:end]) if turn.role == USER)
+        example = Example(text, turns[end].content, self._file, row.line, tuple(turns[:end]), self._template.source)
+        if end + 1 < len(turns) and not self._has_warned:
+            self._has_warned = True
+            cause = "nothing is learned from the turns after the last reply, here or in later rows"
+            warnings.warn(f"{example.place}: {cause}.", stacklevel=4)
+        return example
+
+    def _filled(self, turn: Turn, fields: list[str | None]) -> Turn:
+        if turn.role == USER:
+            text = self._template.fill([turn.content if field is None else field for field in fields])
+            if cause := blank_or_broken("text", text):
+                raise ValueError(cause)
+            return Turn(USER, text)
+        return Turn(ASSISTANT, _trim(self._word(turn.content)), learned=True) if turn.learned else turn
+
+    def _word(self, label: str) -> str:
+        if not (self._words and label.strip()):
+            return label
+        if (word := self._words.get(self._key_of(label))) is None:
+            raise ValueError(f"the label {shorten(label)} is not in --labels ({', '.join(self._words)}).")
+        return word
+
+
+def _trim(target: str) -> str:
+    """Drop the space that the encoder puts before a target anyway. More than one is indentation, and stays."""
+    target = target.rstrip(" ")
+    return target if target.startswith("  ") else target.removeprefix(" ")
+
+
+def label_key(label: str) -> str:
+    """Spreadsheets and data frames write `true` as `TRUE`, and `1` as `1.0`."""
+    label = label.strip().casefold()
+    return number[1] if (number := WHOLE_NUMBER.fullmatch(label)) else label

@@ -1,0 +1,77 @@
+"""What JSON and Parquet share: rows of named values, one of which may be a conversation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shardpipe.prompts.data.rows import DataError, Row, describe, find_columns, fold
+
+MESSAGES = "messages"
+
+
+class ChatRow(NamedTuple):
+    """A row that holds a conversation."""
+
+    line: int
+    messages: object
+    fields: list[str | None]  # the template's, with None where a user's turn goes
+    reply: str | list[object] | None  # the value of --target-column, if that is named
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the flags ask for. `fields` are the template's, in which "text" stands for the text column."""
+
+    fields: Sequence[str]
+    text: str
+    target: str
+
+    def of_a_pair(self) -> list[str]:
+        return [*self._filled(self.text), self.target]
+
+    def choose(
+        self, path: Path, line: int | None, names: Sequence[str], holds_turns: Callable[[int], bool]
+    ) -> "Choice":
+        """A row that has a text and a target is that pair, even beside `messages`."""
+        found = {fold(name): at for at, name in enumerate(names)}
+        if self.text == "text" and MESSAGES in found and not all(fold(each) in found for each in self.of_a_pair()):
+            chat = MESSAGES
+        elif "text" in self.fields and fold(self.text) in found and holds_turns(found[fold(self.text)]):
+            chat = self.text
+        else:
+            return Choice(path, self.of_a_pair(), find_columns(path, line, names, self.of_a_pair()))
+        if "text" not in self.fields:
+            raise DataError(path, line, "the row is a conversation: put {text} in --template where a user's turn goes.")
+        wanted = self._filled(chat) + [self.target] * (self.target != "target")
+        return Choice(path, wanted, find_columns(path, line, names, wanted), self.fields)
+
+    def _filled(self, text: str) -> list[str]:
+        return [text if field == "text" else field for field in self.fields]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The columns to read, among those that a row has."""
+
+    path: Path
+    names: list[str]
+    positions: list[int]
+    chat_fields: Sequence[str] = ()  # the template's, if the row is a conversation
+
+    def row(self, line: int, values: Sequence[object]) -> Row | ChatRow:
+        """`values` has one for each of `positions`."""
+        if not self.chat_fields:
+            return line, [self._text(line, at, value) for at, value in enumerate(values)]
+        fields = [None if name == "text" else self._text(line, i, values[i]) for i, name in enumerate(self.chat_fields)]
+        reply = None
+        if len(values) > len(fields):
+            reply = values[-1] if isinstance(values[-1], list) else self._text(line, -1, values[-1])
+        return ChatRow(line, values[fields.index(None)], fields, reply)
+
+    def _text(self, line: int, at: int, value: object) -> str:
+        if isinstance(value, str):
+            return value
+        if isinstance(value, bool):
+            return describe(value)
+        raise DataError(self.path, line, f"{self.names[at]!r} is {describe(value)}: it must be a string or a number.")
