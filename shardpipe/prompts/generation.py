@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardpipe import ShardedModel
 from shardpipe.prompts.data.examples import Example
-from shardpipe.prompts.data.template import PLAIN, Template
+from shardpipe.prompts.data.template import Template
 from shardpipe.prompts.encoding import Encoder, collate_contexts
 from shardpipe.prompts.evaluation import GREEDY
 from shardpipe.prompts.layout import Layout, read_layout
@@ -45,11 +45,13 @@ def with_flags(
     if template is not None:
         return layout, Template(template).around(text)
     form = Template(layout.template)
-    # Writing the text in full is the only way with several columns, and with a folder that has no template.
-    if layout.template != PLAIN and form.fits(text):
-        return layout, text
     if len(set(form.fields)) > 1:
-        warnings.warn(f"the prompt's texts had the form {layout.template!r}: write TEXT in that form.", stacklevel=2)
+        if not form.fits(text):
+            warnings.warn(f"the prompt's texts had the form {form.source!r}: write TEXT in that form.", stacklevel=2)
+        return layout, text
+    if form.fits(text) and form.around(text) != text:  # as it must be written for a folder without a layout
+        cause = f"TEXT has the form {form.source!r} already, so it is used as it is"
+        warnings.warn(f"{cause}: pass that as --template to fill it all the same.", stacklevel=2)
         return layout, text
     return layout, form.around(text)
 

@@ -14,7 +14,7 @@ from shardpipe.prompts.loss_picture import loss_svg
 
 PROMPT_CONFIG = "adapter_config.json"
 PROMPT_WEIGHTS = "adapter_model.safetensors"
-PLACED_WEIGHTS = "prompt.safetensors"  # of a soft prompt that PEFT would put in the wrong place
+PLACED_WEIGHTS = "placed_prompt.safetensors"  # of a soft prompt that PEFT would put in the wrong place
 PROMPT_TEXT = "prompt.txt"
 LAYOUT = "prompt_layout.json"
 CHECKPOINT = "checkpoint.safetensors"

@@ -86,7 +86,10 @@ class ExampleMaker:
             if cause := blank_or_broken("text", text):
                 raise ValueError(cause)
             return Turn(USER, text)
-        return Turn(ASSISTANT, _trim(self._word(turn.content)), learned=True) if turn.learned else turn
+        if turn.role != ASSISTANT:
+            return turn
+        is_label = turn.learned or self._key_of(turn.content) in self._words  # A greeting need not be one.
+        return turn._replace(content=_trim(self._word(turn.content) if is_label else turn.content))
 
     def _word(self, label: str) -> str:
         if not (self._words and label.strip()):
