@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from shardpipe.compat.calls import HOOK_TABLES, drop_wrapper, set_wrapper, wrapper_of
+from shardpipe.compat.trl_forward import patched_forward
 
 
 class StandIn:
@@ -30,6 +31,8 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     result = object.__new__(type(module))  # Not `copy.copy`, which parametrized modules refuse.
     vars(result).update(vars(module))
     drop_wrapper(result)
+    if "forward" in vars(module) and patched_forward(module) is None:  # It would run the original.
+        del vars(result)["forward"]
     for table in ("_modules", "_parameters", "_buffers"):
         vars(result)[table] = dict(vars(module)[table])
     for table in HOOK_TABLES:

@@ -14,13 +14,14 @@ from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, Value, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.capture import check_captures
 from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import Gate, moved
 from shardpipe.engine.runtime.gradients import Gradients, together
-from shardpipe.engine.runtime.runner import Runner
+from shardpipe.engine.runtime.runner import Runner, Turn
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
@@ -54,7 +55,7 @@ class ChainRunner(Runner):
             self.ties = Ties(parts)
         for module, stage, device in parts:
             Gate(module, stage, device, self.ties)
-        self._survey = Survey(self.model)
+        self.survey = Survey(self.model)
 
     def stage_of(self, name: str) -> int | None:
         return int(name.partition(".")[0])
@@ -63,8 +64,8 @@ class ChainRunner(Runner):
         return gradient_norms(self.model.parameters(), order, self.devices[0])
 
     def forward(self, inputs: dict[str, object], options: Options) -> Value:
-        with self.turn() as is_nested, self._job(inputs, options, is_nested, None) as (job, device):
-            self._run(job, is_nested)
+        with self.calling() as turn, self._job(inputs, options, turn, None) as (job, device):
+            self._run(job, turn.is_nested)
             joined = tuple(arrive(torch.cat(parts), device) for parts in zip(*job.outputs, strict=True))
             return joined if job.is_tuple[-1] else joined[0]
 
@@ -72,30 +73,31 @@ class ChainRunner(Runner):
         if options.loss_fn is None:
             raise ValueError("hand-built stages have no built-in loss: pass a `loss_fn`.")
         with (
-            self.turn() as is_nested,
-            self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
+            self.calling() as turn,
+            self.all_or_nothing(turn.is_nested) if backward else nullcontext() as gradients,
             torch.set_grad_enabled(backward),
-            self._job(inputs, options, is_nested, gradients) as (job, device),
+            self._job(inputs, options, turn, gradients) as (job, device),
         ):
+            check_captures(turn.watchers, frees_graph=True)
             counts = options.counts(job.rows, None)
             divisor = options.divisor(counts)
             job.loss_gradient = options.loss_gradient(divisor, self.devices[-1], torch.float64) if backward else None
-            self._run(job, is_nested)
+            self._run(job, turn.is_nested)
             return loss_output(job.losses.whole(), counts, divisor, device)
 
     @contextmanager
     def _job(
-        self, inputs: dict[str, object], options: Options, is_nested: bool, gradients: Gradients | None
+        self, inputs: dict[str, object], options: Options, turn: Turn, gradients: Gradients | None
     ) -> Iterator[tuple["_ChainJob", torch.device]]:
-        x = inputs.pop("input_ids")
+        x, is_nested = inputs.pop("input_ids"), turn.is_nested
         for name in (name for name, value in inputs.items() if isinstance(value, Tensor) or value):
             raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
         tensors = _as_tuple(x, "the input", None)
-        if not is_nested and not self._survey.is_current():
-            earlier, self._survey = self._survey, Survey(self.model)
-            if self._survey.structure != earlier.structure:
+        if not is_nested and not self.survey.is_current():
+            earlier, self.survey = self.survey, Survey(self.model)
+            if self.survey.structure != earlier.structure:
                 self._assemble()
-        seen, rows = self._survey, len(tensors[0])
+        seen, rows = self.survey, len(tensors[0])
         if transform := _needs_callers_thread(gradients):
             self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
         size = rows if is_nested or transform else self._micro_batch_size(rows, options, bool(seen.user_hooked))
@@ -109,7 +111,7 @@ class ChainRunner(Runner):
             torch.get_rng_state(),
         )
         with ExitStack() as stack:
-            taps = [] if is_nested else stack.enter_context(self.taps(self.ties, rows, device))
+            taps = stack.enter_context(self.taps(self.ties, rows, device, turn.watchers))
             tied_weights = stack.enter_context(self.ties.for_call(self.stages, gradients))
             call = Call(self.ties, tied_weights, self.recompute, seeds, taps=taps, has_user_code=True)
             job = _ChainJob(
@@ -152,7 +154,7 @@ class _ChainJob:
         options: Options,
         gradients: Gradients | None,
     ) -> None:
-        self.call, self.layout, self.gradients = call, layout, gradients
+        self.call, self.layout, self.gradients, self.leg_count = call, layout, gradients, len(stages)
         self._stages, self._devices, self._loss_fn = stages, devices, options.loss_fn
         self.is_tuple = [isinstance(x, tuple)] * (len(stages) + 1)  # Before each stage, and after the last.
         self._inputs = []

@@ -14,12 +14,14 @@ from shardpipe.engine.causal_lm.ends import unembed
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.parts import PlacedModel
 from shardpipe.engine.runners import AnyRunner, of_language_model
+from shardpipe.engine.runtime.capture import Capture, CaptureOptions
 from shardpipe.engine.runtime.columns import not_by_token
 from shardpipe.engine.runtime.gradients import Replicas
 from shardpipe.engine.runtime.profile import Profile
-from shardpipe.engine.runtime.taps import Capture, Intervention, TapFunction
+from shardpipe.engine.runtime.taps import Intervention, TapFunction
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.placement import Device, as_device
+from shardpipe.partition.sites import Site
 
 _Entry = TypeVar("_Entry")
 _Other = TypeVar("_Other")
@@ -27,7 +29,15 @@ _Other = TypeVar("_Other")
 
 class InspectableModel(PlacedModel):
     def capture(
-        self, *patterns: str, fn: TapFunction | None = None, grad: bool = False, device: Device | None = None
+        self,
+        *patterns: str,
+        fn: TapFunction | None = None,
+        grad: bool = False,
+        device: Device | None = None,
+        inputs: bool = False,
+        stop: bool = False,
+        graph: bool = False,
+        steps: bool = False,
     ) -> AbstractContextManager[Capture]:
         """Keep modules' outputs for each call in the `with` block. The context's value has them by full name.
 
@@ -37,9 +47,19 @@ class InspectableModel(PlacedModel):
                 a time, and returns one entry a row. `rows` holds their indices in the batch.
             grad: Also keep the loss's gradient to each output, or `fn` of it, in the value's `.grads`.
             device: Move each micro-batch's part there at once. By default it waits on its stage until it is read.
+            inputs: Keep what each module is given, in place of its output.
+            stop: End the call after the last captured module. `logits` is then None, and there can be no loss.
+            graph: In `model(...)`, leave the tensors on the autograd graph, so that a loss can be made of them.
+            steps: Keep every step of `generate`, as a list in the value's `.steps`.
         """
-        names = _watchable(self._runner, patterns)
-        return _listed(self._runner.watchers, Capture(names, fn, grad, None if device is None else as_device(device)))
+        if stop and not isinstance(self._runner, LanguageRunner):
+            raise TypeError("`stop` needs a language model, and these stages are hand-built: chain fewer modules.")
+        if stop and grad and not graph:
+            raise ValueError(
+                "with `stop=True` there is no loss for `grad=True`, unless you make one with `graph=True`."
+            )
+        options = CaptureOptions(fn, grad, None if device is None else as_device(device), stop, graph, steps)
+        return _listed(self._runner.watchers, Capture(_watchable(self._runner, patterns, inputs), options))
 
     def intervene(self, pattern: str | Iterable[str], fn: TapFunction) -> AbstractContextManager[Intervention]:
         """Replace modules' outputs for each call in the `with` block.
@@ -109,16 +129,17 @@ def _listed(entries: list[_Other | _Entry], entry: _Entry) -> Iterator[_Entry]:
         entries[:] = [other for other in entries if other is not entry]
 
 
-def _watchable(runner: AnyRunner, patterns: str | Iterable[str]) -> list[str]:
+def _watchable(runner: AnyRunner, patterns: str | Iterable[str], inputs: bool = False) -> list[Site]:
     towers = runner.full_names(runner.current().anatomy.towers) if isinstance(runner, LanguageRunner) else []
-    names = matching_modules(runner.model, patterns, last_resort=towers)
-    if not names:
+    sites = [Site(name, inputs) for name in matching_modules(runner.model, patterns, last_resort=towers)]
+    if not sites:
         raise ValueError('name at least one module, by a pattern such as "mlp" or "layers.5".')
     if isinstance(runner, LanguageRunner):
-        by_token = set(runner.full_names(list(runner.current().probes.structure.token_shaped)))
-        if others := [name for name in names if name not in by_token]:
-            raise ValueError(not_by_token(others[0]))
-    return names
+        by_token = runner.current().probes.structure.token_shaped
+        for site, own in zip(sites, runner.own_sites(sites), strict=True):
+            if own not in by_token:
+                raise ValueError(not_by_token(site))
+    return sites
 
 
 def _memory_of(device: torch.device) -> dict[str, int]:

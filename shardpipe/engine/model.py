@@ -1,6 +1,7 @@
 """`ShardedModel`: making one, and its four calls. The work is done by a runner."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, SupportsIndex, TypedDict, cast
@@ -10,10 +11,13 @@ from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.trl_forward import is_for_trl
 from shardpipe.engine import building
+from shardpipe.engine.causal_lm.backbones import backbones_served
 from shardpipe.engine.causal_lm.batch import as_tensors
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.decoding.step import Inputs
+from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.inspection import InspectableModel
 from shardpipe.engine.outputs import LossFunction, LossOutput, Value
@@ -92,6 +96,8 @@ class ShardedModel(InspectableModel):
         self.micro_batch_size = micro_batch_size or (plan.micro_batch_size if plan else None)
         self.recompute |= recompute or bool(plan and plan.recompute)
         self.output_device, self.return_logits = output_device, return_logits
+        if isinstance(runner, LocalRunner):
+            runner.default_options = weakref.WeakMethod(self._options)
 
     @classmethod
     def from_pretrained(
@@ -136,8 +142,8 @@ class ShardedModel(InspectableModel):
     def forward(
         self,
         input_ids: Value | None = None,
-        *,
         attention_mask: Tensor | None = None,
+        *,
         inputs_embeds: Tensor | None = None,
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
@@ -171,17 +177,19 @@ class ShardedModel(InspectableModel):
             **hf_kwargs: The model's own keywords, which the direct path passes on.
         """
         runner = of_one_graph(self._runner)
-        as_tuple = hf_kwargs.pop("return_dict", None) is False
-        inputs = {
+        inputs: dict[str, object] = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
             "inputs_embeds": inputs_embeds,
             "position_ids": position_ids,
             "labels": labels,
-            "prompt_embeds": prompt_embeds,
-            "prompt_at": prompt_at,
-            "logits_to_keep": logits_to_keep,
         }
+        if isinstance(runner, LocalRunner) and is_for_trl(runner.assembly.anatomy.model, hf_kwargs):
+            inputs |= {"num_items_in_batch": num_items_in_batch, "prompt_embeds": prompt_embeds}
+            with backbones_served(True):  # TRL has patched the model under a PEFT model, and so not this one.
+                return self.module(**{name: x for name, x in inputs.items() if x is not None}, **hf_kwargs)
+        as_tuple = hf_kwargs.pop("return_dict", None) is False
+        inputs |= {"prompt_embeds": prompt_embeds, "prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         with letting_go():
             output = runner.run(lambda: runner.forward(inputs | hf_kwargs, options))
@@ -259,10 +267,10 @@ class ShardedModel(InspectableModel):
 
     def _options(
         self,
-        micro_batch_size: int | None,
-        return_logits: bool | None,
-        num_items_in_batch: float | Tensor | None,
-        row_seeds: Tensor | None,
+        micro_batch_size: int | None = None,
+        return_logits: bool | None = None,
+        num_items_in_batch: float | Tensor | None = None,
+        row_seeds: Tensor | None = None,
     ) -> Options:
         size = self.micro_batch_size if micro_batch_size is None else micro_batch_size
         check_micro_batch_size(size)

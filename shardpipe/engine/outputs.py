@@ -87,25 +87,25 @@ class Losses:
         return losses.new_zeros(int(np.prod(self._shape))).index_copy(0, places, losses).view(self._shape)
 
 
-class Logits:
-    """[rows, columns, vocabulary], 0 wherever nothing is written."""
+class Gathered:
+    """Logits or hidden states, [rows, columns, features], which arrive in parts. 0 wherever nothing is written."""
 
     def __init__(self, rows: int, columns: int) -> None:
         self._shape = (rows, columns)
         self._flat: Tensor | None = None
 
-    def add(self, flat_places: np.ndarray, logits: Tensor, sources: np.ndarray | None = None) -> None:
-        """`sources` gives each place's row of `logits`, if places share them."""
+    def add(self, flat_places: np.ndarray, values: Tensor, sources: np.ndarray | None = None) -> None:
+        """`sources` gives each place's row of `values`, unless they are in step."""
         if sources is not None:
             # All at once, their copy would be as large as the result.
-            for start in range(0, len(sources), len(logits)):
-                part = slice(start, start + len(logits))
-                self.add(flat_places[part], functional.embedding(upload(sources[part], logits.device), logits))
+            for start in range(0, len(sources), len(values)):
+                part = slice(start, start + len(values))
+                self.add(flat_places[part], functional.embedding(upload(sources[part], values.device), values))
             return
         if self._flat is None:
-            self._flat = logits.new_zeros(self._shape[0] * self._shape[1], logits.shape[-1])
+            self._flat = values.new_zeros(self._shape[0] * self._shape[1], values.shape[-1])
         write = _index_copy if active_transform() else _Write.apply
-        self._flat = write(self._flat, upload(flat_places, logits.device), logits)
+        self._flat = write(self._flat, upload(flat_places, values.device), values)
 
     def whole(self) -> Tensor:
         assert self._flat is not None
@@ -127,8 +127,9 @@ class _Write(torch.autograd.Function):
     def forward(ctx: _Context, flat: Tensor, places: Tensor, rows: Tensor) -> Tensor:
         ctx.places = places
         ctx.mark_dirty(flat)
+        ctx.set_materialize_grads(False)
         return flat.index_copy_(0, places, rows)
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        return grad, None, grad.index_select(0, ctx.places)
+    def backward(ctx: _Context, grad: Tensor | None) -> tuple[Tensor | None, None, Tensor | None]:
+        return grad, None, None if grad is None else grad.index_select(0, ctx.places)

@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 
 from shardpipe.engine.causal_lm.batch import IGNORED, read_by_row
 from shardpipe.engine.outputs import LossFunction, LossOutput
+from shardpipe.engine.runtime.capture import Watchers
 from shardpipe.engine.runtime.transfer import arrive
 
 
@@ -27,6 +28,9 @@ class Options:
     grad_scaler: GradScaler | None = None
     groups: Tensor | None = None
     is_repeat: bool = False  # A first try found a NaN in a line that holds several rows.
+    returns_output: bool = False  # The call is `model(...)` or a backbone's, whose output can hold hidden states.
+    backbone: str | None = None  # The inner module that is called in place of the model.
+    watchers: Watchers | None = None  # In place of the open ones, for a call that runs again on the direct path.
 
     def counts(self, rows: int, labels: np.ndarray | None) -> np.ndarray:
         """How much each row counts towards the divisor of the loss."""

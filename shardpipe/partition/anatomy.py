@@ -137,14 +137,14 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         vocab_size=next(base.get_submodule(embedding).parameters()).shape[0],
         max_positions=max_positions or _buffered_positions(base),
         rope_limit=rope_limit(base) or getattr(base.config, "keep_window_size", None),
-        keywords=_keywords(type(base)),
+        keywords=keywords_of(base),
         features=features,
     )
 
 
-def _keywords(kind: type[PreTrainedModel]) -> frozenset[str]:
+def keywords_of(module: nn.Module) -> frozenset[str]:
     """A subclass whose forward names no cache passes it on, under the name that its parent gives it."""
-    forwards = (vars(each)["forward"] for each in kind.__mro__ if "forward" in vars(each))
+    forwards = (vars(each)["forward"] for each in type(module).__mro__ if "forward" in vars(each))
     own, *inherited = (frozenset(inspect.signature(forward).parameters) for forward in forwards)
     caches = next((found for names in (own, *inherited) if (found := names.intersection(CACHE_NAMES))), ())
     return own.union(caches) - {"self", "kwargs"}

@@ -24,7 +24,7 @@ def needed_lengths(
         return tokens.lengths.clip(1)
     if "trim" in declines:
         return np.full_like(tokens.lengths, tokens.lengths.max())
-    if any(watching):
+    if any(watching) or readout.records:
         return tokens.lengths.clip(1)
     last = tokens.kept.max(1) if readout.logits or readout.loss_fn is not None else np.zeros_like(tokens.lengths)
     if reader.predicted is not None:
@@ -52,11 +52,12 @@ def find_demand(
     counts, starts = _labels_by_leaf(forest, reader)
     # With labels, a `loss_fn` of groups is taken to read the token losses: the logits of a whole group rarely fit.
     loss_fn_rows = 1 if readout.groups is None or counts else int(np.bincount(readout.groups).max())
+    has_most_logits = readout.logits and len(batch.kept) * 2 > batch.shape[1]
     return Demand(
         tree=forest.tree,
         label_counts=counts,
         label_starts=starts,
-        has_logits=reader.head.runs_whole or (readout.logits and len(batch.kept) * 2 > batch.shape[1]),
+        has_logits=readout.needs_head and (reader.head.runs_whole or has_most_logits),
         loss_fn_columns=0 if readout.loss_fn is None else len(batch.kept),
         loss_fn_rows=loss_fn_rows,
         has_prompt=batch.prompt is not None and not batch.splice.at.any(),

@@ -1,5 +1,6 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real, read
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, is_unused, note_prompt
 from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.splice import Splice
-from shardpipe.engine.outputs import Logits, Losses, cross_entropies
-from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.outputs import Gathered, Losses, cross_entropies
+from shardpipe.engine.runtime.frames import Call, Frame, Stopped, upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.probing.probes import Probes
 from shardpipe.partition.rope import reset_rope
@@ -31,7 +32,7 @@ from shardpipe.partition.rope import reset_rope
 
 class DirectResult(NamedTuple):
     output: ModelOutput | None  # The model's own, for its cache and other extras; None if rows ran apart.
-    logits: Tensor  # In the caller's kept columns.
+    logits: Tensor  # In the caller's kept columns. Of a backbone, its last hidden state.
     token_losses: Tensor | None
 
 
@@ -56,9 +57,10 @@ def row_groups(probes: Probes, counts: np.ndarray) -> list[np.ndarray]:
 
 
 class DirectRun:
-    """One call. `forward` is the wrapped model, or the model under a PEFT prompt."""
+    """One call. `forward` is the wrapped model, the model under a PEFT prompt, or a backbone, with its main `field`."""
 
-    def __init__(self, assembly: Assembly, forward: nn.Module, call: Call, batch: Batch) -> None:
+    def __init__(self, assembly: Assembly, forward: nn.Module, call: Call, batch: Batch, field: str) -> None:
+        self._field = field
         self._assembly, self._forward, self._call, self._batch = assembly, forward, call, batch
         self._anatomy, self._device = assembly.anatomy, assembly.devices[0]
         self._has_image_positions = has_image_positions(self._anatomy.model)
@@ -91,6 +93,19 @@ class DirectRun:
         output, logits = self._whole(losses, labels) if groups is None else (None, self._apart(groups, losses, labels))
         return DirectResult(output, logits, None if labels is None else losses.whole())
 
+    def run_until_stop(self, groups: list[np.ndarray] | None) -> None:
+        """For the captures alone."""
+        batch = self._batch
+        whole = np.arange(batch.shape[0]), np.broadcast_to(np.arange(batch.shape[1]), batch.shape), batch.splice
+        for rows, columns, splice in [whole] if groups is None else map(self._unpadded, groups):
+            with suppress(Stopped):
+                self._run_rows(rows, columns, splice, 0, is_whole=groups is None)
+
+    def _unpadded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Splice]:
+        batch = self._batch
+        columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
+        return rows, columns, Splice(np.ones(columns.shape, dtype=bool), batch.prompt_length, batch.splice.at[rows])
+
     def _whole(self, losses: Losses, labels: np.ndarray | None) -> tuple[ModelOutput, Tensor]:
         batch, splice, kept = self._batch, self._batch.splice, self._batch.kept
         count, width = batch.shape
@@ -102,7 +117,7 @@ class DirectRun:
         output = self._run_rows(rows, columns, splice, keep, is_whole=True)
         note_prompt(cache_in(output), prompt_length)
         note_images(self._anatomy.model, cache_in(output))
-        own = arrive(output["logits"], self._assembly.devices[-1])
+        own = arrive(output[self._field], self._assembly.devices[-1])
         if labels is not None:
             self._add_losses(losses, own, labels, rows, columns, splice)
         own = own[:, -len(kept) :] if is_tail else own[upload(rows[:, None], own.device), upload(places, own.device)]
@@ -112,11 +127,10 @@ class DirectRun:
 
     def _apart(self, groups: list[np.ndarray], losses: Losses, labels: np.ndarray | None) -> Tensor:
         batch, kept = self._batch, self._batch.kept
-        logits = Logits(batch.shape[0], len(kept))
-        for rows in groups:
-            columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
-            splice = Splice(np.ones(columns.shape, dtype=bool), batch.prompt_length, batch.splice.at[rows])
-            own = arrive(self._run_rows(rows, columns, splice, 0, is_whole=False)["logits"], self._assembly.devices[-1])
+        logits = Gathered(batch.shape[0], len(kept))
+        for rows, columns, splice in map(self._unpadded, groups):
+            own = self._run_rows(rows, columns, splice, 0, is_whole=False)[self._field]
+            own = arrive(own, self._assembly.devices[-1])
             if labels is not None:
                 self._add_losses(losses, own, labels, rows, columns, splice)
             row, token, place = np.nonzero(columns[:, :, None] == kept)
@@ -151,7 +165,9 @@ class DirectRun:
             reset_rope(anatomy.model)
         if keep and "logits_to_keep" in anatomy.keywords:
             inputs["logits_to_keep"] = keep
-        frame = Frame(self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys)
+        frame = Frame(
+            self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys, stop=self._call.stop
+        )
         with Frame(self._call, None, rows, own_columns, batch.shape[1]).entered():
             frame, tokens = self._tokens(frame, rows, columns, splice)
         with naming_rows(self._assembly, batch, batch.keywords), frame.entered():

@@ -14,6 +14,7 @@ from shardpipe.engine.causal_lm.images import image_keywords
 from shardpipe.engine.request import Options
 from shardpipe.engine.runtime.adapters import adapter_loss_objection, forward_objection
 from shardpipe.engine.runtime.survey import Survey
+from shardpipe.partition.anatomy import keywords_of
 from shardpipe.partition.probing.probes import Randomness
 
 
@@ -62,4 +63,13 @@ def direct_reason(
         )
     if hooked and not hooked <= {module for stage in stages.values() for module in stage.modules()}:
         return "a module that spans the stages has a hook"
-    return "a cache is used" if batch.uses_cache else batch.irregularity(image_keywords(assembly, batch))
+    if batch.uses_cache:
+        return "a cache is used"
+    takes_images = options.backbone is None or PIXELS in keywords_of(assembly.anatomy.module(options.backbone))
+    return batch.irregularity([*image_keywords(assembly, batch) * takes_images, *recorded_keywords(batch, options)])
+
+
+def recorded_keywords(batch: Batch, options: Options) -> dict[str, object]:
+    """Those that ask for outputs which stages can collect. The model makes a loss of its routers' logits."""
+    names = ["output_hidden_states"] * options.returns_output + ["output_router_logits"] * bool(options.backbone)
+    return {name: batch.keywords[name] for name in names if name in batch.keywords}

@@ -27,10 +27,10 @@ from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedSt
 from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
+from shardpipe.engine.runtime.capture import captures_in, check_captures
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gates import moved
-from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.rope import reset_rope
@@ -44,7 +44,8 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
     ids, keywords = asked.ids, asked.keywords
     if objection := adapter_objection(runner.model):
         raise ValueError(f"this model cannot generate step by step, as {objection}: call `model.module.generate`.")
-    with runner.turn() as is_nested, torch.no_grad():
+    with runner.calling() as (is_nested, watchers), torch.no_grad():
+        check_captures(watchers, whole_model_for="`generate`", frees_graph=True)
         assembly = runner.assembly if is_nested else runner.refresh()
         anatomy, first = assembly.anatomy, runner.devices[0]
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
@@ -63,7 +64,7 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             row_count=rows,
             adapter_names=_take_adapter_names(runner, keywords, rows),
             output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
-            is_tapped=bool(runner.watchers) and not is_nested,
+            watchers=watchers,
             has_images=has_pixels(start.model_inputs),
             image_positions=positions,
         )
@@ -166,8 +167,7 @@ def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
     config, refused = start.config, [f"`{name}`" for name in start.needs_plain_loop]
     if start.mode not in _ONE_TOKEN_A_STEP:
         refused.append(start.mode.value.replace("_", " "))
-    is_captured = forward.is_tapped and any(isinstance(each, Capture) for each in forward.runner.watchers)
-    if is_captured and max(config.num_beams, config.num_return_sequences) > 1:
+    if captures_in(forward.watchers) and max(config.num_beams, config.num_return_sequences) > 1:
         refused.append("`capture` with beams or several samples")
     if start.batch and start.batch.embeds is not None and keeps_own_state(forward.runner.model):
         refused.append("`inputs_embeds`")

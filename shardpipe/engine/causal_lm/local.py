@@ -1,5 +1,7 @@
 """Calls on a language model whose stages are all in this process, so that one graph can run through them."""
 
+import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,20 +12,23 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.assembly import Assembly
+from shardpipe.engine.causal_lm.backbones import odd_argument, serve_backbones
+from shardpipe.engine.causal_lm.caches import cache_in
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
 from shardpipe.engine.causal_lm.direct_reasons import own_loss_reason
 from shardpipe.engine.causal_lm.ends import embed
+from shardpipe.engine.causal_lm.forward import output_of
 from shardpipe.engine.causal_lm.generation import generate
 from shardpipe.engine.causal_lm.model_output import (
     in_order,
     model_output,
     split_labels,
-    token_losses_of,
     whole_loss,
     with_own_loss,
 )
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
+from shardpipe.engine.causal_lm.preparing import prepare
 from shardpipe.engine.causal_lm.readout import Readout
 from shardpipe.engine.causal_lm.runner import LanguageRunner, RowNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
@@ -31,19 +36,24 @@ from shardpipe.engine.fast_paths import DirectPathWarning
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output
 from shardpipe.engine.runtime.clipping import gradient_norms
+from shardpipe.engine.runtime.errors import letting_go
 from shardpipe.engine.runtime.frames import upload
-from shardpipe.engine.runtime.gradients import Gradients, together
+from shardpipe.engine.runtime.gradients import Gradients
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.checkpoints.saving import Folder, SaveOptions, save_model
+from shardpipe.partition.probing.output_sites import LAST_STATE
 
 
 class LocalRunner(LanguageRunner):
+    default_options: weakref.WeakMethod[Callable[[], Options]] | None = None  # The ShardedModel's, once there is one.
+
     def _new_assembly(self, anatomy: Anatomy) -> Assembly:
+        serve_backbones(self.model, anatomy, self._serve_backbone)
         return Assembly(self.model, anatomy, self.placement, self.doors, self._recomputes())
 
     def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
-        return self._keeping_rows_apart(partial(self._forward, inputs), options)
+        return self._keeping_rows_apart(partial(self._forward, inputs), replace(options, returns_output=True))
 
     def generate(self, asked: Generation) -> Tensor | ModelOutput:
         return generate(self, asked)
@@ -57,43 +67,41 @@ class LocalRunner(LanguageRunner):
     def save(self, folder: Folder, options: SaveOptions) -> None:
         save_model(self.model, folder, **options)
 
+    def _serve_backbone(self, name: str, inputs: dict[str, object]) -> ModelOutput | None:
+        options = None if self.default_options is None else self.default_options()
+        if self.is_nested or options is None:
+            return None
+        if odd := odd_argument(inputs):
+            reason = f"`{odd}` is in a form that only the model's own forward reads"
+            if self.watchers:
+                raise ValueError(f"`capture` and `intervene` cannot follow this call, because {reason}.")
+            self.fall_back(reason, is_expected=bool(inputs.get("use_cache") or cache_in(inputs) is not None))
+            return None
+        with letting_go():
+            return self.run(lambda: self.forward(inputs, replace(options(), backbone=name)))
+
     def _forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
-        with self.turn() as is_nested, self._prepared(inputs, options, is_nested, None, needs_loss=False) as prepared:
-            batch, device = prepared.batch, prepared.output_device
-            has_logits = options.return_logits or batch.labels is None
-            from_logits, labels = split_labels(batch, has_logits)
-            logits: Tensor | None
-            if prepared.is_direct:
-                output, logits, losses = self._direct(prepared, labels)
-            else:
-                job = self._pipelined(prepared, Readout(labels, logits=has_logits), None)
-                output, logits = None, job.logits.whole() if has_logits else None
-                losses = None if labels is None else job.losses()
-            logits, losses = together(logits, losses)
-            logits = arrive(logits, device) if has_logits and logits is not None else None
-            losses = None if losses is None else arrive(losses, device)
-            if from_logits is not None and logits is not None:
-                losses = token_losses_of(logits, from_logits, batch) + (0 if losses is None else losses)
-            if losses is None:
-                return model_output(output, device, None, logits, None)
-            row_losses = losses.sum(1)
-            loss = whole_loss(self.assembly.anatomy.model, output, row_losses.sum() / prepared.divisor)
-            return model_output(output, device, loss, logits, losses, row_losses)
+        with self.calling() as turn, prepare(self, inputs, options, turn, None) as prepared:
+            return output_of(self, inputs, prepared)
+
+    def run_again(self, inputs: dict[str, object], options: Options) -> DirectResult:
+        with self.calling(options.watchers) as turn, prepare(self, inputs, options, turn, None) as prepared:
+            return self.direct_result(prepared, split_labels(prepared.batch, options.return_logits)[1])
 
     def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         with (
-            self.turn() as is_nested,
-            self.all_or_nothing(is_nested) if backward else nullcontext() as gradients,
+            self.calling() as turn,
+            self.all_or_nothing(turn.is_nested) if backward else nullcontext() as gradients,
             torch.set_grad_enabled(backward),
-            self._prepared(inputs, options, is_nested, gradients, needs_loss=True) as prepared,
+            prepare(self, inputs, options, turn, gradients) as prepared,
         ):
             readout = self._loss_readout(prepared, backward)
             if prepared.is_direct:
                 return self._direct_losses(prepared, readout, gradients)
-            job = self._pipelined(prepared, readout, gradients)
+            job = self.pipelined(prepared, readout, gradients)
             return loss_output(job.losses(), prepared.counts, prepared.divisor, prepared.output_device)
 
-    def _pipelined(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> PipelinedJob:
+    def pipelined(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> PipelinedJob:
         work = Work.of(self.assembly, prepared, readout, self.fast_paths)
         job = self._job(prepared, work, *self._layout(prepared, work), gradients)
         self.execute(job)
@@ -101,23 +109,30 @@ class LocalRunner(LanguageRunner):
             raise RowNotFinite(prepared.call.seeds)
         return job
 
-    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+    def fall_back(self, reason: str, *, is_expected: bool) -> None:
         if not is_expected:
             self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
 
-    def _direct(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
-        batch, options = prepared.batch, prepared.options
-        if own_loss_reason(self.model, self.assembly, batch, options):
-            batch = with_own_loss(batch, options.num_items_in_batch)
-        run = DirectRun(self.assembly, self.direct_model, prepared.call, batch)
-        groups = run.groups()
-        if groups is not None:
-            self.warn_once("rows of different lengths run apart, because this model's results change with padding.")
+    def direct_result(self, prepared: Prepared, labels: np.ndarray | None) -> DirectResult:
+        run, groups = self.direct_run(prepared)
         with self.explained():
             return run.run(groups, labels)
 
+    def direct_run(self, prepared: Prepared) -> tuple[DirectRun, list[np.ndarray] | None]:
+        assembly, batch, options = self.assembly, prepared.batch, prepared.options
+        if own_loss_reason(self.model, assembly, batch, options):
+            batch = with_own_loss(batch, options.num_items_in_batch)
+        if options.backbone is None:
+            run = DirectRun(assembly, self.direct_model, prepared.call, batch, "logits")
+        else:
+            run = DirectRun(assembly, assembly.anatomy.module(options.backbone), prepared.call, batch, LAST_STATE)
+        groups = run.groups()
+        if groups is not None:
+            self.warn_once("rows of different lengths run apart, because this model's results change with padding.")
+        return run, groups
+
     def _direct_losses(self, prepared: Prepared, readout: Readout, gradients: Gradients | None) -> LossOutput:
-        output, logits, losses = self._direct(prepared, readout.labels)
+        output, logits, losses = self.direct_result(prepared, readout.labels)
         last, divisor = self.devices[-1], prepared.divisor
         if readout.loss_fn is not None:
             rows = np.arange(len(logits)) if readout.groups is None else np.argsort(readout.groups, kind="stable")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardpipe.compat.lazy_output import LazyOutput
 from shardpipe.engine.causal_lm.readout import Reader, Readout, Wanted
-from shardpipe.engine.outputs import Logits, Losses, call_loss_fn, rows_by_group, whole_groups
+from shardpipe.engine.outputs import Gathered, Losses, call_loss_fn, rows_by_group, whole_groups
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.demand import loss_fn_tokens
 from shardpipe.partition.layout.slots import Slots
@@ -84,7 +84,7 @@ class LossFnCalls:
         values = reader.head.logits(torch.cat(picked))
         if np.array_equal(places, np.arange(len(rows) * kept)):
             return values.view(len(rows), kept, -1)
-        logits = Logits(len(rows), kept)
+        logits = Gathered(len(rows), kept)
         logits.add(places, values)
         return logits.whole()
 

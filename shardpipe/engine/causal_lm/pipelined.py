@@ -1,6 +1,7 @@
 """The pipelined path: what each stage computes for each micro-batch of a language model's call."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,16 +12,19 @@ from shardpipe.engine.causal_lm.inputs import Inputs
 from shardpipe.engine.causal_lm.loss_fn import LossFnCalls
 from shardpipe.engine.causal_lm.placing import Placer
 from shardpipe.engine.causal_lm.readout import distinct
+from shardpipe.engine.causal_lm.records import Records
+from shardpipe.engine.causal_lm.stopping import legs_until
 from shardpipe.engine.causal_lm.work import Prepared, Work
-from shardpipe.engine.outputs import Logits, Losses
+from shardpipe.engine.outputs import Gathered, Losses
 from shardpipe.engine.runtime.executor import Roots
-from shardpipe.engine.runtime.frames import Frame, upload
+from shardpipe.engine.runtime.frames import Frame, Stopped, upload
 from shardpipe.engine.runtime.gates import moved
 from shardpipe.engine.runtime.gradients import Gradients, SharedResults, together
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.slots import Slots
-from shardpipe.partition.past import State
+from shardpipe.partition.past import Past, State
+from shardpipe.partition.sites import Site
 from shardpipe.partition.stage import Stage
 
 
@@ -40,7 +44,8 @@ class PipelinedJob:
         self._forest, self._reader, self._readout = forest, reader, readout
         self._tokens, batch, images = reader.tokens, reader.tokens.batch, reader.tokens.images
         wiring = assembly.probes.wiring if images is None else images.found.wiring
-        self._legs = assembly.placement.legs
+        self._legs = legs_until(assembly, call.stop)
+        self.leg_count = len(self._legs)
         own = (i for i, leg in enumerate(self._legs) if leg.stage in stages)
         self._shells = {leg: assembly.shell(leg, wiring, replays=call.replays) for leg in own}
         self.inputs = Inputs(assembly, self._tokens, gradients)
@@ -60,39 +65,55 @@ class PipelinedJob:
         self._loss_gradients = {stage: moved(readout.loss_gradient, device) for stage, device in ends.items()}
         for device in ends.values():
             reader.head.prepare(device)
-        self.logits = Logits(batch.shape[0], len(batch.kept))
+        self.logits = Gathered(batch.shape[0], len(batch.kept))
+        self.records = Records(readout.records, self._tokens)
+        self._head_input = Site(assembly.anatomy.head or "", is_input=True)
 
     def forward(self, leg: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         micro_batch, stage = self.layout.micro_batches[index], self._legs[leg].stage
         if index not in self._slots:
             self._slots[index] = Slots.of(self._forest, micro_batch)
         slots = self._slots[index]
-        frame = self._frame(stage, slots, micro_batch.shape)
-        pack, placing = self._placer.place(slots, self._assembly.devices[stage])
-        if not inputs:
-            inputs, placing = (self.inputs.embed(slots, frame),), placing | self.inputs.images(slots)
+        frame = self._frame(stage, slots, micro_batch)
         earlier = [self._states[leg, source] for source in micro_batch.reads]
         past = self._assembly.past(micro_batch.start, earlier, micro_batch.shape[0], keep=micro_batch.is_read)
         try:
-            with frame.entered():
-                result = self._stages[stage](*inputs, shell=self._shells[leg], past=past, pack=pack, **placing)
+            result = self._run_leg(leg, slots, frame, inputs, past)
         finally:
             own = {} if past is None else past.take()  # Or a recomputed block would hold them in a cycle.
         if micro_batch.is_read:
             share = self._sharing(leg, index)
             self._states[leg, index] = {entry: share(x) for entry, x in own.items()}
-        if not isinstance(result, Tensor):
-            return together(*result) if self.gradients is None else result
-        if leg == len(self._legs) - 1:
-            if slots.mixes_rows:
-                self.call.check_finite(result)
-            if not micro_batch.lent_head:
-                self._frames[index] = frame
-        return (result,)
+        is_last = leg == self.leg_count - 1
+        if frame.records is not None:
+            frame.records.update({self._head_input: result[0]} if is_last else {})
+            self.records.add(slots, frame.records)
+        if is_last and slots.mixes_rows:
+            self.call.check_finite(result[0])
+        if is_last and not micro_batch.lent_head:
+            self._frames[index] = frame
+        return together(*result) if self.gradients is None else result
+
+    def _run_leg(
+        self, leg: int, slots: Slots, frame: Frame, inputs: tuple[Tensor, ...], past: Past | None
+    ) -> tuple[Tensor, ...]:
+        stage = self._legs[leg].stage
+        pack, placing = self._placer.place(slots, self._assembly.devices[stage])
+        try:
+            if not inputs:
+                inputs, placing = (self.inputs.embed(slots, frame),), placing | self.inputs.images(slots)
+            with frame.entered():
+                result = self._stages[stage](*inputs, shell=self._shells[leg], past=past, pack=pack, **placing)
+        except Stopped as stop:
+            result = stop.value
+        return (result,) if isinstance(result, Tensor) else result
 
     def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
-        micro_batch, slots, gradient = self.layout.micro_batches[index], self._slots[index], self._loss_gradients[stage]
+        micro_batch, slots = self.layout.micro_batches[index], self._slots[index]
         frame = Frame(self.call, stage) if micro_batch.lent_head else self._frames.pop(index)
+        if not self._readout.needs_head:
+            return []
+        gradient = self._loss_gradients[stage]
         # A capture needs each micro-batch's gradient, even one of zeros. Otherwise a trunk without results of its own
         # needs its last block's backward only as far as the state that it leaves.
         is_needed = not micro_batch.is_read or frame.rows is not None
@@ -136,16 +157,21 @@ class PipelinedJob:
         readers = self.layout.micro_batches[index].held_until - index
         return partial(self._shared.share, (leg, index), readers)
 
-    def _frame(self, stage: int, slots: Slots, shape: tuple[int, int]) -> Frame:
-        call, is_pack = self.call, slots.ends is not None
-        keys = None
+    def _frame(self, stage: int, slots: Slots, micro_batch: MicroBatch) -> Frame:
+        call, is_pack, shape = self.call, slots.ends is not None, micro_batch.shape
+        keys, stop = None, call.stop
         if call.seeds is not None:
             positions = torch.from_numpy(slots.positions) if is_pack else None
             keys = call.dropout_keys(slots.source_rows.ravel(), shape[1], positions, is_pack=is_pack)
+        if stop is not None and micro_batch.is_read:  # Its last block must leave a whole state.
+            stop = stop._replace(after=None)
+        frame = Frame(
+            call, stage, dropout=keys, is_pack=is_pack, stop=stop, records={} if self._readout.records else None
+        )
         if not call.taps or (columns := slots.of_rows(self._tokens.columns, -1)).max() < 0:
-            return Frame(call, stage, dropout=keys, is_pack=is_pack)
+            return frame
         width = self._tokens.batch.shape[1]
-        return Frame(call, stage, slots.rows, columns, width, keys, slots=slots.table, shape=shape, is_pack=is_pack)
+        return replace(frame, rows=slots.rows, columns=columns, caller_width=width, slots=slots.table, shape=shape)
 
     def _add_logits(self, slots: Slots, states: Tensor, is_needed: bool) -> None:
         if not self._readout.logits:

@@ -1,5 +1,6 @@
 """What the caller wants of a call, and reading it from a micro-batch's last hidden state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from shardpipe.engine.causal_lm.tokens import Tokens
 from shardpipe.engine.outputs import LossFunction
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.slots import Slots
+from shardpipe.partition.sites import Site
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Readout:
     loss_fn: LossFunction | None = None
     groups: np.ndarray | None = None  # [rows], counted from 0: rows that `loss_fn` must get together.
     loss_gradient: Tensor | None = None  # Set if backward follows at once.
+    records: Sequence[Site] = ()  # Values to collect at every position.
+
+    @property
+    def needs_head(self) -> bool:
+        return self.logits or self.labels is not None or self.loss_fn is not None
 
 
 class Wanted(NamedTuple):

@@ -1,4 +1,4 @@
-"""Calls on a transformers causal LM, in one process or across ranks: check the batch, choose the path, lay it out."""
+"""Calls on a transformers causal LM, in one process or across ranks: what all of them share."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -8,23 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.modes import outside_checkpoint
-from shardpipe.compat.peft_models import is_peft
 from shardpipe.compat.quantizers import mixes_rows
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import as_tensors, read_batch
 from shardpipe.engine.causal_lm.costly import costly_declines
-from shardpipe.engine.causal_lm.declines import Declines, Watching
-from shardpipe.engine.causal_lm.direct_reasons import direct_reason
-from shardpipe.engine.causal_lm.images import Unsplittable, place_images
+from shardpipe.engine.causal_lm.declines import Declines
 from shardpipe.engine.causal_lm.pipelined import PipelinedJob
 from shardpipe.engine.causal_lm.readout import Readout
+from shardpipe.engine.causal_lm.stopping import idle_stages_advice
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.outputs import LossOutput
@@ -32,11 +27,9 @@ from shardpipe.engine.request import Options
 from shardpipe.engine.runtime.adapters import has_own_prompt, outer_prompt
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gradients import Gradients
 from shardpipe.engine.runtime.runner import Runner
 from shardpipe.engine.runtime.survey import Survey
-from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
 from shardpipe.engine.runtime.visits import Doors
 from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.layout.micro_batch import Layout
@@ -44,6 +37,7 @@ from shardpipe.partition.placement import Placement
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
 from shardpipe.partition.quantized.layers import check_adapters, keep_packed
+from shardpipe.partition.sites import Site
 from shardpipe.partition.stage import Shell, Stage
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
@@ -84,7 +78,7 @@ class LanguageRunner(Runner, ABC):
         """One attempt, which may raise `RowNotFinite`."""
 
     @abstractmethod
-    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+    def fall_back(self, reason: str, *, is_expected: bool) -> None:
         """Told that a call needs the direct path, before anything has run."""
 
     @contextmanager
@@ -107,7 +101,7 @@ class LanguageRunner(Runner, ABC):
         for i, stage in self.stages.items():
             owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
             stage.parts = nn.ModuleList(map(anatomy.module, owned))
-        self._survey = self._look()
+        self.survey = self._look()
         self._sizer: Sizer | None = None
 
     def _recomputes(self) -> Callable[[], bool]:
@@ -124,14 +118,14 @@ class LanguageRunner(Runner, ABC):
 
     def refresh(self) -> Assembly:
         """Catch up with what the user has changed since the last call. The caller must be inside `turn()`."""
-        if self._survey.is_current():
+        if self.survey.is_current():
             self._probings_in_a_row = 0
             return self.assembly
         seen = self._look()
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
-            is_rebuilt = seen.structure != self._survey.structure
+            is_rebuilt = seen.structure != self.survey.structure
             # An offloaded weight that is now trained becomes resident.
-            if is_rebuilt or (seen.trained != self._survey.trained and self.doors.settle(self.assembly.anatomy)):
+            if is_rebuilt or (seen.trained != self.survey.trained and self.doors.settle(self.assembly.anatomy)):
                 self._assemble(find_anatomy(self.model))
             else:
                 self._follow_settings(seen)
@@ -141,8 +135,8 @@ class LanguageRunner(Runner, ABC):
         probes = self.assembly.probes
         changed = self.assembly.follow_settings()
         is_same = self.assembly.probes is probes
-        self._sizer = self._sizer if is_same and seen.trained == self._survey.trained else None
-        self._survey = seen if is_same else self._look()  # Other probes come with new gates.
+        self._sizer = self._sizer if is_same and seen.trained == self.survey.trained else None
+        self.survey = seen if is_same else self._look()  # Other probes come with new gates.
         self._probings_in_a_row = self._probings_in_a_row + 1 if changed else 0
         if self._probings_in_a_row == _PROBINGS_BEFORE_WARNING:
             self.warn_once(
@@ -180,71 +174,6 @@ class LanguageRunner(Runner, ABC):
         gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
         return Readout(prepared.batch.labels, False, options.loss_fn, prepared.groups, gradient)
 
-    @contextmanager
-    def _prepared(
-        self,
-        inputs: dict[str, object],
-        options: Options,
-        is_nested: bool,
-        gradients: Gradients | None,
-        *,
-        needs_loss: bool,
-    ) -> Iterator[Prepared]:
-        assembly = self.assembly if is_nested else self.refresh()
-        inputs = as_tensors(inputs) | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
-        known = assembly.anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
-        batch = read_batch(replace(assembly.anatomy, keywords=known), **inputs)
-        assembly.check_prompt(batch)
-        rows, has_loss = batch.shape[0], needs_loss or batch.labels is not None
-        counts = options.counts(rows, batch.labels) if has_loss else np.ones(rows, dtype=np.int64)
-        divisor, groups = options.divisor(counts), options.group_numbers(rows)
-        given = inputs["input_ids"] if batch.embeds is None else batch.embeds
-        assert isinstance(given, Tensor)
-        device = self.output_device(options.output_device, given)
-        randomness = assembly.randomness(self._survey.training)
-        reason: str | None = "it is made inside another call"
-        if not is_nested:
-            reason = direct_reason(self.model, assembly, self._survey, self.stages, batch, options, randomness)
-        images = None
-        try:
-            images = None if reason else place_images(assembly, batch)
-        except Unsplittable as objection:
-            reason = str(objection)
-        if reason is not None:
-            self._fall_back(reason, is_expected=is_nested or batch.uses_cache)
-            self.report(Decision(f"direct path, because {reason}"))
-        is_direct = reason is not None
-        tied = assembly.ties.for_call(self.stages, None if is_direct else gradients)
-        with self.taps(assembly.ties, rows, device, is_nested) as taps, tied as tied_weights:
-            call = Call(
-                assembly.ties,
-                tied_weights,
-                recompute=self.recompute and not batch.uses_cache,
-                seeds=options.seeds(rows, randomness.dropout),
-                restores_generators=is_direct,
-                taps=taps,
-                has_user_code=bool(taps or options.loss_fn or self._survey.hooked or self._has_stage_hooks()),
-            )
-            watching = self._watching(taps)
-            yield Prepared(
-                batch, call, options, groups, counts, divisor, device, is_direct, watching, randomness, images
-            )
-
-    def _watching(self, taps: list[Tap]) -> Watching:
-        anatomy, watchers = self.assembly.anatomy, [tap.watcher for tap in taps]
-        captures = [each for each in watchers if isinstance(each, Capture)]
-        watched = self._survey.hooked | {module for tap in taps for module in tap.modules.values()}
-        return Watching(
-            hooks=bool(self._survey.user_hooked),
-            captures=bool(captures),
-            gradients=torch.is_grad_enabled() and any(each.has_gradients for each in captures),
-            interventions=any(isinstance(each, Intervention) for each in watchers),
-            head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()),
-        )
-
-    def _has_stage_hooks(self) -> bool:
-        return any(map(has_forward_hooks, self.stages.values()))
-
     def _layout(self, prepared: Prepared, work: Work) -> tuple[Layout, Declines]:
         self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
         return work.laid_out(self.assembly, self._sizer, prepared)
@@ -257,8 +186,10 @@ class LanguageRunner(Runner, ABC):
         for message in costly_declines(declines, work.reader, work.forest, layout, len(self.devices)):
             self.warn_once(message)
         call = prepared.call
+        if advice := call.stop and idle_stages_advice(self.assembly, call.stop):
+            self.warn_once(advice)
         call.recompute, call.parks = call.recompute or layout.recompute, layout.parks
-        call.replays = "replay" not in declines and not self._survey.hooked
+        call.replays = "replay" not in declines and not self.survey.hooked
         call.row_tokens = prepared.batch.counts
         stages = {i: self.stages[i] for i in self.local_stages}
         return PipelinedJob(self.assembly, stages, prepared, work, layout, gradients)
@@ -273,9 +204,17 @@ class LanguageRunner(Runner, ABC):
 
     def full_names(self, names: Sequence[str]) -> list[str]:
         """Names under the transformers model, as they are under a PEFT wrapper."""
+        prefix = self._prefix()
+        return [prefix + name for name in names]
+
+    def own_sites(self, sites: Sequence[Site]) -> list[Site]:
+        """The other way round."""
+        prefix = self._prefix()
+        return [site._replace(module=site.module.removeprefix(prefix)) for site in sites]
+
+    def _prefix(self) -> str:
         base = self.assembly.anatomy.model
-        prefix = next(name for name, module in self.model.named_modules() if module is base)
-        return [f"{prefix}.{name}" if prefix else name for name in names]
+        return next(name and f"{name}." for name, module in self.model.named_modules() if module is base)
 
     def stage_of(self, name: str) -> int | None:
         module = self.model.get_submodule(name)

@@ -21,9 +21,9 @@ class Tokens:
     def __init__(self, batch: Batch, images: PlacedImages | None = None) -> None:
         self.batch, self.images, splice = batch, images, batch.splice
         self.lengths = batch.counts + splice.length
-        self._first = splice.mask.argmax(1)[:, None]
+        self.first = splice.mask.argmax(1)[:, None]  # The spliced column of each row's position 0.
         positions = np.arange(self.lengths.max())
-        spliced = self._first + np.minimum(positions, (self.lengths - 1).clip(0)[:, None])
+        spliced = self.first + np.minimum(positions, (self.lengths - 1).clip(0)[:, None])
         self.sources = np.take_along_axis(splice.sources, spliced, 1)  # As in `Splice`. A row's last one is repeated.
         self.columns = np.where(positions < self.lengths[:, None], self.sources.clip(-1), -1)  # -1 if it has none.
 
@@ -35,7 +35,7 @@ class Tokens:
     def kept(self) -> np.ndarray:
         """[rows, kept columns]: the position whose logits are wanted there, or -1 at padding."""
         batch = self.batch
-        return np.where(batch.real[:, batch.kept], batch.splice.places[:, batch.kept] - self._first, -1)
+        return np.where(batch.real[:, batch.kept], batch.splice.places[:, batch.kept] - self.first, -1)
 
     def keys(self, *, prompt: bool, prefix: bool) -> np.ndarray:
         """For `grow`. Tokens of the prompt have keys if `prompt`, and the rows' own if `prefix`."""

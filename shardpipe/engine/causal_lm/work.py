@@ -15,10 +15,12 @@ from shardpipe.engine.causal_lm.readout import Reader, Readout
 from shardpipe.engine.causal_lm.tokens import Tokens
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.request import Options
+from shardpipe.engine.runtime.capture import Watchers
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.probing.output_sites import OutputSites
 from shardpipe.partition.probing.probes import Randomness
 
 _LEAST_PROBED_KEYS = 16
@@ -35,10 +37,13 @@ class Prepared:
     counts: np.ndarray  # What each row adds to the divisor of the loss.
     divisor: float
     output_device: torch.device
-    is_direct: bool
-    watching: Watching
     randomness: Randomness
+    watchers: Watchers
+    watching: Watching
+    stops: bool  # A capture ends the call before it has any result.
+    is_direct: bool
     images: PlacedImages | None
+    records: OutputSites | None  # What stages must collect for the output, such as hidden states.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.ranks.team import RankError, Team
+from shardpipe.engine.runtime.capture import check_captures
 from shardpipe.engine.runtime.executor import Links, rank_leg_links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
@@ -25,8 +26,9 @@ from shardpipe.partition.past import Past, State
 
 def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Tensor | ModelOutput:
     ids, keywords = asked.ids, asked.keywords
-    with runner.turn(), torch.no_grad():
+    with runner.calling() as turn, torch.no_grad():
         with team.together("generate") as notes:
+            check_captures(turn.watchers, whole_model_for="`generate`", frees_graph=True)
             assembly = runner.refresh()
             start = read_start(assembly, ids, runner.prompt_for(asked.prompt), asked.prompt_at, keywords)
             batch, config = _checked_batch(start), start.config
@@ -99,7 +101,7 @@ class _Step:
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
-        with self._runner.taps(self._assembly.ties, len(ids), self._output_device) as taps:
+        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._runner.watchers) as taps:
             call = Call(self._assembly.ties, taps=taps)
             own_ids = ids[:, window.start :]
             for leg, links in self._legs.items():

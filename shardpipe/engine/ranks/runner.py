@@ -15,6 +15,7 @@ from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.declines import Declines, Watching
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.ends import embed
+from shardpipe.engine.causal_lm.preparing import prepare
 from shardpipe.engine.causal_lm.runner import LanguageRunner, RowNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import FastPaths
@@ -28,10 +29,10 @@ from shardpipe.engine.ranks.team import Team
 from shardpipe.engine.ranks.totals import Totals, anyone
 from shardpipe.engine.ranks.weights import save_stages
 from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.runtime.capture import captures_in
 from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.executor import rank_leg_links
 from shardpipe.engine.runtime.gradients import Replicas
-from shardpipe.engine.runtime.taps import Capture
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.anatomy import Anatomy
@@ -76,18 +77,18 @@ class RankRunner(LanguageRunner):
         self._has_shared_weights = False
         return RankAssembly(self.model, anatomy, self.placement, self.doors, self._recomputes(), self.team)
 
-    def _fall_back(self, reason: str, *, is_expected: bool) -> None:
+    def fall_back(self, reason: str, *, is_expected: bool) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
 
     def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
         team = self.team
-        with self.turn(), ExitStack() as stack:
+        with self.calling() as turn, ExitStack() as stack:
             with team.together("forward_backward" if backward else "score") as start:
                 if options.grad_scaler is not None:
                     raise ValueError("a GradScaler would skip a step on some ranks and not on others: use bf16.")
                 gradients = stack.enter_context(self.all_or_nothing(False)) if backward else None
                 stack.enter_context(torch.set_grad_enabled(backward))
-                prepared = stack.enter_context(self._prepared(inputs, options, False, gradients, needs_loss=True))
+                prepared = stack.enter_context(prepare(self, inputs, options, turn, gradients))
                 replicated = list(self._replicated.values()) if backward else []
                 start.mine = self._opening_note(prepared, replicated)
             prepared = self._agreed(prepared, start.everyone)
@@ -99,7 +100,7 @@ class RankRunner(LanguageRunner):
             with team.together("the stages") as end, rank_links(team) as links:
                 job = self._job(prepared, work, *_from_note(layouts.everyone[team.pipeline[-1]]), gradients)
                 self.execute(job, rank_leg_links(self.stage_of_legs, team.stage, team.device, links))
-                captures = [each for each in self.watchers if isinstance(each, Capture)]
+                captures = captures_in(turn.watchers)
                 totals = Totals(team, self.assembly, job, prepared.batch, replicated, captures, is_spare)
                 end.mine = totals.note() | {"is_finite": job.are_mixed_rows_finite()}
             if not all(note["is_finite"] for note in end.everyone):
@@ -135,7 +136,7 @@ class RankRunner(LanguageRunner):
             "their settings": (options.micro_batch_size, options.loss_fn is None, self.recompute, self.fast_paths),
             "the tensors given to `replicate`": [tuple(x.shape) for x in replicated],
             "train or eval mode": seeds is None,
-            "which weights are trained": np.array(self._survey.trained),
+            "which weights are trained": np.array(self.survey.trained),
         }
         return {
             "call": {name: fingerprint(value) for name, value in must_match.items()},

@@ -12,7 +12,7 @@ from shardpipe.engine.ranks.agreement import Fingerprint, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
 from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.runtime.taps import Capture
+from shardpipe.engine.runtime.capture import Capture
 
 
 class TotalsNote(TypedDict):

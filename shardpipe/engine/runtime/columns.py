@@ -8,22 +8,23 @@ from torch import Tensor
 
 from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.partition.layout.demand import loss_fn_tokens
+from shardpipe.partition.sites import Site
 
 
-def not_by_token(name: str) -> str:
+def not_by_token(site: Site) -> str:
     return (
-        f"the output of {name} is not [rows, tokens, ...], so it cannot be put in the caller's rows and columns: "
+        f"{site} is not [rows, tokens, ...], so it cannot be put in the caller's rows and columns: "
         "use a plain hook (`register_forward_hook`) for this module."
     )
 
 
 class Columns:
-    def __init__(self, frame: Frame, name: str, x: object) -> None:
+    def __init__(self, frame: Frame, site: Site, x: object) -> None:
         assert frame.rows is not None
         self.frame, self.rows = frame, frame.rows
         leading = (len(frame.rows),) if frame.columns is None else frame.shape or frame.columns.shape
         if not isinstance(x, Tensor) or x.shape[: len(leading)] != leading:
-            raise ValueError(not_by_token(name))
+            raise ValueError(not_by_token(site))
 
     def _index(self, x: Tensor, among: np.ndarray | None = None) -> tuple[Tensor, ...]:
         """The line and slot in `x` of each token of the rows `among`, sorted, and its row among them and column."""

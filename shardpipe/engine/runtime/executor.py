@@ -27,6 +27,7 @@ class Job(Protocol):
 
     call: Call
     layout: Layout
+    leg_count: int  # It may end before the model does.
     gradients: Gradients | None  # Set when each stage runs its own backward.
 
     def forward(self, leg: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +14,23 @@ from shardpipe.compat.transforms import needs_plain_ops
 from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
+from shardpipe.partition.sites import Site
 
 if TYPE_CHECKING:
     from shardpipe.engine.runtime.taps import Tap
+
+
+class Stop(NamedTuple):
+    """Where a forward ends, because nothing after it is wanted."""
+
+    blocks: int  # How many run.
+    before: str  # The first part that must not run.
+    after: Site | None  # An earlier end, inside the last block.
+
+
+class Stopped(Exception):  # Not an error: it ends a forward at a `Stop`.
+    def __init__(self, value: Tensor) -> None:
+        self.value = value  # The latest activation.
 
 
 @dataclass
@@ -29,6 +43,7 @@ class Call:
     seeds: Tensor | None = None  # One a row, if dropout is active.
     restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
     taps: Sequence["Tap"] = ()
+    stop: Stop | None = None
     has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
@@ -71,6 +86,8 @@ class Frame:
     slots: np.ndarray | None = None
     is_pack: bool = False
     given_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # By name: parts that return these, unrun.
+    stop: Stop | None = None
+    records: dict[Site, Tensor] | None = None  # Filled with what the model's output holds, such as hidden states.
 
     def check_finite(self, x: Tensor) -> None:
         if self.is_pack:

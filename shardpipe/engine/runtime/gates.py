@@ -19,7 +19,7 @@ from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
-from shardpipe.engine.runtime.frames import Call, Frame, current_frame
+from shardpipe.engine.runtime.frames import Call, Frame, Stopped, current_frame
 from shardpipe.engine.runtime.recompute import FirstPass
 from shardpipe.engine.runtime.switches import check_unswitched
 from shardpipe.engine.runtime.ties import Ties
@@ -28,6 +28,7 @@ from shardpipe.engine.runtime.uploads import Parked, fetched
 from shardpipe.engine.runtime.visits import Door
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.rope import reset_rope, rope_limit
+from shardpipe.partition.stage import hidden_of
 
 _Value = TypeVar("_Value")
 
@@ -46,7 +47,7 @@ class Gate:
         is_block: bool = True,
         home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
         has_rope: bool = False,
-        recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.model(ids)`.
+        recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.module(ids)`.
         door: Door | None = None,  # Of its stage, if the model is offloaded.
         visitor: int | None = None,  # Its number, if it is a visiting block.
     ) -> None:
@@ -67,6 +68,8 @@ class Gate:
         frame = current_frame(self._ties)
         if frame is not None and self._site is not None and self._site in frame.given_outputs:
             return frame.given_outputs[self._site]
+        if frame is not None and frame.stop is not None and frame.stop.before == self._site:
+            raise Stopped(cast(Tensor, hidden_of(args, kwargs)))
         is_visit = frame is None or frame.stage != self._stage
         if is_visit:
             if self._writes_state or (frame is not None and frame.stage is not None):

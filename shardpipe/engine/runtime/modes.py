@@ -8,15 +8,32 @@ import torch
 from shardpipe.compat.modes import ModeStacks
 
 
-class Modes:
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
-        self._streams = [torch.accelerator.current_stream(device) for device in accelerators]
+class Numerics:
+    """Grad mode and autocast, as they are in the thread that makes it."""
+
+    def __init__(self) -> None:
         self._inference = torch.is_inference_mode_enabled()
         self._grad = torch.is_grad_enabled()
         self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in _autocast_kinds()}
         self._autocast_cache = torch.is_autocast_cache_enabled()
-        self._stacks = ModeStacks()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))  # It resets grad mode, so it goes first.
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            stack.enter_context(without_autocast())
+            # Entered once a call: autocast keeps a copy of each trained weight every time.
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._autocast_cache))
+            yield
+
+
+class Modes:
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+        self._streams = [torch.accelerator.current_stream(device) for device in accelerators]
+        self._numerics, self._stacks = Numerics(), ModeStacks()
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
@@ -24,14 +41,8 @@ class Modes:
         for stream in sorted(self._streams, key=lambda stream: stream.device == device):
             torch.accelerator.set_device_index(stream.device_index)
             torch.accelerator.set_stream(stream)
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self._inference))  # It resets grad mode, so it goes first.
-            stack.enter_context(torch.set_grad_enabled(self._grad))
-            # Each worker runs its own backward: autograd's threads are one a device, and the CPU has none.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            # Entered once a call: autocast keeps a copy of each trained weight every time.
-            for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._autocast_cache))
+        # Each worker runs its own backward: autograd's threads are one a device, and the CPU has none.
+        with self._numerics.applied(), torch.autograd.set_multithreading_enabled(False), ExitStack() as stack:
             self._stacks.apply(stack)
             yield
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
+from shardpipe.engine.runtime.capture import Capture, Watchers, captures_in
 from shardpipe.engine.runtime.decisions import LOGGER, Decision
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.executor import Job, Links, run_stage, thread_links
@@ -20,19 +21,25 @@ from shardpipe.engine.runtime.gradients import Gradients, Replicas
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.survey import Survey
 from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, switched_back, watching
-from shardpipe.engine.runtime.taps import Capture, Intervention, Tap
+from shardpipe.engine.runtime.taps import Intervention, Tap, hooked
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.layout.schedule import Action, Kind, programs_for
+from shardpipe.partition.sites import Site
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
 _TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
 _Result = TypeVar("_Result")
 
 
+class Turn(NamedTuple):
+    is_nested: bool
+    watchers: Watchers
+
+
 class Runner:
     gradients_type = Gradients
-    _survey: Survey
+    survey: Survey
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths) -> None:
         self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
@@ -62,6 +69,22 @@ class Runner:
                 yield is_nested
             finally:
                 _INSIDE.reset(token)
+
+    @contextmanager
+    def calling(self, watchers: Watchers | None = None) -> Iterator[Turn]:
+        """`turn`, for a call that the open captures, or `watchers`, look into. An error leaves captures empty."""
+        with self.turn() as is_nested:
+            if watchers is None:
+                watchers = () if is_nested else tuple(self.watchers)  # They belong to the outer call.
+            captures = captures_in(watchers)
+            for capture in captures:
+                capture.forget()
+            try:
+                yield Turn(is_nested, watchers)
+            except BaseException:
+                for capture in captures:
+                    capture.forget()
+                raise
 
     def run(self, call: Callable[[], _Result]) -> _Result:
         """`call()`, out of the sight of `torch.compile`, which cannot follow threads, probes or a plan."""
@@ -101,21 +124,16 @@ class Runner:
         return chosen or (self.devices[0] if given.device.type == "cpu" else given.device)
 
     @contextmanager
-    def taps(self, ties: Ties, rows: int, output_device: torch.device, is_nested: bool = False) -> Iterator[list[Tap]]:
-        """A nested call has none: they belong to the outer call."""
-        taps = [
-            Tap(
-                {name: self.model.get_submodule(name) for name in each.names},
-                ties,
-                each,
-                each.begin(rows, output_device),
-            )
-            for each in (() if is_nested else self.watchers)
-        ]
+    def taps(self, ties: Ties, rows: int, output_device: torch.device, watchers: Watchers) -> Iterator[list[Tap]]:
+        """For one forward."""
+        taps = [Tap(self.modules_at(each.sites), each.begin(rows, output_device)) for each in watchers]
         with ExitStack() as stack:
             for tap in taps:
-                stack.enter_context(tap.installed())
+                stack.enter_context(hooked(tap.modules, ties, tap))
             yield taps
+
+    def modules_at(self, sites: Sequence[Site]) -> dict[Site, nn.Module]:
+        return {site: self.model.get_submodule(site.module) for site in sites}
 
     @contextmanager
     def all_or_nothing(self, is_nested: bool) -> Iterator[Gradients]:
@@ -139,9 +157,10 @@ class Runner:
                 )
 
     def execute(self, job: Job, rank_links: Mapping[int, Links] | None = None) -> None:
-        programs = programs_for(self.stage_of_legs, job.layout)
+        stage_of_legs = self.stage_of_legs[: job.leg_count]
+        programs, stages = programs_for(stage_of_legs, job.layout), [i for i in self.local_stages if i in stage_of_legs]
         if rank_links is None:
-            by_leg, wake = thread_links([self.devices[stage] for stage in self.stage_of_legs])
+            by_leg, wake = thread_links([self.devices[stage] for stage in stage_of_legs])
             links: Mapping[int, Links] = dict(enumerate(by_leg))
         else:  # A rank sees at its next action that it is cancelled, and so needs no waking.
             links, wake = rank_links, lambda: None
@@ -156,7 +175,7 @@ class Runner:
             wake()
 
         def work(stage: int) -> None:
-            own = {leg: ends for leg, ends in links.items() if self.stage_of_legs[leg] == stage}
+            own = {leg: ends for leg, ends in links.items() if stage_of_legs[leg] == stage}
             try:
                 run_stage(job, stage, own, programs[stage], working)
             except Exception as error:
@@ -167,10 +186,10 @@ class Runner:
             for profile in self.profiles:
                 stack.enter_context(profile.call())
             if job.call.has_user_code:
-                stack.enter_context(switched_back(self._survey.modules))
-                is_shared = overlaps and len(self.local_stages) > 1
-                stack.enter_context(watching(self._survey.watch.containers if is_shared else None))
-            self.workers.run([partial(work, stage) for stage in self.local_stages], cancel)
+                stack.enter_context(switched_back(self.survey.modules))
+                is_shared = overlaps and len(stages) > 1
+                stack.enter_context(watching(self.survey.watch.containers if is_shared else None))
+            self.workers.run([partial(work, stage) for stage in stages], cancel)
 
     def replicate(self, tensor: Tensor) -> Replicas:
         return Replicas(tensor, self.devices)

@@ -39,16 +39,16 @@ def check_unswitched(*, writes_state: bool = False) -> None:
 @contextmanager
 def switched_back(modules: list[nn.Module]) -> Iterator[None]:
     """Refuse a switch that lasts: earlier micro-batches ran before it, and later ones after."""
-    before = _switches(modules)
+    before = switches(modules)
     yield
-    if _switches(modules) != before:
+    if switches(modules) != before:
         raise RuntimeError(
             "a `loss_fn`, tap or hook left the model in another mode or with another adapter, so rows of one batch "
             "saw different models: switch back before the function returns, or switch between calls."
         )
 
 
-def _switches(modules: list[nn.Module]) -> list[object]:
+def switches(modules: list[nn.Module]) -> list[object]:
     states = list(map(vars, modules))
     adapters = (state for state in states if "_active_adapter" in state)
     return [[state["training"] for state in states], repr([list(map(x.get, _ADAPTER_SWITCHES)) for x in adapters])]

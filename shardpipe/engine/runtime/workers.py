@@ -24,12 +24,12 @@ class Workers:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._threads: dict[Thread, _Inbox] = {}
-        self._cores = 0
+        self._shared: tuple[int, int] | None = None  # How many cores were last shared out, and among how many stages.
         weakref.finalize(self, _stop, self._threads)
 
     def run(self, tasks: Sequence[Callable[[], None]], cancel: Callable[[], None]) -> None:
-        """Run a task on each stage's thread, and raise the first error once all have stopped."""
-        self._start()
+        """Run a task on each of the first stages' threads, and raise the first error once all have stopped."""
+        self._start(len(tasks))
         modes = Modes(self._devices)
         errors: list[BaseException] = []
 
@@ -43,7 +43,7 @@ class Workers:
                 errors.append(error)
                 cancel()
 
-        unstarted = list(zip(self._threads.values(), tasks, self._devices, strict=True))
+        unstarted = list(zip(self._threads.values(), tasks, self._devices, strict=False))
         while True:
             try:
                 while unstarted and not errors:
@@ -69,7 +69,7 @@ class Workers:
                 done.get(timeout=_WAKE_SECONDS)
                 busy -= 1
 
-    def _start(self) -> None:
+    def _start(self, working: int) -> None:
         if sum(thread.is_alive() for thread in self._threads) < len(self._devices):  # None lives on after a fork.
             self.close()
             for stage in range(len(self._devices)):
@@ -78,16 +78,16 @@ class Workers:
                 self._threads[thread] = inbox
                 thread.start()
         cores = torch.get_num_threads()
-        if cores != self._cores:
-            share = max(1, cores // max(1, sum(device.type == "cpu" for device in self._devices)))
+        if (cores, working) != self._shared:
+            share = max(1, cores // max(1, sum(device.type == "cpu" for device in self._devices[:working])))
             for inbox, device in zip(self._threads.values(), self._devices, strict=True):
                 inbox.put(partial(_use_cores, share if device.type == "cpu" else 1))
                 self._wait()
             torch.set_num_threads(cores)  # A worker's setting leaks into threads started later.
-            self._cores = cores
+            self._shared = cores, working
 
     def close(self) -> None:
-        self._cores = 0
+        self._shared = None
         _stop(self._threads)
 
 

@@ -5,12 +5,14 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.trl_forward import patched_forward
+
 _LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "shardpipe.")
 
 
 def is_stock(module: nn.Module) -> bool:
     origin = getattr(type(module).forward, "__module__", None) or ""
-    return "forward" not in vars(module) and origin.startswith(_LIBRARIES)
+    return patched_forward(module) is None and origin.startswith(_LIBRARIES)
 
 
 def woken_weights(model: nn.Module) -> dict[Tensor, Tensor]:

@@ -29,6 +29,7 @@ from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.image_trials import ImageFindings, ImageSize, ImageTrial, measure_image
 from shardpipe.partition.probing.narrow import narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
+from shardpipe.partition.probing.output_sites import OutputSites, find_output_sites
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
 from shardpipe.partition.probing.settings import changed_settings, read_settings
 from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sharing
@@ -62,6 +63,7 @@ class Probes:
         self._padding: dict[str, bool] = {}
         self._packs: dict[int, bool] = {}
         self._images: dict[frozenset[str], ImageFindings] = {}
+        self._output_sites: dict[str, OutputSites | str] = {}
         self.image_sizes: dict[object, tuple[ImageSize, int]] = {}  # By form, with the patches that were measured.
         self.may_pad = False  # On the right, with no mask.
         self.may_replay = False
@@ -174,6 +176,13 @@ class Probes:
                 found.sharing_objection = found.objection or self.sharing_objection or _attempt(trial.try_sharing)
             self._images[names] = found
         return self._images[names]
+
+    def output_sites(self, backbone: str | None, keywords: Mapping[str, object]) -> OutputSites | str:
+        key = repr((backbone, sorted(keywords.items())))
+        if key not in self._output_sites:
+            with outside_dispatch_modes(), self._bench() as bench:
+                self._output_sites[key] = _attempt(find_output_sites, bench, backbone, keywords)
+        return self._output_sites[key]
 
     def measure(self, image: Mapping[str, Tensor]) -> ImageSize | str:
         with outside_dispatch_modes(), self._bench() as bench:

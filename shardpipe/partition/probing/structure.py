@@ -3,13 +3,23 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
 from shardpipe.partition.anatomy import Anatomy, logits_only
-from shardpipe.partition.replay import first_output
+from shardpipe.partition.sites import Site, hook_at
 from shardpipe.partition.stage import hidden_of
+
+
+class Moment(NamedTuple):
+    """When a site fires for the last time."""
+
+    order: int
+    blocks: int  # How many have begun by then.
+    is_only: bool
 
 
 @dataclass
@@ -17,7 +27,7 @@ class Structure:
     arities: list[int | None] = field(default_factory=list)
     rows_axis: int = 0  # Of the hidden state. Some models keep several streams along the first.
     token_shape: tuple[int, ...] = ()  # The hidden state's other axes.
-    token_shaped: set[str] = field(default_factory=set)  # Modules whose output is [rows, tokens, ...].
+    token_shaped: dict[Site, Moment] = field(default_factory=dict)  # The sites that hold [rows, tokens, ...].
     objections: list[str] = field(default_factory=list)  # To running it as stages.
 
 
@@ -29,12 +39,13 @@ def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
     with ExitStack() as hooks:
         for part in anatomy.parts:
             for name, module in anatomy.module(part).named_modules(prefix=part):
-                hooks.enter_context(module.register_forward_hook(partial(tracer.saw_output, part, name)))
+                for site in (Site(name, is_input=True), Site(name)):
+                    hooks.enter_context(hook_at(site, module, partial(tracer.saw, part, site, module)))
         logits = model(input_ids=ids, **logits_only(model)).logits
     structure = tracer.structure
     if tracer.order != list(range(len(blocks))):
         structure.objections.insert(0, "its blocks do not run once each, in order")
-    if anatomy.head not in structure.token_shaped:
+    if Site(anatomy.head or "") not in structure.token_shaped:
         structure.objections.append("its logits do not come from one output layer")
     in_parts = {weight for part in anatomy.parts for weight in anatomy.module(part).parameters()}
     for name, weight in anatomy.model.named_parameters():
@@ -50,11 +61,12 @@ class _Tracer:
         self.order: list[int] = []
         self._anatomy = anatomy
         self._shape = ids.shape
+        self._clock = count()
 
-    def saw_output(self, part: str, name: str, module: nn.Module, _args: object, output: object) -> None:
-        x = first_output(output)
+    def saw(self, part: str, site: Site, module: nn.Module, x: object) -> None:
+        sites = self.structure.token_shaped
         if isinstance(x, Tensor) and x.ndim >= 3 and x.shape[:2] == self._shape:
-            self.structure.token_shaped.add(name)
+            sites[site] = Moment(next(self._clock), len(self.order), site not in sites)
         is_early = part in self._anatomy.epilogue and len(self.order) < len(self.blocks)
         is_late = part in self._anatomy.prelude and self.order
         if (is_early or is_late) and next(module.parameters(), None) is not None:

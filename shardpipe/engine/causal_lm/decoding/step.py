@@ -16,6 +16,7 @@ from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, is_unuse
 from shardpipe.engine.causal_lm.decoding.window import Window
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.causal_lm.splice import Splice
+from shardpipe.engine.runtime.capture import Watchers
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.transfer import arrive
 
@@ -36,7 +37,7 @@ class Forward:
     row_count: int  # The caller's.
     adapter_names: list[str] | None  # One for each of the caller's rows.
     output_device: torch.device
-    is_tapped: bool
+    watchers: Watchers
     has_images: bool
     image_positions: np.ndarray | None  # [axes, rows, columns] of the input with its prompt, if images move them.
 
@@ -47,7 +48,7 @@ class Forward:
     @contextmanager
     def tapped(self, count: int) -> Iterator[Call]:
         """For one step of the loop, on `count` rows."""
-        with self.runner.taps(self.call.ties, count, self.output_device, not self.is_tapped) as taps:
+        with self.runner.taps(self.call.ties, count, self.output_device, self.watchers) as taps:
             yield replace(self.call, taps=taps)
 
     def run(self, frame: Frame, inputs: Inputs) -> ModelOutput:
@@ -72,7 +73,7 @@ def plain_step(forward: Forward, inputs: Inputs) -> ModelOutput:
     """Without a prompt the loop's inputs are right as they are."""
     count, width = tokens_in(inputs).shape[:2]
     columns, mask = np.broadcast_to(np.arange(width), (count, width)), inputs.get("attention_mask")
-    if forward.is_tapped and isinstance(mask, Tensor) and mask.ndim == 2:
+    if forward.watchers and isinstance(mask, Tensor) and mask.ndim == 2:
         columns = np.where(mask[:, -width:].bool().cpu().numpy(), columns, -1)
     with forward.tapped(count) as call:
         return forward.run(Frame(call, None, forward.callers_rows(count), columns, width), inputs)

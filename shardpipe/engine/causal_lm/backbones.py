@@ -1,0 +1,79 @@
+"""Calls of a model's inner modules that hold all its blocks, such as `model.model(ids)` or `model.get_decoder()(ids)`.
+
+Tools make them to apply a head of their own. A wrapper on each such module hands the call to the runner.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from shardpipe.compat.calls import Run, set_wrapper, unwrapped, wrapper_of
+from shardpipe.partition.anatomy import Anatomy, keywords_of
+
+# Given a backbone's name and the call's keywords, its output; or None if the module's own forward must take the call.
+Serve = Callable[[str, dict[str, object]], ModelOutput | None]
+# True inside a forward that takes its course, as `model.module(ids)` does. False inside one whose backbone is served.
+_IS_PLAIN: ContextVar[bool | None] = ContextVar("is_plain", default=None)
+_AXES = {"input_ids": (2,), "inputs_embeds": (3,), "position_ids": (2,), "attention_mask": (2, 4)}
+_FOR_THE_HEAD = ("labels", "logits_to_keep", "num_items_in_batch")  # A backbone ignores them.
+
+
+def serve_backbones(model: nn.Module, anatomy: Anatomy, serve: Serve) -> None:
+    """`serve` is a bound method, whose object is not kept alive."""
+    for module in {model, anatomy.model}:
+        _Entrance(module, None, serve)
+    path = anatomy.block_list.split(".")
+    for name in (".".join(path[:depth]) for depth in range(1, len(path))):
+        if "input_ids" in keywords_of(anatomy.module(name)):
+            _Entrance(anatomy.module(name), name, serve)
+
+
+@contextmanager
+def backbones_served(are_served: bool) -> Iterator[None]:
+    token = _IS_PLAIN.set(not are_served)
+    try:
+        yield
+    finally:
+        _IS_PLAIN.reset(token)
+
+
+def odd_argument(inputs: dict[str, object]) -> str | None:
+    """The first that is in a form that only the model knows, such as positions with several axes."""
+    given = ((name, x) for name in _AXES if (x := inputs.get(name)) is not None)
+    return next((name for name, x in given if not isinstance(x, Tensor) or x.ndim not in _AXES[name]), None)
+
+
+class _Entrance:
+    """Sits where a gate would. Without a `name`, the module is the whole model."""
+
+    def __init__(self, module: nn.Module, name: str | None, serve: Serve) -> None:
+        self._module, self._name, self._serve = weakref.ref(module), name, weakref.WeakMethod(serve)
+        earlier = wrapper_of(module)
+        self.inner: Run | None = earlier.inner if isinstance(earlier, _Entrance) else earlier  # If compiled.
+        set_wrapper(module, self)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        module, serve, is_plain = self._module(), self._serve(), _IS_PLAIN.get()
+        assert module is not None
+        if self._name is not None and serve is not None and not is_plain:
+            inputs = _by_name(module, args, kwargs)
+            as_dict = inputs.pop("return_dict", None)
+            if (output := serve(self._name, inputs)) is not None:
+                default = getattr(getattr(module, "config", None), "return_dict", True)
+                return output if (default if as_dict is None else as_dict) else output.to_tuple()
+        with backbones_served(self._name is None and is_plain is False):
+            return (self.inner or unwrapped(module))(*args, **kwargs)
+
+
+def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
+    if "prompt_embeds" in kwargs:
+        raise TypeError(
+            f"{type(module).__name__} takes no `prompt_embeds`: call the whole model, and `capture` the final norm."
+        )
+    positional = inspect.signature(module.forward).bind_partial(*args).arguments if args else {}
+    return {name: x for name, x in dict(**positional, **kwargs).items() if name not in _FOR_THE_HEAD}
