@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardpipe.clients.harness import as_lm_eval
     from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
     from shardpipe.engine.model import ShardedModel
     from shardpipe.engine.outputs import LossOutput
@@ -25,6 +26,7 @@ __all__ = [
     "SlowPathWarning",
     "SoftPrompt",
     "Transfer",
+    "as_lm_eval",
     "describe_fast_paths",
     "make_plan",
     "read_examples",
@@ -44,6 +46,7 @@ _HOMES = {
     "SlowPathWarning": "engine.fast_paths",
     "SoftPrompt": "prompts.soft_prompt",
     "Transfer": "engine.runtime.transfer",
+    "as_lm_eval": "clients.harness",
     "describe_fast_paths": "partition.probing.summary",
     "make_plan": "partition.planning.planner",
     "read_examples": "prompts.data.examples",

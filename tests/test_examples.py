@@ -3,9 +3,12 @@
 import re
 from functools import partial
 
+import torch
 from matplotlib.image import imread
-from transformers import AutoProcessor, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoProcessor, AutoTokenizer
 
+from tests.oracle import assert_close
 from tests.run_example import SMALL, run_example
 from tests.tiny_models import tiny_model
 
@@ -49,6 +52,19 @@ def test_steering():
     *earlier, _ = numbers(r" (-?\d+\.\d+)", output.splitlines()[-1])
     assert not any(earlier)  # After the last block, only the last token matters.
     assert len(earlier) == 7
+
+
+def test_harvest(tmp_path):
+    texts = ["One, two, three.", "", "Café au lait", "A much longer line than the others are.", "End"]
+    (tmp_path / "corpus.txt").write_text("\r\n".join(texts), encoding="utf-8-sig")
+    options = ["--corpus", tmp_path / "corpus.txt", "--out", tmp_path / "out", "--rows", "2", "--shard-tokens", "8"]
+    assert "transformer.h.2" in run_example("harvest", SMALL, "--stages", "cpu,cpu", *options)
+    shards = [load_file(file) for file in sorted((tmp_path / "out").iterdir())]
+    whole = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+    assert (len(shards), whole["lines"].unique().tolist()) == (2, [1, 3, 4, 5])
+    ids = AutoTokenizer.from_pretrained(SMALL)(texts[3], return_tensors="pt").input_ids
+    expected = AutoModel.from_pretrained(SMALL)(ids, output_hidden_states=True).hidden_states[3][0]
+    assert_close(whole["activations"][whole["lines"] == 4], expected)
 
 
 def test_dpo():

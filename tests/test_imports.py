@@ -12,7 +12,7 @@ import pytest
 import shardpipe
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "prompts", "engine", "partition", "kernels", "compat"]  # Each may import those after it.
+LAYERS = ["cli", "clients", "prompts", "engine", "partition", "kernels", "compat"]  # Each may import those after it.
 PUBLIC = {f"shardpipe.{name}" for name in [*shardpipe.__all__, "__version__"]}
 
 
@@ -47,7 +47,7 @@ def test_the_core_imports_only_downwards(layer):
     assert [(file, name) for file, name in own if not is_within(name, *allowed)] == []
 
 
-@pytest.mark.parametrize("layer", ["cli", "prompts"])
+@pytest.mark.parametrize("layer", ["cli", "clients", "prompts"])
 def test_the_rest_reaches_the_core_only_by_public_names(layer):
     allowed = {f"shardpipe.{layer}", "shardpipe.prompts", *PUBLIC}
     own = [(file, name) for file, name in imports_under(f"shardpipe/{layer}") if is_within(name, "shardpipe")]
@@ -57,7 +57,7 @@ def test_the_rest_reaches_the_core_only_by_public_names(layer):
 def test_the_package_imports_only_what_it_declares():
     """So neither `tests` nor `benchmarks`, and no accelerate."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    offered = ("peft", "triton", "parquet", "plot", "bitsandbytes", "torchao")
+    offered = ("lm-eval", "peft", "triton", "parquet", "plot", "bitsandbytes", "torchao")
     extras = [line for extra in offered for line in project["optional-dependencies"][extra]]
     declared = {re.match(r"\w+", line)[0] for line in project["dependencies"] + extras}
     allowed = {"shardpipe", *declared, *sys.stdlib_module_names}

@@ -11,9 +11,8 @@ from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.trl_forward import is_for_trl
+from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
-from shardpipe.engine.causal_lm.backbones import backbones_served
 from shardpipe.engine.causal_lm.batch import as_tensors
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.decoding.step import Inputs
@@ -183,13 +182,12 @@ class ShardedModel(InspectableModel):
             "inputs_embeds": inputs_embeds,
             "position_ids": position_ids,
             "labels": labels,
+            "prompt_embeds": prompt_embeds,
         }
-        if isinstance(runner, LocalRunner) and is_for_trl(runner.assembly.anatomy.model, hf_kwargs):
-            inputs |= {"num_items_in_batch": num_items_in_batch, "prompt_embeds": prompt_embeds}
-            with backbones_served(True):  # TRL has patched the model under a PEFT model, and so not this one.
-                return self.module(**{name: x for name, x in inputs.items() if x is not None}, **hf_kwargs)
+        if TRL_KEYWORD in hf_kwargs and self._has_trl_forward:
+            return self._trl_call(inputs | hf_kwargs | {"num_items_in_batch": num_items_in_batch}, self._output_device)
         as_tuple = hf_kwargs.pop("return_dict", None) is False
-        inputs |= {"prompt_embeds": prompt_embeds, "prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
+        inputs |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
         with letting_go():
             output = runner.run(lambda: runner.forward(inputs | hf_kwargs, options))

@@ -152,11 +152,11 @@ def test_hooks_on_a_tied_head_are_told_of_the_real_module(pair, per_micro_batch)
     assert seen == [(head, torch.device(pair[1]))] * (8 if per_micro_batch else 4)
 
 
-def test_hidden_states_come_back_on_one_device(models):
+@pytest.mark.parametrize("use_cache", [False, True], ids=["pipelined", "direct"])
+def test_hidden_states_come_back_on_one_device(models, use_cache):
     sharded, unsplit = copy.deepcopy(models)
     ids = make_batch()["input_ids"]
-    with pytest.warns(DirectPathWarning):
-        states = sharded(ids, output_hidden_states=True).hidden_states
+    states = sharded(ids, output_hidden_states=True, use_cache=use_cache).hidden_states
     assert {x.device for x in states} == {sharded.device}
     assert_close(torch.stack(states), torch.stack(unsplit(ids, output_hidden_states=True).hidden_states))
 

@@ -48,7 +48,7 @@ def test_each_input_may_come_from_anywhere(devices, is_direct):
             assert_close(result.loss, expected)
             assert all(x.grad.device == x.device for x in own.values())
             assert_same_gradients(take_gradients(model, **own), gradients)
-            model(**given, output_hidden_states=is_direct).loss.backward()
+            model(**given, use_cache=is_direct).loss.backward()
             assert_same_gradients(take_gradients(model, **own), gradients)
 
 

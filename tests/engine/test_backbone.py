@@ -43,14 +43,15 @@ def test_they_are_pipelined_and_share_starts(model_type, pick):
     assert profile.tokens_computed < 0.7 * profile.tokens_given
 
 
-def test_recompute_holds(llamas, monkeypatch):
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_recompute_holds(llamas, monkeypatch, use_cache):
     (sharded, unsplit), saved = llamas, []
     monkeypatch.setattr(sharded, "recompute", True)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape[-1:]) or x.detach(), lambda x: x):
-        sharded.model(IDS)
+        sharded.model(IDS, use_cache=use_cache)
     assert (sharded.config.hidden_size,) in saved
     assert (sharded.config.intermediate_size,) not in saved
-    assert_states_exact(sharded, unsplit, make_batch(side="left"), output_hidden_states=True)
+    assert_states_exact(sharded, unsplit, make_batch((5, 5)), output_hidden_states=True)
 
 
 def test_the_routers_logits():

@@ -58,7 +58,7 @@ def test_the_direct_path_captures_the_same(frozen):
     sharded, unsplit = frozen
     batch = make_batch(side="left") | {"prompt_embeds": make_prompt(unsplit)}
     with sharded.capture("embed_tokens", "layers.*", grad=True) as acts, pytest.warns(DirectPathWarning):
-        sharded(**batch, output_hidden_states=True).loss.backward()
+        sharded.forward_backward(**batch, output_hidden_states=True)
     assert_captured(acts, unsplit, batch)
 
 

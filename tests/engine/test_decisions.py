@@ -21,7 +21,7 @@ def test_the_logger_and_the_profile_tell_the_path_the_layout_and_each_decline(ca
         for _ in range(2):
             sharded.forward_backward(**batch, micro_batch_size=1)
         with pytest.warns(DirectPathWarning):
-            sharded(**batch, output_hidden_states=True)
+            sharded.score(**batch, output_hidden_states=True)
         sharded.generate(batch["input_ids"], max_new_tokens=1)
     pipelined, _, direct, generated = (record.getMessage() for record in caplog.records if record.name == "shardpipe")
     assert pipelined.splitlines() == [

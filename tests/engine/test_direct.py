@@ -59,8 +59,7 @@ def test_a_cache_is_returned_only_when_asked_for_and_can_be_continued():
 def test_hidden_states_are_the_unsplit_models():
     sharded, unsplit = sharded_pair("llama")
     ids = make_batch((6, 6))["input_ids"]
-    with pytest.warns(DirectPathWarning, match="output_hidden_states"):
-        out = sharded(ids, output_hidden_states=True)
+    out = sharded(ids, output_hidden_states=True, use_cache=True)
     assert_close(torch.stack(out.hidden_states), torch.stack(unsplit(ids, output_hidden_states=True).hidden_states))
     assert_close(sharded(ids).logits, out.logits)  # The hooks that transformers left do not count as the user's.
 
@@ -138,5 +137,4 @@ def test_generation_with_guidance():
 def test_rows_still_run_together_after_the_weights_have_changed():
     sharded, _ = sharded_pair("gpt2")
     sharded.transformer.ln_f.weight.data.mul_(1.5)
-    with pytest.warns(DirectPathWarning):
-        assert len(sharded(**make_batch(), output_hidden_states=True).hidden_states[0]) == 5
+    assert len(sharded(**make_batch(), output_hidden_states=True, use_cache=True).hidden_states[0]) == 5

@@ -111,8 +111,7 @@ def test_a_hook_for_all_modules_counts_too(models):
 def test_hooks_of_transformers_and_on_tensors_keep_the_pipelined_path(models):
     sharded, unsplit = models
     ids = make_batch((6, 6, 6))["input_ids"]
-    with pytest.warns(DirectPathWarning, match="output_hidden_states"):
-        states = sharded(ids, output_hidden_states=True).hidden_states
+    states = sharded(ids, output_hidden_states=True, use_cache=True).hidden_states  # The direct path adds hooks.
     for x, wanted in zip(states, unsplit(ids, output_hidden_states=True).hidden_states, strict=True):
         assert_close(x, wanted)
     sharded.enable_input_require_grads()

@@ -151,8 +151,8 @@ def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
     with pytest.raises(ValueError, match=r"row 2 has \d+ image tokens, but (the next|its) images make"):
         sharded.score(**batch | {"input_ids": short})
     inputs = {name: x for name, x in rows.batch.items() if name != "labels"} | {"input_ids": short}
-    with pytest.raises(ValueError, match="row 2 has"), pytest.warns(DirectPathWarning):
-        sharded(**inputs, output_hidden_states=True)
+    with pytest.raises(ValueError, match="row 2 has"):
+        sharded(**inputs, use_cache=True)
     left = Conversations(unsplit, MIXED, "left").batch
     del left["labels"]
     left["input_ids"][2, -5] = 5

@@ -131,8 +131,7 @@ def test_logits_to_keep_counts_the_callers_columns(gpt2, keep, side):
     expected = rows_alone(unsplit, **batch)
     wanted = expected.logits[:, keep] if isinstance(keep, torch.Tensor) else expected.logits[:, -keep:]
     out = sharded(**batch, logits_to_keep=keep)
-    with pytest.warns(DirectPathWarning, match="output_hidden_states"):
-        direct = sharded_pair("gpt2")[0](**batch, logits_to_keep=keep, output_hidden_states=True)
+    direct = sharded(**batch, logits_to_keep=keep, use_cache=True)
     for each in (out, direct):
         assert_close(each.logits, wanted)
         assert_close(each.loss, expected.loss)

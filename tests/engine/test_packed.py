@@ -56,6 +56,7 @@ def test_the_gradient_is_that_of_the_unpacked_weights(tmp_path, name, model_type
 def test_autograd_keeps_no_unpacked_weight(tmp_path, name):
     options, unpacked = checkpoint(tmp_path, name)
     sharded, saved = ShardedModel.from_pretrained(tmp_path, stages=["cpu"], **options), []
+    sharded.model(inputs_embeds=make_prompt(unpacked)[None])  # The first call also traces the model, on `meta`.
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         sharded.model(inputs_embeds=make_prompt(unpacked)[None])
     assert max(x.numel() for x in saved if x.dtype == torch.float32) < 64 * 256 <= 2 * max(x.numel() for x in saved)

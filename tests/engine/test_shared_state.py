@@ -87,14 +87,14 @@ def test_so_is_a_buffer():
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_next"])
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_checkpointing_holds_in_a_call_of_the_trunk(model_type, use_cache):
+def test_checkpointing_holds_in_a_call_of_the_wrapped_model(model_type, use_cache):
     sharded, unsplit = sharded_pair(model_type)
     sharded.train().gradient_checkpointing_enable()
     ids, runs = make_batch((5, 5))["input_ids"], []
     sharded.get_submodule(sharded.block_names[1]).register_forward_pre_hook(lambda *_: runs.append(1))
-    for model in (sharded, unsplit.train()):
+    for model in (sharded.module, unsplit.train()):
         torch.manual_seed(0)
-        model.base_model(ids, use_cache=use_cache and model is sharded).last_hidden_state.sin().sum().backward()
+        model(ids, use_cache=use_cache and model is not unsplit).logits.sin().sum().backward()
     assert len(runs) == 2
     assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
 

@@ -64,13 +64,17 @@ def _of_model(runner: "LocalRunner", inputs: dict[str, object], prepared: Prepar
 
 
 def _of_backbone(runner: "LocalRunner", inputs: dict[str, object], prepared: Prepared, name: str) -> ModelOutput:
-    """Its tensors stay on the devices that made them. By default it has a cache, which few callers read."""
+    """Its states stay on the devices that made them. By default it has a cache, which few callers read."""
     if prepared.records is None:
         own, last, _ = runner.direct_result(prepared, None)
         kind, fields = BaseModelOutputWithPast if own is None else type(own), {**(own or {}), LAST_STATE: last}
     else:
         kind, (fields, _, _) = prepared.records.kind, _pipelined(runner, inputs, prepared, Readout(), None)
     anatomy = runner.assembly.anatomy
+    if fields.get("router_logits"):  # TRL adds their loss to one that it computes beside the head's weight.
+        fields["router_logits"] = moved(
+            fields["router_logits"], next(anatomy.module(anatomy.head or "").parameters()).device
+        )
     config = vars(anatomy.module(name)).get("config", anatomy.model.config).get_text_config()
     cache_name = next((each for each in CACHE_NAMES if hasattr(kind, each)), None)
     is_unsaid = inputs.get("use_cache") is None and not prepared.batch.uses_cache

@@ -3,7 +3,9 @@
 import importlib
 import os
 
+import peft
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 
@@ -21,3 +23,23 @@ def stages(devices):
 @pytest.fixture
 def tokenizer():
     return AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+
+
+@pytest.fixture
+def on_devices(devices, monkeypatch):
+    """A class of training arguments, as it would be on a machine whose GPUs are `devices`."""
+    monkeypatch.setattr(peft.peft_model, "infer_device", lambda: "cpu")  # safetensors cannot read to a virtual device.
+
+    def subclass(arguments):
+        class OnDevices(arguments):
+            @property
+            def device(self):
+                assert super().device  # Reading it sets up accelerate.
+                return torch.device(devices[0])
+
+            def __reduce_ex__(self, protocol):
+                return dict, ()  # Each checkpoint has a pickle of the arguments, which nothing reads back.
+
+        return OnDevices
+
+    return subclass

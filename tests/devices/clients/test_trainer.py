@@ -9,22 +9,9 @@ from tests.oracle import assert_close, make_batch
 
 
 @pytest.fixture
-def arguments(devices, tmp_path, monkeypatch):
-    monkeypatch.setattr(peft.peft_model, "infer_device", lambda: "cpu")  # safetensors cannot read to a virtual device.
-
-    class OnFourDevices(TrainingArguments):
-        """What `Trainer` would find on a machine with four GPUs."""
-
-        @property
-        def device(self):
-            assert super().device  # Reading it sets up accelerate.
-            return torch.device(devices[0])
-
-        def __reduce_ex__(self, protocol):
-            return dict, ()  # Each checkpoint has a pickle of the arguments, which nothing reads back.
-
+def arguments(on_devices, tmp_path):
     def make(name, gpus, **settings):
-        args = OnFourDevices(
+        args = on_devices(TrainingArguments)(
             output_dir=tmp_path / name,
             max_steps=5,
             per_device_train_batch_size=3,

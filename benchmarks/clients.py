@@ -1,0 +1,195 @@
+"""Whole jobs in other tools, each beside the same tool on the plain model.
+
+python -m benchmarks.clients grpo            # TRL's update: 2 contexts of 192 tokens x 8 completions of 32, with a LoRA
+python -m benchmarks.clients lm-eval FOLDER  # five-shot SST-2 through the harness; FOLDER has train.tsv and dev.tsv
+python -m benchmarks.clients harvest         # the middle block's output, beside a whole forward
+"""
+
+import copy
+import logging
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import click
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import harness
+from benchmarks.trees import tree_batch
+from shardpipe import ShardedModel, as_lm_eval
+
+STAGES = harness.TWO_CPU_STAGES
+
+
+@click.group(help=__doc__)
+def main():
+    harness.start()
+
+
+def grpo_update(model, tokenizer, ids, completion):
+    """What `GRPOTrainer` does in a step once it has its samples. The step returns the gradient."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    settings = {"per_device_train_batch_size": len(ids), "bf16": False, "gradient_checkpointing": False}
+    args = GRPOConfig(tempfile.mkdtemp(), num_generations=8, use_cpu=True, **settings)
+    rows = Dataset.from_list([{"prompt": "unused"}])
+    trainer = GRPOTrainer(model, lambda **_: [], args, train_dataset=rows, processing_class=tokenizer)
+    trainer.current_gradient_accumulation_steps = 1
+    inputs = {"advantages": torch.linspace(-1, 1, len(ids)), "num_items_in_batch": torch.tensor(len(ids) * completion)}
+    for name, part in (("prompt", ids[:, :-completion]), ("completion", ids[:, -completion:])):
+        inputs |= {f"{name}_ids": part, f"{name}_mask": torch.ones_like(part)}
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=0)
+
+    def step():
+        optimizer.zero_grad()
+        trainer.compute_loss(model, inputs).backward()
+        optimizer.step()
+        return torch.cat([weight.grad.flatten() for weight in weights])
+
+    return step
+
+
+@main.command()
+@click.option("--model", "name", default=harness.GPT2)
+@click.option("--repeats", default=3)
+def grpo(name, repeats):
+    from peft import LoraConfig, get_peft_model
+
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    torch.manual_seed(0)
+    plain = get_peft_model(base, LoraConfig(r=8, init_lora_weights=False, task_type="CAUSAL_LM"))
+    plain.config.update({"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0})
+    for dropout in (each for each in plain.modules() if isinstance(each, torch.nn.Dropout)):
+        dropout.p = 0.0  # As `disable_dropout=True` does.
+    ids, _ = tree_batch([(2, 192), (8, 32)])
+    # TRL applies the head itself, so the stages are planned as if there were next to none.
+    step = {"batch_size": 16, "seq_len": 224, "prefix_len": 192, "group_size": 8, "labels_per_row": 1}
+    model = ShardedModel(copy.deepcopy(plain), stages=STAGES, step=step)
+    theirs, ours = (grpo_update(each, tokenizer, ids, 32) for each in (plain, model))
+    expected = theirs()
+    with model.profile() as profile:
+        error = harness.relative_error(ours(), expected)
+    hidden = torch.randn(*ids.shape, plain.config.hidden_size)
+    times = harness.race(
+        {"TRL, plain model": theirs, "TRL, sharded": ours, "TRL's head alone": partial(trl_head, plain, ids, hidden)},
+        repeats,
+        warm_up=0,
+    )
+    peer = times["TRL, plain model"]
+    harness.print_table(
+        [name, "Seconds", "Speed"], [[x, f"{time:.2f}", f"{peer / time:.2f}x"] for x, time in times.items()]
+    )
+    print(f"Error of the gradient: {error:.0e}\n{profile}")
+
+
+def trl_head(model, ids, hidden):
+    """TRL's part of the step, which no backbone can shorten."""
+    from unittest import mock
+
+    from transformers.modeling_outputs import BaseModelOutput
+
+    base, output = model.get_base_model(), BaseModelOutput(hidden.clone().requires_grad_())
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < 192, -100)
+    with mock.patch.object(base.base_model, "forward", lambda *_args, **_kwargs: output):
+        base(input_ids=ids, labels=labels, fused_lm_head=True).loss.backward()
+
+
+def sst2_task(folder, sampler):
+    from datasets import Dataset
+
+    def split(name):
+        lines = (folder / f"{name}.tsv").read_text(encoding="utf-8").splitlines()
+        return Dataset.from_list([{"text": line[:-2], "label": int(line[-1])} for line in lines])
+
+    splits = {name: split(name) for name in ("train", "dev")}
+    return {
+        "task": "sst2_five_shot",
+        "custom_dataset": lambda **_: splits,
+        "output_type": "multiple_choice",
+        "fewshot_split": "train",
+        "test_split": "dev",
+        "fewshot_config": {"sampler": sampler},
+        "num_fewshot": 5,
+        "doc_to_text": "Review: {{text}}\nThe reviewer",
+        "doc_to_choice": ["did not like it", "liked it"],
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
+
+
+@main.command("lm-eval")
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.option("--sampler", default="first_n", help="first_n gives all questions the same shots; default draws them.")
+@click.option("--questions", default=32)
+@click.option("--repeats", default=3)
+def lm_eval_(folder, sampler, questions, repeats):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    logging.disable(logging.WARNING)
+    gpt2, tokenizer = AutoModelForCausalLM.from_pretrained(harness.GPT2), AutoTokenizer.from_pretrained(harness.GPT2)
+    model = ShardedModel(copy.deepcopy(gpt2), stages=STAGES)
+    lms = {f"`HFLM`, batch size {size}": HFLM(gpt2, tokenizer=tokenizer, batch_size=size) for size in (1, 4, 16)}
+    lms["`as_lm_eval`"] = as_lm_eval(model, tokenizer)
+    task, manager, results = sst2_task(folder, sampler), TaskManager(include_defaults=False), {}
+
+    def run(name):
+        found = simple_evaluate(lms[name], tasks=[dict(task)], limit=questions, bootstrap_iters=0, task_manager=manager)
+        scores = [[score for score, _ in sample["filtered_resps"]] for sample in found["samples"][task["task"]]]
+        results[name] = torch.tensor(scores), found["results"][task["task"]]["acc,none"]
+
+    with model.profile() as profile:
+        run("`as_lm_eval`")
+    times = harness.race({name: partial(run, name) for name in lms}, repeats, warm_up=0)
+    best, expected = min(list(times.values())[:-1]), results[next(iter(lms))][0]
+    rows = [
+        [
+            name,
+            f"{time:.2f}",
+            f"{best / time:.2f}x",
+            f"{results[name][1]:.3f}",
+            f"{harness.relative_error(results[name][0], expected):.0e}",
+        ]
+        for name, time in times.items()
+    ]
+    harness.print_table(["", "Seconds", "Speed", "Accuracy", "Error of the scores"], rows)
+    print(profile)
+
+
+@main.command()
+@click.option("--repeats", default=5)
+@torch.no_grad()
+def harvest(repeats):
+    ids, layer = tree_batch([(16, 128)])[0], "transformer.h.5"
+    whole = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES)
+    short = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES, step={"labels_per_row": 1}, num_hidden_layers=6)
+    blocks_only = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES, step={"labels_per_row": 1})
+
+    def captured(model, stop, **keywords):
+        with model.capture(layer, stop=stop) as acts:
+            model(ids, **keywords)
+        return acts[layer]
+
+    steps = {
+        f"Whole forward (cut {harness.cut_of(whole)})": partial(captured, whole, False),
+        f"With `logits_to_keep=1` (cut {harness.cut_of(blocks_only)})": partial(
+            captured, blocks_only, False, logits_to_keep=1
+        ),
+        f"`stop=True` (cut {harness.cut_of(whole)})": partial(captured, whole, True),
+        f"`stop=True`, six blocks loaded (cut {harness.cut_of(short)})": partial(captured, short, True),
+    }
+    results, times = [step() for step in steps.values()], harness.race(steps, repeats, warm_up=0)
+    first = next(iter(times.values()))
+    rows = [
+        [name, f"{time:.2f}", f"{time / first:.0%}", f"{harness.relative_error(result, results[0]):.0e}"]
+        for (name, time), result in zip(times.items(), results, strict=True)
+    ]
+    harness.print_table(["", "Seconds", "Time", "Error"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""TRL's trainers call the backbone, and apply the head themselves."""
+
+import peft
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from shardpipe import ShardedModel
+from tests.adapted import CONFIGS, tied_llama, with_noise
+from tests.oracle import assert_close, make_batch
+from tests.tiny_models import VOCAB, tiny_model
+
+
+def words(*ids):
+    return "".join(f" w{i}" for i in ids)
+
+
+PROMPTS = [words(*range(first, first + 20 + first)) for first in (3, 5, 7, 9)]
+ROWS = {
+    "SFT": [{"prompt": PROMPTS[0], "completion": words(*range(50, 52 + i))} for i in range(8)],
+    "DPO": [{"prompt": prompt, "chosen": words(60, 61), "rejected": words(70, 71, 72)} for prompt in PROMPTS * 2],
+    "GRPO": [{"prompt": prompt} for prompt in PROMPTS],
+}
+
+
+@pytest.fixture
+def train(client, on_devices, tmp_path):
+    trl, datasets = client("trl"), client("datasets")
+    backend = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w1"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w2")
+
+    def run(kind, model, **given):
+        """Each step's loss and gradient norm."""
+        settings = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.1, "optim": "sgd"}
+        settings |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+        if kind == "GRPO":  # Two updates from the same samples, the second with a ratio and a distance that count.
+            settings |= {"num_generations": 2, "max_completion_length": 4, "num_iterations": 2, "beta": 0.1}
+            given["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
+        args = on_devices(getattr(trl, f"{kind}Config"))(output_dir=tmp_path, bf16=False, **settings)
+        args._n_gpu = 1
+        rows = datasets.Dataset.from_list(ROWS[kind])
+        torch.manual_seed(0)
+        trainer = getattr(trl, f"{kind}Trainer")(
+            model, args=args, train_dataset=rows, processing_class=tokenizer, **given
+        )
+        trainer.train()
+        return torch.tensor([[step["loss"], step["grad_norm"]] for step in trainer.state.log_history[:2]])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapter"),
+    [("SFT", None), ("SFT", "first"), ("DPO", None), ("DPO", "by the trainer"), ("GRPO", "first"), ("SFT", "experts")],
+)
+def test_they_give_the_unsplit_models_losses_pipelined(train, stages, kind, adapter):
+    def arguments(shard):
+        model = tiny_model("qwen3_moe") if adapter == "experts" else tied_llama()
+        model = with_noise(peft.get_peft_model(model, CONFIGS["lora"]())) if adapter == "first" else model
+        given = {"peft_config": CONFIGS["lora"]()} if adapter == "by the trainer" else {}
+        return shard(model), given | ({"ref_model": shard(tied_llama())} if (kind, adapter) == ("DPO", None) else {})
+
+    unsplit, given = arguments(lambda model: model)
+    expected = train(kind, unsplit, **given)
+    sharded, given = arguments(lambda model: ShardedModel(model, stages=stages))
+    with sharded.profile() as profile:
+        steps = train(kind, sharded, **given)
+    torch.testing.assert_close(steps, expected, rtol=1e-4, atol=1e-6)
+    assert expected[:, 1].all()
+    assert sharded.recompute
+    assert all(profile.timeline)
+    assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
+    batch = make_batch((6, 6))  # Its own calls stay pipelined afterwards.
+    assert_close(sharded.eval().score(**batch).loss, unsplit.cpu().eval()(**batch).loss)
