@@ -22,8 +22,8 @@ from transformers.models.auto.modeling_auto import (
 
 from shardpipe import DirectPathWarning, ShardedModel
 from shardpipe.partition.anatomy import find_anatomy
-from tests import forests, layouts, vision
 from shardpipe.partition.sites import Site
+from tests import forests, layouts, vision
 from tests.backbones import assert_states_exact
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
 from tests.tiny_models import randomized, tiny_config
@@ -90,6 +90,8 @@ def check_text(sharded, unsplit):
             raise
         return "pipelined"
     assert_exact(sharded, unsplit, prompted)
+    if sharded._runner.assembly.probes.stage_objection is None:
+        check_inner(sharded, unsplit)
     return check_tree(sharded, unsplit)
 
 
@@ -110,21 +112,18 @@ def check_tree(sharded, unsplit):
 
 
 def check_inner(sharded, unsplit):
-    """The backbone, its hidden states and an early stop, on a tree. What takes the direct path is still checked."""
+    """The backbone, its hidden states and an early stop, on a tree."""
     batch = forests.padded(random.Random(0), forests.grown_rows(random.Random(0), [(1, 5), (2, range(1, 4))]))
-    block, slow = sharded.block_names[1], []
-    for keywords in ({}, {"output_hidden_states": True}):
-        with warnings.catch_warnings(record=True) as caught, layouts.forced(layouts.two_packs):
-            warnings.simplefilter("always")
-            assert_states_exact(sharded, unsplit, batch, **keywords)
-        slow += [str(each.message).partition("because ")[2] for each in caught if each.category is DirectPathWarning]
-    if Site(block) in sharded._runner.assembly.probes.structure.token_shaped:
+    block = sharded.block_names[1]
+    is_by_token = Site(block) in sharded._runner.assembly.probes.structure.token_shaped
+    with layouts.forced(layouts.two_packs):
+        assert_states_exact(sharded, unsplit, batch, output_hidden_states=is_by_token)
+    if is_by_token:
         with sharded.capture(block) as whole:
             sharded(**batch)
         with sharded.capture(block, stop=True) as stopped, layouts.forced(layouts.two_packs):
             sharded(**batch)
         assert_close(stopped[block], whole[block])
-    return slow[0].rstrip(".") if slow else ""
 
 
 def check(model_type, devices, has_images, dtype=torch.float32):

@@ -1,6 +1,6 @@
 """`model(...)` and calls of a backbone: their results on one graph, in the output that the model itself gives."""
 
-from dataclasses import replace
+import dataclasses
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -76,7 +76,7 @@ def _of_backbone(runner: "LocalRunner", inputs: dict[str, object], prepared: Pre
             fields["router_logits"], next(anatomy.module(anatomy.head or "").parameters()).device
         )
     config = vars(anatomy.module(name)).get("config", anatomy.model.config).get_text_config()
-    cache_name = next((each for each in CACHE_NAMES if hasattr(kind, each)), None)
+    cache_name = next((field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES), None)
     is_unsaid = inputs.get("use_cache") is None and not prepared.batch.uses_cache
     if cache_name is not None and is_unsaid and getattr(config, "use_cache", False):
         fields[cache_name] = LateCache(partial(_cache_from, Again(runner, inputs, prepared)))
@@ -90,7 +90,7 @@ def _pipelined(
     found, assembly = prepared.records, runner.assembly
     sites = [] if found is None else found.sites
     with hooked({site: assembly.anatomy.module(site.module) for site in sites}, assembly.ties, note_record):
-        job = runner.pipelined(prepared, replace(readout, records=sites), None)
+        job = runner.pipelined(prepared, dataclasses.replace(readout, records=sites), None)
     logits = job.logits.whole() if readout.logits else None
     results: Results = together(*job.records.whole(), logits, None if readout.labels is None else job.losses())
     results = results if device is None else moved(results, device)
