@@ -10,13 +10,14 @@ import logging
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import click
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
-from benchmarks.trees import tree_batch
+from benchmarks.trees import tree_batch, with_lora
 from shardpipe import ShardedModel, as_lm_eval
 
 STAGES = harness.TWO_CPU_STAGES
@@ -32,8 +33,8 @@ def grpo_update(model, tokenizer, ids, completion):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    settings = {"per_device_train_batch_size": len(ids), "bf16": False, "gradient_checkpointing": False}
-    args = GRPOConfig(tempfile.mkdtemp(), num_generations=8, use_cpu=True, **settings)
+    settings = {"per_device_train_batch_size": len(ids), "bf16": False, "activation_checkpointing": False}
+    args = GRPOConfig(tempfile.mkdtemp(), num_generations=8, use_cpu=True, disable_dropout=True, **settings)
     rows = Dataset.from_list([{"prompt": "unused"}])
     trainer = GRPOTrainer(model, lambda **_: [], args, train_dataset=rows, processing_class=tokenizer)
     trainer.current_gradient_accumulation_steps = 1
@@ -53,17 +54,10 @@ def grpo_update(model, tokenizer, ids, completion):
 
 
 @main.command()
-@click.option("--model", "name", default=harness.GPT2)
 @click.option("--repeats", default=3)
-def grpo(name, repeats):
-    from peft import LoraConfig, get_peft_model
-
-    base, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
-    torch.manual_seed(0)
-    plain = get_peft_model(base, LoraConfig(r=8, init_lora_weights=False, task_type="CAUSAL_LM"))
-    plain.config.update({"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0})
-    for dropout in (each for each in plain.modules() if isinstance(each, torch.nn.Dropout)):
-        dropout.p = 0.0  # As `disable_dropout=True` does.
+def grpo(repeats):
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(harness.GPT2), AutoTokenizer.from_pretrained(harness.GPT2)
+    plain = with_lora(base)
     ids, _ = tree_batch([(2, 192), (8, 32)])
     # TRL applies the head itself, so the stages are planned as if there were next to none.
     step = {"batch_size": 16, "seq_len": 224, "prefix_len": 192, "group_size": 8, "labels_per_row": 1}
@@ -72,29 +66,16 @@ def grpo(name, repeats):
     expected = theirs()
     with model.profile() as profile:
         error = harness.relative_error(ours(), expected)
-    hidden = torch.randn(*ids.shape, plain.config.hidden_size)
-    times = harness.race(
-        {"TRL, plain model": theirs, "TRL, sharded": ours, "TRL's head alone": partial(trl_head, plain, ids, hidden)},
-        repeats,
-        warm_up=0,
-    )
-    peer = times["TRL, plain model"]
-    harness.print_table(
-        [name, "Seconds", "Speed"], [[x, f"{time:.2f}", f"{peer / time:.2f}x"] for x, time in times.items()]
-    )
+    steps = {"TRL, plain model": theirs, "The same, head at labels only": head_at_labels(theirs), "TRL, sharded": ours}
+    times = harness.race(steps, repeats, warm_up=0)
+    rows = [[x, f"{time:.2f}", f"{times['TRL, plain model'] / time:.2f}x"] for x, time in times.items()]
+    harness.print_table(["", "Seconds", "Speed"], rows)
     print(f"Error of the gradient: {error:.0e}\n{profile}")
 
 
-def trl_head(model, ids, hidden):
-    """TRL's part of the step, which no backbone can shorten."""
-    from unittest import mock
-
-    from transformers.modeling_outputs import BaseModelOutput
-
-    base, output = model.get_base_model(), BaseModelOutput(hidden.clone().requires_grad_())
-    labels = ids.masked_fill(torch.arange(ids.shape[1]) < 192, -100)
-    with mock.patch.object(base.base_model, "forward", lambda *_args, **_kwargs: output):
-        base(input_ids=ids, labels=labels, fused_lm_head=True).loss.backward()
+def head_at_labels(step):
+    """TRL leaves unlabelled positions out of its head only where it has its Triton kernel, as on a GPU."""
+    return mock.patch("trl.trainer.utils._use_triton", lambda _: True)(step)
 
 
 def sst2_task(folder, sampler):

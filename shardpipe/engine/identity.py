@@ -1,7 +1,8 @@
 """What torch, transformers, PEFT and TRL expect of a model, for one whose stages are placed already."""
 
+from collections.abc import Callable
 from functools import wraps
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,10 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.disguise import Disguise
 from shardpipe.compat.ops import target_device
-from shardpipe.compat.peft_models import Method, ThroughPeft
+from shardpipe.compat.peft_models import Method, ThroughPeft, is_peft
 from shardpipe.compat.trl_forward import is_trl_forward
-from shardpipe.engine.causal_lm.backbones import backbones_served
-from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.runners import AnyRunner
 from shardpipe.engine.runtime.adapters import adapter_loss_objection, forward_objection, outer_prompt
-from shardpipe.engine.runtime.gates import moved
 from shardpipe.partition.placement import as_device
 
 
@@ -30,26 +28,19 @@ class WrappedModel(Disguise):
             setattr(cls, name, ThroughPeft(vars(cls)[name], _with_prompt_of))
 
     def __setattr__(self, name: str, value: object) -> None:
-        """In the place of ours, TRL's forward would leave its results on the head's device, where TRL fails on them."""
+        """TRL's forward is kept aside, and ours calls it when asked to."""
         if name == "forward" and is_trl_forward(value, self):
             object.__setattr__(self, "_trl_forward", value)
         else:
             super().__setattr__(name, value)
 
     @property
-    def _has_trl_forward(self) -> bool:
-        """Under a PEFT model, TRL puts it on the transformers model."""
-        if not isinstance(self._runner, LocalRunner):
-            return False
-        base = self._runner.assembly.anatomy.model
-        return "_trl_forward" in vars(self) or is_trl_forward(vars(base).get("forward"), base)
-
-    def _trl_call(self, arguments: dict[str, object], output_device: torch.device | None) -> ModelOutput:
-        given = {name: x for name, x in arguments.items() if x is not None}
-        tokens = given.get("input_ids", given.get("inputs_embeds"))
-        with backbones_served(True):
-            output = vars(self).get("_trl_forward", self.module)(**given)
-        return moved(output, self._runner.output_device(output_device, cast(Tensor, tokens)))
+    def _forward_for_trl(self) -> Callable[..., ModelOutput] | None:
+        """Under a PEFT model, TRL puts its forward on the transformers model."""
+        base = self.module.get_base_model() if is_peft(self.module) else self.module
+        return vars(self).get("_trl_forward") or (
+            self.module if is_trl_forward(vars(base).get("forward"), base) else None
+        )
 
     def to(self, *args: object, **kwargs: object) -> Self:
         """As `nn.Module.to`, for a dtype. Another device raises, since the stages are placed already.

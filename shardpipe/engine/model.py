@@ -23,6 +23,7 @@ from shardpipe.engine.outputs import LossFunction, LossOutput, Value
 from shardpipe.engine.request import Options, check_micro_batch_size, take_settings
 from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, of_one_graph
 from shardpipe.engine.runtime.errors import letting_go
+from shardpipe.engine.trl_calls import call_for_trl
 from shardpipe.partition.checkpoints.loading import Loading
 from shardpipe.partition.placement import Device, Stages
 from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
@@ -184,8 +185,9 @@ class ShardedModel(InspectableModel):
             "labels": labels,
             "prompt_embeds": prompt_embeds,
         }
-        if TRL_KEYWORD in hf_kwargs and self._has_trl_forward:
-            return self._trl_call(inputs | hf_kwargs | {"num_items_in_batch": num_items_in_batch}, self._output_device)
+        if TRL_KEYWORD in hf_kwargs and isinstance(runner, LocalRunner) and (trl := self._forward_for_trl) is not None:
+            inputs |= hf_kwargs | {"num_items_in_batch": num_items_in_batch}
+            return call_for_trl(trl, runner, inputs, self._output_device)
         as_tuple = hf_kwargs.pop("return_dict", None) is False
         inputs |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)

@@ -14,11 +14,13 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.calls import Run, set_wrapper, unwrapped, wrapper_of
 from shardpipe.partition.anatomy import Anatomy, keywords_of
+from shardpipe.partition.probing.output_sites import LAST_STATE
 
 # Given a backbone's name and the call's keywords, its output; or None if the module's own forward must take the call.
 Serve = Callable[[str, dict[str, object]], ModelOutput | None]
 # True inside a forward that takes its course, as `model.module(ids)` does. False inside one whose backbone is served.
 _IS_PLAIN: ContextVar[bool | None] = ContextVar("is_plain", default=None)
+FIRST_COLUMN = "_shardpipe_first_column"  # A keyword for a backbone: where its last hidden state is to begin.
 _AXES = {"input_ids": (2,), "inputs_embeds": (3,), "position_ids": (2,), "attention_mask": (2, 4)}
 _FOR_THE_HEAD = ("labels", "logits_to_keep", "num_items_in_batch")  # A backbone ignores them.
 
@@ -42,6 +44,10 @@ def backbones_served(are_served: bool) -> Iterator[None]:
         _IS_PLAIN.reset(token)
 
 
+def is_served(module: nn.Module) -> bool:
+    return isinstance(entrance := wrapper_of(module), _Entrance) and entrance.name is not None
+
+
 def odd_argument(inputs: dict[str, object]) -> str | None:
     """The first that is in a form that only the model knows, such as positions with several axes."""
     given = ((name, x) for name in _AXES if (x := inputs.get(name)) is not None)
@@ -52,21 +58,29 @@ class _Entrance:
     """Sits where a gate would. Without a `name`, the module is the whole model."""
 
     def __init__(self, module: nn.Module, name: str | None, serve: Serve) -> None:
-        self._module, self._name, self._serve = weakref.ref(module), name, weakref.WeakMethod(serve)
+        self._module, self.name, self._serve = weakref.ref(module), name, weakref.WeakMethod(serve)
         earlier = wrapper_of(module)
         self.inner: Run | None = earlier.inner if isinstance(earlier, _Entrance) else earlier  # If compiled.
         set_wrapper(module, self)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        first = None if self.name is None else kwargs.pop(FIRST_COLUMN, None)
+        output = self._output(args, kwargs)
+        if first is not None:
+            assert isinstance(output, ModelOutput)
+            output[LAST_STATE] = output[LAST_STATE][:, first:]
+        return output
+
+    def _output(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         module, serve, is_plain = self._module(), self._serve(), _IS_PLAIN.get()
         assert module is not None
-        if self._name is not None and serve is not None and not is_plain:
+        if self.name is not None and serve is not None and not is_plain:
             inputs = _by_name(module, args, kwargs)
             as_dict = inputs.pop("return_dict", None)
-            if (output := serve(self._name, inputs)) is not None:
+            if (output := serve(self.name, inputs)) is not None:
                 default = getattr(getattr(module, "config", None), "return_dict", True)
                 return output if (default if as_dict is None else as_dict) else output.to_tuple()
-        with backbones_served(self._name is None and is_plain is False):
+        with backbones_served(self.name is None and is_plain is False):
             return (self.inner or unwrapped(module))(*args, **kwargs)
 
 

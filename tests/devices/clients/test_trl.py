@@ -74,3 +74,19 @@ def test_they_give_the_unsplit_models_losses_pipelined(train, stages, kind, adap
     assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
     batch = make_batch((6, 6))  # Its own calls stay pipelined afterwards.
     assert_close(sharded.eval().score(**batch).loss, unsplit.cpu().eval()(**batch).loss)
+
+
+def test_trls_head_runs_only_from_the_first_label(client, stages, monkeypatch):
+    utils, batch, seen = client("trl.trainer.utils"), make_batch((9, 9)), []
+    batch["labels"][:, :5] = -100
+    batch["labels"][0, 5] = 7
+    head = utils._ChunkedLogProbFunction.apply
+    monkeypatch.setattr(utils._ChunkedLogProbFunction, "apply", lambda x, *rest: seen.append(len(x)) or head(x, *rest))
+    outputs = []
+    for model in (ShardedModel(tied_llama(), stages=stages), tied_llama()):
+        utils.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+        outputs.append(model(**batch, fused_lm_head=True))
+    assert seen == [2 * 4, 2 * 8]
+    assert list(outputs[0]) == list(outputs[1])
+    for actual, expected in zip(*(each.values() for each in outputs), strict=True):
+        assert_close(actual, expected)
