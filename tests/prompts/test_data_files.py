@@ -1,3 +1,4 @@
+import copy
 import csv
 import io
 import json
@@ -305,3 +306,11 @@ def test_indentation_that_a_table_drops_is_warned_of(read, delimiter):
         (f"a{delimiter}  b", "x"),
         ("  c", "y"),
     ]
+
+
+def test_an_example_unpacks_as_four_fields_and_keeps_the_others(tmp_path):
+    (tmp_path / "data.csv").write_text("text,target\nRain,wet\n")
+    (example,) = read_examples(tmp_path / "data.csv", template="{text}?")
+    text, target, file, line = example
+    assert (text, target, file, line) == ("Rain?", "wet", str(tmp_path / "data.csv"), 2)
+    assert copy.deepcopy(example)._replace(target="dry").template == "{text}?"

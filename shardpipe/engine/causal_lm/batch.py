@@ -1,6 +1,7 @@
 """One call's arguments, read to the host once and checked before any stage runs."""
 
 import difflib
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -214,6 +215,13 @@ def read_splice(at: object, real: np.ndarray, given: object, prompt: Tensor | No
         places = read_integers("prompt_at", at.expand(len(real)), counts.shape)
     else:
         places = read_by_row("prompt_at", at, len(real))
+    tuned_at = getattr(getattr(given, "layout", None), "prompt_at", "start")
+    if tuned_at != "start" and not isinstance(at, Tensor) and not places.any():
+        warnings.warn(
+            f"this prompt was tuned at {tuned_at!r}, and is put at the start of each row: give its place as "
+            "`prompt_at`, or use `prompt.inputs(tokenizer, texts)`.",
+            stacklevel=2,
+        )
     if given is None and places.any():
         raise ValueError("`prompt_at` is set, but there is no prompt to place: pass `prompt_embeds` too.")
     for row in np.flatnonzero((places < 0) | (places > counts))[:1]:

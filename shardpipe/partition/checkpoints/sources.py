@@ -95,6 +95,11 @@ def _read_config(
         for key in {"attn_implementation", "experts_implementation"} & set(changes):
             setattr(config, f"_{key}", changes.pop(key))
     elif not os.path.isfile(config) and cached_file(config, "config.json", **hub) is None:
+        if os.path.isfile(os.path.join(config, "prompt_layout.json")):
+            raise OSError(
+                f"{name!r} holds a prompt that PEFT cannot place: load its model by name, and use the folder with "
+                "`SoftPrompt.from_pretrained` or `shardpipe generate --prompt`."
+            )
         raise OSError(f"{name!r} has no config.json: name the folder that `save_pretrained` wrote, or a `subfolder`.")
     else:
         config, changes = AutoConfig.from_pretrained(

@@ -2,9 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from shardpipe.prompts.data import rows
 from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply, read_turns
@@ -15,8 +16,17 @@ from shardpipe.prompts.data.template import PLAIN, Template
 WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
 
 
-class Example(NamedTuple):
-    """One thing to learn.
+class _Fields(NamedTuple):
+    text: str
+    target: str
+    file: str = ""
+    line: int = 0
+    turns: tuple[Turn, ...] = ()
+    template: str = PLAIN
+
+
+class Example(_Fields):
+    """One thing to learn. It unpacks as its first four fields.
 
     Attributes:
         text: What the model reads. In a conversation, the last user's turn.
@@ -27,12 +37,19 @@ class Example(NamedTuple):
         template: The template that built the text.
     """
 
-    text: str
-    target: str
-    file: str = ""
-    line: int = 0
-    turns: tuple[Turn, ...] = ()
-    template: str = PLAIN
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[object]:  # type: ignore[override]
+        return iter(self[:4])
+
+    def __len__(self) -> int:
+        return 4
+
+    def __getnewargs__(self) -> tuple[object, ...]:
+        return self[:]
+
+    def _replace(self, **changes: object) -> Self:
+        return type(self)(**dict(zip(self._fields, self[:], strict=True)) | changes)  # type: ignore[arg-type]
 
     @property
     def place(self) -> str:
