@@ -41,7 +41,7 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 # nanoGCG pins an old transformers, and lm-eval's model class needs few of the harness's many dependencies.
-$(VENV)/.installed-clients: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[clients]"
+$(VENV)/.installed-clients: $(VENV)/.installed-dev
+	$(INSTALL) --no-compile --editable ".[clients]"
 	$(INSTALL) --no-deps --no-compile lm-eval==0.4.13 nanogcg==0.3.0
 	touch $@

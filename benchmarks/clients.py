@@ -163,13 +163,7 @@ def harvest(repeats):
         f"`stop=True` (cut {harness.cut_of(whole)})": partial(captured, whole, True),
         f"`stop=True`, six blocks loaded (cut {harness.cut_of(short)})": partial(captured, short, True),
     }
-    results, times = [step() for step in steps.values()], harness.race(steps, repeats, warm_up=0)
-    first = next(iter(times.values()))
-    rows = [
-        [name, f"{time:.2f}", f"{time / first:.0%}", f"{harness.relative_error(result, results[0]):.0e}"]
-        for (name, time), result in zip(times.items(), results, strict=True)
-    ]
-    harness.print_table(["", "Seconds", "Time", "Error"], rows)
+    harness.race_results(steps, repeats)
 
 
 if __name__ == "__main__":

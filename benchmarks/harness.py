@@ -69,6 +69,17 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.cpu().float() - expected.cpu().float()).abs().max() / expected.abs().max())
 
 
+def race_results(steps: dict[str, Callable[[], torch.Tensor]], repeats: int) -> None:
+    """Print each step's time, speed and error beside the first's."""
+    results, times = [step() for step in steps.values()], race(steps, repeats, warm_up=0)
+    first = next(iter(times.values()))
+    rows = [
+        [name, f"{time:.2f}", f"{first / time:.2f}x", f"{relative_error(result, results[0]):.0e}"]
+        for (name, time), result in zip(times.items(), results, strict=True)
+    ]
+    print_table(["", "Seconds", "Speed", "Error"], rows)
+
+
 def cut_of(model) -> str:
     return "/".join(str(len(stage.blocks)) for stage in model.plan.stages)
 

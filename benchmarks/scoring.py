@@ -62,14 +62,7 @@ def main(repeats):
         ),
         f"`score`, planned (cut {harness.cut_of(planned)})": lambda: planned.score(ids, labels=labels).row_losses,
     }
-    results = [step() for step in steps.values()]
-    times = harness.race(steps, repeats, warm_up=0)
-    peer = next(iter(times.values()))
-    rows = [
-        [name, f"{time:.2f}", f"{peer / time:.2f}x", f"{harness.relative_error(result, results[0]):.0e}"]
-        for (name, time), result in zip(times.items(), results, strict=True)
-    ]
-    harness.print_table(["", "Seconds", "Speed", "Error"], rows)
+    harness.race_results(steps, repeats)
 
 
 if __name__ == "__main__":

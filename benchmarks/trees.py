@@ -120,7 +120,7 @@ def layout():
     import numpy as np
 
     from shardpipe import make_plan
-    from shardpipe.engine.causal_lm.batch import read_batch
+    from shardpipe.engine.causal_lm.reading import read_batch
     from shardpipe.engine.causal_lm.readout import predicted_columns
     from shardpipe.engine.causal_lm.tokens import Tokens
     from shardpipe.partition.anatomy import find_anatomy

@@ -13,10 +13,10 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
-from shardpipe.engine.causal_lm.batch import as_tensors
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.local import LocalRunner
+from shardpipe.engine.causal_lm.reading import as_tensors
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.inspection import InspectableModel
 from shardpipe.engine.outputs import LossFunction, LossOutput, Value

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from shardpipe.engine.causal_lm.batch import IGNORED, read_by_row
+from shardpipe.engine.causal_lm.batch import IGNORED
+from shardpipe.engine.causal_lm.reading import read_by_row
 from shardpipe.engine.outputs import LossFunction, LossOutput
 from shardpipe.engine.runtime.capture import Watchers
 from shardpipe.engine.runtime.transfer import arrive

@@ -223,3 +223,10 @@ def test_a_damaged_adapter_is_named(tmp_path):
     file.unlink()
     with pytest.raises(OSError, match=r"adapter_model\.safetensors"):
         load(tmp_path / "adapter")
+
+
+def test_an_adapter_that_cannot_be_planned_for_says_so(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="the plan leaves out its memory"):
+        model = load(tmp_path, peft_config=peft.ShiraConfig(target_modules=["q_proj"]))
+    assert any(weight.requires_grad for weight in model.parameters())

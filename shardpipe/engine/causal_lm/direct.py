@@ -19,9 +19,10 @@ from shardpipe.compat.vision import (
     recall_images,
 )
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real, read_integers
+from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, is_unused, note_prompt
 from shardpipe.engine.causal_lm.images import naming_rows
+from shardpipe.engine.causal_lm.reading import read_integers
 from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.engine.outputs import Gathered, Losses, cross_entropies
 from shardpipe.engine.runtime.frames import Call, Frame, Stopped, upload

@@ -20,7 +20,8 @@ from shardpipe.compat.vision import (
     is_for_images,
 )
 from shardpipe.engine.causal_lm.assembly import Assembly, random_settings
-from shardpipe.engine.causal_lm.batch import Batch, read_integers
+from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.reading import read_integers
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.images import Images

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.engine.causal_lm.batch import Batch, as_tensors, read_batch
+from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.declines import Watching
 from shardpipe.engine.causal_lm.direct_reasons import direct_reason, recorded_keywords
 from shardpipe.engine.causal_lm.images import PlacedImages, Unsplittable, place_images
+from shardpipe.engine.causal_lm.reading import as_tensors, read_batch
 from shardpipe.engine.causal_lm.stopping import end_forward, find_stop, whole_model_for
 from shardpipe.engine.causal_lm.work import Prepared
 from shardpipe.engine.request import Options

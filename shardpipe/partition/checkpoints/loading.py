@@ -4,10 +4,9 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardpipe.compat.quantizers import is_quantized
 from shardpipe.compat.vision import auto_class
-from shardpipe.partition.anatomy import Anatomy, base_model, find_anatomy
+from shardpipe.partition.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.checkpoints.outlines import (
     Trainable,
     Wishes,
@@ -24,14 +23,16 @@ from shardpipe.partition.checkpoints.outlines import (
     set_trainable,
     with_new_adapter,
 )
-from shardpipe.partition.checkpoints.reading import IN_FILE, Move, outlines_in, read_model, stored_dtype
-from shardpipe.partition.checkpoints.sources import Source, find_file, find_source
+from shardpipe.partition.checkpoints.reading import IN_FILE, Move, read_model, stored_dtype
+from shardpipe.partition.checkpoints.saved_adapters import adapter_config, load_adapter, with_adapter
+from shardpipe.partition.checkpoints.sources import Source, find_source
 from shardpipe.partition.checkpoints.steps import LoadingSteps
 from shardpipe.partition.placement import Placement
+from shardpipe.partition.quantized.formats import Quantization
 from shardpipe.partition.waiting import HOST
 
 if TYPE_CHECKING:
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig
 
 _META = torch.device("meta")
 
@@ -68,57 +69,95 @@ def load_model(
     source = find_source(name_or_path, **hf_kwargs)
     check_adapter(peft_config, bool(source.adapter) or trainable is not False)
     trainable = trainable if isinstance(trainable, bool | str) else list(trainable)
-    saved_config = _adapter_config(source, trainable) if source.adapter else None
+    saved_config = adapter_config(source, trainable) if source.adapter else None
     wishes = Wishes(
         source.options.get("quantization_config"), not source.adapter and trainable, peft_config or saved_config
     )
     if source.config.dtype is None:
-        outline = _on_meta(source)
-        plain = _without_quantization(source)
+        outline, plain = _on_meta(source), _without_quantization(source)
         source.config.dtype = stored_dtype(type(outline), plain, _config_for(outline, plain))
-    outline, quantization = packed_outline(partial(_on_meta, source), source.config, wishes)
-    planned = outline
-    if wishes.peft_config is not None:
-        planned = packed_outline(partial(_on_meta, source), source.config, wishes)[0]
-    if saved_config is not None:
-        with _META:
-            planned = _with_adapter(planned, saved_config)
-    set_trainable(planned, trainable)
-    if peft_config is not None:
-        with suppress(Exception):  # Some adapters cannot be made on `meta`. A fault in its config is raised below.
-            planned = with_new_adapter(planned, peft_config)
+    make_outline = partial(packed_outline, partial(_on_meta, source), source.config, wishes)
+    outline, quantization = make_outline()
+    # An adapter changes an outline in place, and the checkpoint's names are those of the plain one.
+    planned = outline if wishes.peft_config is None else make_outline()[0]
+    planned, is_unplanned = _as_it_will_be(planned, trainable, saved_config, peft_config)
     anatomy = find_anatomy(planned.eval())
     placement = choose(anatomy)
     if only_stage is not None and only_stage not in range(len(placement.devices)):
         raise ValueError(f"there is no stage {only_stage}: the model has {len(placement.devices)} stages.")
 
-    stages = placement.stage_of_parts(anatomy)
-    devices = {part: placement.devices[i] if only_stage in (None, i) else _META for part, i in stages.items()}
-    home = placement.devices[only_stage or 0]
-    visiting = [anatomy.blocks[i] for i in sorted(placement.visiting) if devices[anatomy.blocks[i]] != _META]
-    device_map = {"": home, **devices, **_exceptions(outline, devices, anatomy.blocks, home)}
-    if (
-        quantization is None or quantization.is_stored
-    ):  # Otherwise each block is quantized on its device, and then leaves.
-        device_map |= dict.fromkeys(visiting, IN_FILE if offload == "disk" else HOST)
-    ours = quantization if quantization and quantization.has_our_layers and not source.options["use_kernels"] else None
-    absent = {part: outline.get_submodule(part) for part, device in devices.items() if device == _META}
-    absent = {part: module for part, module in absent.items() if any(map(is_quantized, module.modules()))}
-    steps = LoadingSteps(source, ours, absent, visiting, offload)
-    read = source if ours is None else _without_quantization(source)
-    if quantization is not None and getattr(quantization.config, "dequantize", False):
-        read = replace(source, options=source.options | {"quantization_config": quantization.config})
-    model = read_model(type(outline), read, _config_for(outline, read), device_map, move, steps)
-    steps.finish(model)
-    _settle(model, {"": home, **devices, **_exceptions(model, devices, anatomy.blocks, home)}, move, visiting)
+    model = _read_onto(source, outline, quantization, _Places.of(anatomy, placement, only_stage), move, offload)
     if saved_config is not None:
-        model = _load_adapter(_with_adapter(model, saved_config), source, home)
+        model = load_adapter(with_adapter(model, saved_config), source, placement.devices[only_stage or 0])
     set_trainable(model, trainable)
     if peft_config is not None:
         from peft import get_peft_model
 
         model = get_peft_model(model, peft_config)
+    if is_unplanned:
+        warnings.warn(
+            "this adapter cannot be made without the model's weights, so the plan leaves out its memory and its "
+            "backward: leave room for them with `max_memory`.",
+            stacklevel=2,
+        )
     return model.eval()
+
+
+def _as_it_will_be(
+    outline: PreTrainedModel, trainable: Trainable, saved_config: "PeftConfig | None", new_config: "PeftConfig | None"
+) -> tuple[nn.Module, bool]:
+    """The outline with its adapter and its flags, and whether a new adapter had to be left out."""
+    if saved_config is not None:
+        with _META:
+            outline = with_adapter(outline, saved_config)
+    set_trainable(outline, trainable)
+    try:
+        return outline if new_config is None else with_new_adapter(outline, new_config), False
+    except Exception:  # Some adapters cannot be made on `meta`. A fault in the config is raised for the real model.
+        return outline, True
+
+
+class _Places(NamedTuple):
+    """Where this process puts each part. Those of other ranks are on `meta`."""
+
+    devices: dict[str, torch.device]
+    home: torch.device  # For all that is in no part.
+    blocks: tuple[str, ...]
+    visiting: list[str]
+
+    @classmethod
+    def of(cls, anatomy: Anatomy, placement: Placement, only_stage: int | None) -> "_Places":
+        stages = placement.stage_of_parts(anatomy)
+        devices = {part: placement.devices[i] if only_stage in (None, i) else _META for part, i in stages.items()}
+        visiting = [anatomy.blocks[i] for i in sorted(placement.visiting) if devices[anatomy.blocks[i]] != _META]
+        return cls(devices, placement.devices[only_stage or 0], anatomy.blocks, visiting)
+
+    def device_map(self, model: nn.Module) -> dict[str, torch.device]:
+        return {"": self.home, **self.devices, **_exceptions(model, self.devices, self.blocks, self.home)}
+
+
+def _read_onto(
+    source: Source,
+    outline: PreTrainedModel,
+    quantization: Quantization | None,
+    places: _Places,
+    move: Move,
+    offload: str | None,
+) -> PreTrainedModel:
+    device_map = places.device_map(outline)
+    if quantization is None or quantization.is_stored:  # Otherwise a block is quantized on its device, and then leaves.
+        device_map |= dict.fromkeys(places.visiting, IN_FILE if offload == "disk" else HOST)
+    ours = quantization if quantization and quantization.has_our_layers and not source.options["use_kernels"] else None
+    absent = {part: outline.get_submodule(part) for part, device in places.devices.items() if device == _META}
+    absent = {part: module for part, module in absent.items() if any(map(is_quantized, module.modules()))}
+    steps = LoadingSteps(source, ours, absent, places.visiting, offload)
+    read = source if ours is None else _without_quantization(source)
+    if quantization is not None and getattr(quantization.config, "dequantize", False):
+        read = replace(source, options=source.options | {"quantization_config": quantization.config})
+    model = read_model(type(outline), read, _config_for(outline, read), device_map, move, steps)
+    steps.finish(model)
+    _settle(model, places.device_map(model), move, places.visiting)
+    return model
 
 
 def _on_meta(source: Source) -> PreTrainedModel:
@@ -177,38 +216,3 @@ def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move, v
             owner, _, field = name.rpartition(".")
             is_weight = isinstance(tensor, nn.Parameter)
             setattr(model.get_submodule(owner), field, nn.Parameter(moved, False) if is_weight else moved)
-
-
-def _adapter_config(source: Source, trainable: Trainable) -> "PeftConfig":
-    try:
-        import peft
-    except ImportError as error:
-        raise ImportError(f"{source.adapter!r} is a PEFT adapter: run `pip install 'shardpipe[peft]'`.") from error
-    config = peft.PeftConfig.from_pretrained(source.adapter, **source.adapter_options)
-    config.base_model_name_or_path = None  # PEFT fills it in.
-    config.inference_mode = config.is_prompt_learning or not trainable  # A saved prompt needs no initial text.
-    return config
-
-
-def _with_adapter(model: PreTrainedModel, config: "PeftConfig") -> "PeftModel":
-    from peft import get_peft_model
-
-    return get_peft_model(model, copy.deepcopy(config))
-
-
-def _load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "PeftModel":
-    # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
-    name, usual = str(source.adapter), "adapter_model.safetensors"
-    files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))
-    outlines_in(next(filter(None, files), f"{name}/{usual}"))
-    if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
-        model.prompt_encoder.to_empty(device=home)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # Those of other ranks.
-        report = model.load_adapter(source.adapter, "default", torch_device="cpu", **source.adapter_options)
-    if report.missing_keys:
-        raise ValueError(
-            f"{source.adapter!r} lacks {', '.join(report.missing_keys[:8])}: "
-            f"check that it was made for this {type(base_model(model)).__name__}."
-        )
-    return model

@@ -38,9 +38,7 @@ def outline_of(
     elif hf_kwargs:
         raise TypeError(f"make_plan has no option {', '.join(hf_kwargs)}; options for loading go only with a name.")
     if isinstance(model, nn.Module):
-        wrapped: LanguageModel = getattr(
-            model, "module", model
-        )  # A ShardedModel is planned as the model that it wraps.
+        wrapped: LanguageModel = getattr(model, "module", model)  # Of a ShardedModel.
         check_vision(wrapped.config, vision)
         has_adapter = hasattr(wrapped, "active_peft_config")
         if wishes is None or wishes.quantization_config is None:

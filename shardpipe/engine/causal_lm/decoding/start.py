@@ -13,10 +13,11 @@ from transformers.generation import GenerationMode
 from shardpipe.compat.pretrained import read_generation_config
 from shardpipe.compat.vision import is_for_images
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.batch import Batch, read_batch, read_prompt
+from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
 from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.direct import must_run_apart
+from shardpipe.engine.causal_lm.reading import read_batch, read_prompt
 from shardpipe.partition.anatomy import Anatomy
 
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions")
