@@ -1,6 +1,6 @@
 """shardpipe search"""
 
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
@@ -17,6 +17,9 @@ from shardpipe.cli.options import (
 )
 from shardpipe.cli.run import prepared_run
 
+if TYPE_CHECKING:
+    from shardpipe.prompts.search import SearchResult
+
 
 @model_options
 @file_options
@@ -26,13 +29,31 @@ from shardpipe.cli.run import prepared_run
 @click.option(
     "--prompt-length", type=PROMPT_LENGTH, default=8, metavar="N", help="Tokens, unless --init-text is given."
 )
-@click.option("--steps", type=STEPS, default=12, metavar="N", help="Each swaps at most one token.")
-@click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Examples per step.")
-@click.option("--candidates", type=COUNT, default=12, metavar="N", help="Swaps scored per step.")
+@click.option("--steps", type=STEPS, default=10, metavar="N", help="Each swaps at most one token.")
+@click.option("--batch-size", type=COUNT, default=16, metavar="N", help="Examples per step.")
+@click.option("--candidates", type=COUNT, default=8, metavar="N", help="Swaps scored per step.")
 @click.option("--top-k", type=COUNT, default=32, metavar="N", help="Tokens per position that swaps are drawn from.")
-def search(model: str, candidates: int, top_k: int, **flags: Unpack[RunFlags]) -> None:
+@click.option(
+    "--set-aside", type=COUNT, default=192, metavar="N", help="Training examples that judge prompts, up to a third."
+)
+def search(model: str, candidates: int, top_k: int, set_aside: int, **flags: Unpack[RunFlags]) -> None:
     """Search for readable tokens that make MODEL (by default GPT-2) give each text's target."""
     with prepared_run("search", model, flags) as arguments:
         from shardpipe import search_prompt
 
-        say(f"Prompt: {search_prompt(**arguments, candidates=candidates, top_k=top_k).text!r}")
+        _report(search_prompt(**arguments, candidates=candidates, top_k=top_k, set_aside=set_aside))
+
+
+def _report(result: "SearchResult") -> None:
+    aside = result.set_aside
+    count = f"{aside.examples:,} training example{'s' * (aside.examples > 1)} set aside"
+    say(f"Chosen on {count if aside.examples else 'the only training example, with none to set aside'}:")
+    for name, loss, accuracy in (
+        ("no prompt:", aside.loss_before, aside.accuracy_before),
+        ("the prompt:", aside.loss, aside.accuracy),
+    ):
+        figures = f"loss {loss:.4f}" if accuracy is None else f"loss among labels {loss:.4f}  accuracy {accuracy:.3f}"
+        say(f"  {name:<11} {figures}")
+    say(f"Prompt: {result.text!r}")
+    if not result.beats_no_prompt:
+        say("It is the best that was tried, but it does not beat having no prompt.")

@@ -1,6 +1,8 @@
 """A prompt of real tokens, on a line of its own at the layout's place."""
 
 import re
+from bisect import bisect
+from collections.abc import Sequence
 
 from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.encoding import Encoded, Encoder, common_length
@@ -42,6 +44,18 @@ class TextPrompts:
                 return ids
         raise ValueError(f"found no {length} neutral tokens for this tokenizer: start the search with --init-text.")
 
+    def fitted(self, pieces: Sequence[str], joint: str, length: int) -> list[int] | None:
+        """As many of the first pieces as fit, after neutral words that fill the length. None if that cannot be done."""
+        counts = range(1, len(pieces) + 1)
+        text = joint.join(pieces[: bisect(counts, length, key=lambda n: len(self._between(joint.join(pieces[:n]))))])
+        for word in _FILLERS if text else ():
+            # After a space, the text's first word may have another number of tokens.
+            for words in (0, 1 + length - len(self._between(f"{word} {text}"))):
+                ids = self._between(" ".join([*[word] * words, text]))
+                if len(ids) == length and self.survives(ids):
+                    return ids
+        return None
+
     def survives(self, ids: list[int]) -> bool:
         return self._row(self.text_of(ids)) == self.opening + ids + self._closing
 
@@ -58,17 +72,15 @@ class TextPrompts:
         """The row under the prompt, tokenised from their text as in generation. A conversation needs `replies`."""
         return self._encoder.encode(self._encoder.with_text(example, self.text_of(ids)))
 
-    def around_prompt(self, ids: list[int], example: Example) -> tuple[Encoded, bool]:
+    def around_prompt(self, ids: list[int], example: Example) -> Encoded:
         """That row with `prompt_at` in place of the prompt's tokens, for passing them as `prompt_embeds`.
 
-        The flag is False if that gives another row, since a token spans the prompt's edge.
+        If a token spans the prompt's edge, that gives only nearly the same row.
         """
         row = self.encode(ids, example)
         start = common_length(self._row("A", example), self._row("The", example))
         length = common_length(row.ids[start : row.target_start], ids)
-        return Encoded(row.ids[:start] + row.ids[start + length :], row.target_start - length, start), length == len(
-            ids
-        )
+        return Encoded(row.ids[:start] + row.ids[start + length :], row.target_start - length, start)
 
     def _row(self, prompt: str, example: Example | None = None) -> list[int]:
         return self._encoder.context(self._encoder.with_text(example or self._sample, prompt)).ids
