@@ -20,6 +20,7 @@ from shardpipe.prompts.data.examples import Example
 from shardpipe.prompts.evaluation import Evaluation
 from shardpipe.prompts.layout import Layout
 from shardpipe.prompts.search import SearchResult
+from shardpipe.prompts.search_judge import SetAside
 from shardpipe.prompts.tuning import TuneResult
 
 EXPECTED = Path(__file__).with_name("public_api.txt")
@@ -31,6 +32,7 @@ RESULTS = {
     "profile": Profile,
     "tune_prompt()": TuneResult,
     "search_prompt()": SearchResult,
+    "search_prompt().set_aside": SetAside,
     "read_examples()[i]": Example,
     "prompt.layout": Layout,
     "on_step.step": task.Step,

@@ -14,7 +14,7 @@ FLAGS = {
     "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save"
     " --prefix-len --group-size --vision",
     "tune": f"model {RUN} --lr --checkpoint-every --resume",
-    "search": f"model {RUN} --candidates --top-k",
+    "search": f"model {RUN} --candidates --top-k --set-aside",
     "generate": f"model text {MODEL} --prompt --max-new-tokens --chat --system --template",
 }
 

@@ -66,7 +66,8 @@ def test_search_reports_the_loss_of_its_text_where_a_token_spans_the_prompt_s_en
     model = ShardedModel(unsplit, stages=["cpu"])
     result = search_prompt(model, tokenizer, pairs, init_text="a.", steps=1)
     rows = [(tokenizer(f"{result.text}\n{x}").input_ids, tokenizer(f" {y}").input_ids) for x, y in pairs]
-    assert result.losses[0] == pytest.approx(sum(loss_of(unsplit, *row) for row in rows) / 2, rel=1e-5)
+    expected = sorted(loss_of(unsplit, *row) for row in rows)  # One example is the batch, and the other is set aside.
+    assert sorted([result.losses[0], result.set_aside.loss]) == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_characters_of_a_special_token_stay_text(gpt2):

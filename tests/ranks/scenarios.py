@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardpipe import ShardedModel, tune_prompt
+from shardpipe import ShardedModel, search_prompt, tune_prompt
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.team import RankError, Team
 from tests import layouts
@@ -348,3 +348,9 @@ def tune(folder, shape, out, resume=False, killed_at=None):
         result = tune_prompt(model, AutoTokenizer.from_pretrained(folder), PAIRS, on_step=on_step, **settings)
         return result.prompt.weight.tolist()
     return "stopped"
+
+
+def search(folder, shape):
+    model = ShardedModel.from_pretrained(folder, **{"mesh": mesh_of(shape)} if shape else {"stages": ["cpu"]})
+    result = search_prompt(model, AutoTokenizer.from_pretrained(folder), PAIRS, prompt_length=4, steps=2, candidates=3)
+    return result.ids, [*result.losses, result.set_aside.loss]

@@ -2,6 +2,7 @@ import pytest
 
 from tests.generating import scaled_rope
 from tests.offloaded import deep_model
+from tests.prompts.tiny_lm import save_tiny_lm
 from tests.ranks import model_scenarios, scenarios
 from tests.ranks.launch import Ranks
 from tests.tiny_models import tiny_model
@@ -22,6 +23,7 @@ def folders(tmp_path_factory):
     model_type, config = scaled_rope("longrope")
     tiny_model(model_type, **config).save_pretrained(root / "longrope")
     deep_model(num_hidden_layers=8).save_pretrained(root / "deep")
+    save_tiny_lm(root / "with tokenizer")
     return root
 
 
@@ -43,6 +45,13 @@ def test_every_rank_gets_the_unsplit_results_and_holds_only_its_stage(run, model
     assert all(each == results[0] for each in results)
     blocks = [name for names in held[: shape[-1]] for name in names if ".h." in name or ".layers." in name]
     assert blocks and len(blocks) == len(set(blocks))
+
+
+def test_every_rank_makes_the_choices_of_a_search_in_one_process(run, folders):
+    first, second = run(scenarios.search, "with tokenizer", (2,))
+    assert first == second
+    ids, losses = scenarios.search(folders / "with tokenizer", None)
+    assert first == (ids, pytest.approx(losses, rel=1e-4))
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
