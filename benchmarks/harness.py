@@ -60,9 +60,13 @@ def seconds_and_peaks(step: Callable[[], object], devices: Sequence[str]) -> tup
 def race(
     steps: dict[str, Callable[[], object]], repeats: int, warm_up: int = 1, devices: Sequence[str] = ()
 ) -> dict[str, float]:
-    """Median seconds by name."""
+    """Median seconds by name. It prints their spread."""
     rounds = [{name: seconds(step, devices) for name, step in steps.items()} for _ in range(warm_up + repeats)]
-    return {name: statistics.median(times[name] for times in rounds[warm_up:]) for name in steps}
+    times = {name: [each[name] for each in rounds[warm_up:]] for name in steps}
+    if repeats > 1:
+        spreads = (f"{name} {min(each):.3g} to {max(each):.3g} s" for name, each in times.items())
+        print(f"Range of {repeats} repeats:", "; ".join(spreads), end="\n\n", flush=True)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -78,9 +78,6 @@ class Encoder:
         _, ids, prompt_at = self._context(example)
         return Encoded(ids, len(ids), prompt_at)
 
-    def text_ids(self, text: str) -> list[int]:
-        return self.context(Example(text, "")).ids
-
     def encode(self, example: Example) -> Encoded:
         """One row, for the last reply alone: see `replies` and `rows` for a conversation's others."""
         text, ids, prompt_at = self._context(example)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -10,7 +9,8 @@ from transformers.utils import ModelOutput
 
 from shardpipe import ShardedModel
 from shardpipe.prompts.data.examples import Example, replies
-from shardpipe.prompts.encoding import IGNORED, Encoded, Encoder, collate, collate_contexts
+from shardpipe.prompts.encoding import IGNORED, Encoder, collate, collate_contexts
+from shardpipe.prompts.label_scores import extensions, label_scores
 
 # A checkpoint's own settings may ask otherwise.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
@@ -71,19 +71,8 @@ def _score_choices(
     counts = result.row_counts.cpu().view(len(batch), len(choices))
     truth = torch.tensor([choices.index(example.target) for example in batch])
     each = torch.arange(len(batch))
-    likeliest = [_likeliest(rows[i * len(choices) : (i + 1) * len(choices)], losses[i]) for i in range(len(batch))]
-    return losses[each, truth], counts[each, truth], torch.tensor(likeliest) == truth
-
-
-def _likeliest(rows: Sequence[Encoded], losses: Tensor) -> int:
-    """A label that starts another, as `1` does `10`, keeps only the probability that does not go on to the other."""
-    shares = (losses.min() - losses).double().exp()
-    longest_first = sorted(range(len(rows)), key=lambda i: -len(rows[i].ids))
-    for longer, shorter in combinations(longest_first, 2):
-        start = rows[shorter].ids
-        if rows[longer].ids[: len(start)] == start:
-            shares[shorter] -= shares[longer]
-    return int(shares.argmax())
+    likeliest = label_scores(losses.double(), extensions(rows, len(choices))).argmax(dim=1)
+    return losses[each, truth], counts[each, truth], likeliest == truth
 
 
 def _score_exact_match(

@@ -162,7 +162,7 @@ def test_what_cannot_take_effect_is_refused(model, chat, monkeypatch, template, 
 
 def test_a_template_may_merge_the_system_text_into_the_user_s_turn():
     encoder = Encoder(chat_tokenizer("merges system"), Layout(chat=True, system="Sort"))
-    assert encoder.tokenizer.decode(encoder.text_ids("Toast")) == f"<end>user\nSort\n\nToast{REPLY}"
+    assert encoder.tokenizer.decode(encoder.context(Example("Toast", "")).ids) == f"<end>user\nSort\n\nToast{REPLY}"
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def loss_of(unsplit, text_ids, target_ids):
 
 def parts(encoder, text, target):
     row = encoder.encode(Example(text, target))
-    assert row.ids[: row.target_start] == encoder.text_ids(text)
+    assert row.ids[: row.target_start] == encoder.context(Example(text, "")).ids
     return row.ids[: row.target_start], row.ids[row.target_start :]
 
 
@@ -96,4 +96,5 @@ def test_a_special_token_that_is_in_the_vocabulary_too_stays_text():
     backend = Tokenizer(models.Unigram([("</s>", 0.0), *((character, -5.0) for character in "</s>a \n")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(r"\s"), "isolated"), decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    assert tokenizer.convert_ids_to_tokens(Encoder(tokenizer).text_ids("a</s></s>")) == list("a</s></s>")
+    ids = Encoder(tokenizer).context(Example("a</s></s>", "")).ids
+    assert tokenizer.convert_ids_to_tokens(ids) == list("a</s></s>")

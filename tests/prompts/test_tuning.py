@@ -11,7 +11,7 @@ import shardpipe
 from shardpipe import SoftPrompt, tune_prompt
 from shardpipe.prompts.checkpoint import Checkpoint
 from shardpipe.prompts.encoding import Encoded
-from shardpipe.prompts.evaluation import _likeliest
+from shardpipe.prompts.label_scores import extensions, label_scores
 from shardpipe.prompts.task import Task
 from tests.prompts.tiny_lm import PAIRS, loss_alone, mean_loss
 
@@ -164,8 +164,8 @@ def test_bad_settings_are_refused_before_a_step(model, tokenizer, options, messa
     [((0.9, 0.8, 0.1, 0.05), 1), ((0.9, 0.8, 0.7, 0.05), 2), ((0.9, 0.4, 0.3, 0.05), 0), ((0.6, 0.3, 0.0, 0.4), 3)],
 )
 def test_a_label_that_starts_another_does_not_count_the_other_s_probability(probabilities, expected):
-    one, ten, hundred, two = (Encoded([7, *ids], 1) for ids in ([1], [1, 0], [1, 0, 0], [2]))
-    assert _likeliest([one, ten, hundred, two], -torch.tensor(probabilities).log()) == expected
+    rows = [Encoded([7, *ids], 1) for ids in ([1], [1, 0], [1, 0, 0], [2])]
+    assert label_scores(-torch.tensor([probabilities]).log(), extensions(rows, 4)).argmax() == expected
 
 
 def test_resume_refuses_other_weights_under_the_same_name(model, model_folder, tokenizer, tmp_path):
