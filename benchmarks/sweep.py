@@ -1,6 +1,6 @@
 """Checks every causal LM and image-text type against the unsplit model, and writes the tables.
 
-python -m benchmarks.sweep [--write docs/supported-models.md] [TYPE ...]
+python -m benchmarks.sweep [--write docs/models-and-hardware.md] [TYPE ...]
 """
 
 import argparse
