@@ -56,6 +56,22 @@ def test_a_conversation_reads_the_same_in_every_form(read, name, row):
     assert label_counts(examples) == {"food": 3, "music": 3}
 
 
+def test_json_inside_parquet_reads_as_the_json_lines_that_datasets_made_it_from(read):
+    def in_json(values):
+        return pa.array(map(json.dumps, values), pa.json_())
+
+    turns = TALK["messages"]
+    roles = pa.array([turn["role"] for turn in turns])
+    mixed = in_json([in_parts(turns[0])["content"], *(turn["content"] for turn in turns[1:])])
+    for stored in (in_json(turns), pa.StructArray.from_arrays([roles, mixed], ["role", "content"])):
+        table = pa.table({"chat": pa.ListArray.from_arrays([0, len(turns)], stored)})
+        assert contents(*read("a.parquet", table, text_column="chat")) == [turn["content"] for turn in turns]
+    table = pa.table({"text": ["a", "b"], "target": in_json(["food", 2.5])})
+    assert [each.target for each in read("a.parquet", table)] == ["food", "2.5"]
+    with pytest.raises(ValueError, match=r"a\.parquet, row 1: not valid JSON"):
+        read("a.parquet", pa.table({"text": ["a"], "target": pa.array(["{"], pa.json_())}))
+
+
 def test_an_earlier_turn_changes_the_digest():
     assert digest(as_examples([TALK])) != digest(as_examples([messages("Toast", "food", "She sang", "music")]))
 

@@ -1,5 +1,6 @@
 """Rows from Parquet, through pyarrow. Only the wanted columns are read, a batch at a time."""
 
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,8 +34,14 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row | ChatRow]:
                         f"unpacked, the columns are over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample."
                     )
                     raise DataError(path, None, cause)
+                in_json = [array.type if _holds_json(array.type) else None for array in arrays]
                 for values in zip(*map(_values, arrays), strict=True):
-                    yield choice.row(number := number + 1, values)
+                    number += 1
+                    try:
+                        parsed = list(map(_parsed, values, in_json))
+                    except (json.JSONDecodeError, RecursionError) as error:
+                        raise DataError(path, number, f"not valid JSON ({error}): export the file again.") from None
+                    yield choice.row(number, parsed)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise DataError(path, None, f"not readable as Parquet ({error}): copy or export it again.") from error
 
@@ -42,7 +49,28 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row | ChatRow]:
 def _holds_turns(kind: "pyarrow.DataType") -> bool:
     from pyarrow import types
 
-    return hasattr(kind, "value_field") and types.is_struct(kind.value_type)
+    return hasattr(kind, "value_field") and (types.is_struct(kind.value_type) or _is_json(kind.value_type))
+
+
+def _is_json(kind: "pyarrow.DataType") -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _holds_json(kind: "pyarrow.DataType") -> bool:
+    return _is_json(kind) or any(_holds_json(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _parsed(value: object, kind: "pyarrow.DataType | None") -> object:
+    """`datasets` stores values of mixed types, and turns with different keys, as the text of their JSON."""
+    if kind is None:
+        return value
+    if isinstance(value, list):
+        return [_parsed(each, kind.field(0).type) for each in value]
+    if isinstance(value, dict):
+        return {key: _parsed(each, kind.field(key).type) for key, each in value.items()}
+    if isinstance(value, str) and _is_json(kind):
+        return json.loads(value, parse_int=Number, parse_float=Number)
+    return value
 
 
 def _decoded(array: "pyarrow.Array") -> "pyarrow.Array":
