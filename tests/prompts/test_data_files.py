@@ -313,4 +313,5 @@ def test_an_example_unpacks_as_four_fields_and_keeps_the_others(tmp_path):
     (example,) = read_examples(tmp_path / "data.csv", template="{text}?")
     text, target, file, line = example
     assert (text, target, file, line) == ("Rain?", "wet", str(tmp_path / "data.csv"), 2)
+    assert dict(zip(example._fields, example, strict=True)) == example._asdict()  # as pandas.DataFrame reads it
     assert copy.deepcopy(example)._replace(target="dry").template == "{text}?"

@@ -38,6 +38,7 @@ class Example(_Fields):
     """
 
     __slots__ = ()
+    _fields = _Fields._fields[:4]  # type: ignore[assignment]  # pandas takes these as the columns
 
     def __iter__(self) -> Iterator[object]:  # type: ignore[override]
         return iter(self[:4])
@@ -49,7 +50,7 @@ class Example(_Fields):
         return self[:]
 
     def _replace(self, **changes: object) -> Self:
-        return type(self)(**dict(zip(self._fields, self[:], strict=True)) | changes)  # type: ignore[arg-type]
+        return type(self)(**dict(zip(_Fields._fields, self[:], strict=True)) | changes)  # type: ignore[arg-type]
 
     @property
     def place(self) -> str:
