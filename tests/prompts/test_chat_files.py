@@ -9,7 +9,7 @@ import pytest
 
 from shardpipe import read_examples
 from shardpipe.prompts.data import parquet_files
-from shardpipe.prompts.data.examples import as_examples, digest, label_counts
+from shardpipe.prompts.data.examples import as_examples, digest, label_counts, replies
 from tests.prompts.chats import messages
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -88,6 +88,23 @@ def test_the_flags_of_a_table_apply_to_each_turn(read, name):
         assert contents(example) == ["Toast", "food"]
     with pytest.raises(ValueError, match=r"put \{text\} in --template"):
         read(name, [{**TALK, "by": "Ann"}], template="{by}")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_target_column_answers_the_last_turn_and_is_the_only_target(read, name):
+    shots = TALK["messages"][:-1]
+    rows = [{"messages": shots, "target": "music"}]
+    for examples in (
+        read(name, rows),
+        as_examples(rows),
+        read(name, [{"text": shots, "target": "music"}]),
+        read(name, [{"messages": shots, "completion": TALK["messages"][-1:]}], target_column="completion"),
+    ):
+        assert [contents(each) for each in replies(examples)] == [["Sort", "Toast", "food", "She sang", "music"]]
+    complete = [{**TALK, "target": "ignored"}, {**TALK, "target": None}]
+    assert digest(read(name, complete)) == digest(as_examples(complete)) == digest(as_examples([TALK, TALK]))
+    with pytest.raises(ValueError, match="1: the conversation ends with a reply already"):
+        read(name, [{**TALK, "label": 1}], target_column="label")
 
 
 def test_a_text_and_a_target_are_read_even_beside_messages(read):

@@ -33,6 +33,22 @@ def read_turns(messages: object) -> list[Turn]:
     return turns
 
 
+def awaits_reply(messages: object) -> bool:
+    """Whether these are turns, of which the last is a user's. `read_turns` reports any fault."""
+    last = [*messages][-1:] if isinstance(messages, Iterable) else []
+    return any(isinstance(turn, Mapping) and _role_of(turn) == USER for turn in last)
+
+
+def with_reply(messages: object, reply: str | list[object]) -> list[Turn]:
+    """A target column's text or turns after the conversation, whose own replies are then only read."""
+    asked = read_turns(messages)
+    added = [{"role": ASSISTANT, "content": reply}] if isinstance(reply, str) else reply
+    turns = read_turns([{"role": role, "content": content, "weight": 0} for role, content, _ in asked] + added)
+    if [turn.role for turn in turns[len(asked) - 1 : len(asked) + 1]] == [ASSISTANT, ASSISTANT]:
+        raise ValueError("the conversation ends with a reply already: remove that turn, or drop --target-column.")
+    return turns
+
+
 def last_reply(turns: list[Turn]) -> int:
     """The position of the last turn that is learned."""
     for at in reversed(range(len(turns))):
@@ -47,12 +63,15 @@ def system_of(turns: tuple[Turn, ...]) -> str | None:
     return turns[0].content if turns and turns[0].role == SYSTEM else None
 
 
+def _role_of(message: Mapping[str, object]) -> str | None:
+    return _ROLES.get(str(message.get("role")).strip().casefold())
+
+
 def _turn(message: object, name: str) -> Turn:
     if not (isinstance(message, Mapping) and "role" in message):
         raise ValueError(f"{name} is {describe(message)} with no role: write each turn as {_TURN}.")
-    given = message["role"]
-    if (role := _ROLES.get(str(given).strip().casefold())) is None:
-        raise ValueError(f"{name} has the unknown role {shorten(str(given))}: use system, user or assistant.")
+    if (role := _role_of(message)) is None:
+        raise ValueError(f"{name} has the unknown role {shorten(str(message['role']))}: use system, user or assistant.")
     for key in _UNREAD_KEYS:
         if (value := message.get(key)) is not None and not (hasattr(value, "__len__") and len(value) == 0):
             raise ValueError(f"{name} has {key!r}, and only a turn's content is read: move it there, or remove it.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from shardpipe.prompts.data import rows
-from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply, read_turns
+from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply, read_turns, with_reply
 from shardpipe.prompts.data.records import ChatRow
 from shardpipe.prompts.data.rows import DataError, Number, Row, blank_or_broken, shorten
 from shardpipe.prompts.data.template import PLAIN, Template
@@ -83,12 +83,8 @@ class ExampleMaker:
         return Example(self._template.fill(values), target, self._file, line, (), self._template.source)
 
     def _conversation(self, row: ChatRow) -> Example:
-        messages = row.messages
-        if row.reply is not None and isinstance(messages, list):
-            messages = messages + (
-                [{"role": ASSISTANT, "content": row.reply}] if isinstance(row.reply, str) else row.reply
-            )
-        turns = [self._filled(turn, row.fields) for turn in read_turns(messages)]
+        turns = read_turns(row.messages) if row.reply is None else with_reply(row.messages, row.reply)
+        turns = [self._filled(turn, row.fields) for turn in turns]
         end = last_reply(turns)
         text = next(turn.content for turn in reversed(turns[:end]) if turn.role == USER)
         example = Example(text, turns[end].content, self._file, row.line, tuple(turns[:end]), self._template.source)

@@ -4,12 +4,12 @@ import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shardpipe.prompts.data import rows
-from shardpipe.prompts.data.conversations import USER, Turn, read_turns
+from shardpipe.prompts.data.conversations import USER, Turn, awaits_reply, read_turns
 from shardpipe.prompts.data.example_maker import WHOLE_NUMBER, Example, ExampleMaker, label_key
 from shardpipe.prompts.data.json_files import json_rows
 from shardpipe.prompts.data.parquet_files import parquet_rows
@@ -189,6 +189,8 @@ def _as_example(item: object, number: int, maker: ExampleMaker) -> Example:
     match item:
         case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
             return maker.example((number, [text, target if isinstance(target, str) else Number(target)]))
+        case {"messages": Collection() as messages, "target": str() | int() as target} if awaits_reply(messages):
+            return maker.example(ChatRow(number, messages, [None], str(target)))
         case {"messages": messages} | ([{"role": _}, *_] as messages):
             return maker.example(ChatRow(number, messages, [None], None))
     forms = "two strings, as (text, target) or by those keys, or a conversation as `messages`"

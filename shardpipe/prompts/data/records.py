@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from shardpipe.prompts.data.conversations import awaits_reply
 from shardpipe.prompts.data.rows import DataError, Row, describe, find_columns, fold
 
 MESSAGES = "messages"
@@ -16,7 +17,7 @@ class ChatRow(NamedTuple):
     line: int
     messages: object
     fields: list[str | None]  # the template's, with None where a user's turn goes
-    reply: str | list[object] | None  # the value of --target-column, if that is named
+    reply: str | list[object] | None  # the target column's value, if that is read
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Columns:
             return Choice(path, self.of_a_pair(), find_columns(path, line, names, self.of_a_pair()))
         if "text" not in self.fields:
             raise DataError(path, line, "the row is a conversation: put {text} in --template where a user's turn goes.")
-        wanted = self._filled(chat) + [self.target] * (self.target != "target")
+        wanted = self._filled(chat) + [self.target] * (self.target != "target" or "target" in found)
         return Choice(path, wanted, find_columns(path, line, names, wanted), self.fields)
 
     def _filled(self, text: str) -> list[str]:
@@ -64,10 +65,11 @@ class Choice:
         if not self.chat_fields:
             return line, [self._text(line, at, value) for at, value in enumerate(values)]
         fields = [None if name == "text" else self._text(line, i, values[i]) for i, name in enumerate(self.chat_fields)]
-        reply = None
-        if len(values) > len(fields):
+        messages, reply = values[fields.index(None)], None
+        # Beside a conversation that is complete, a column that merely has the default name is one of the others.
+        if len(values) > len(fields) and (self.names[-1] != "target" or awaits_reply(messages)):
             reply = values[-1] if isinstance(values[-1], list) else self._text(line, -1, values[-1])
-        return ChatRow(line, values[fields.index(None)], fields, reply)
+        return ChatRow(line, messages, fields, reply)
 
     def _text(self, line: int, at: int, value: object) -> str:
         if isinstance(value, str):
