@@ -111,6 +111,17 @@ def test_a_text_and_a_target_are_read_even_beside_messages(read):
     assert contents(*read("a.jsonl", [{"text": "a", "target": "b", **TALK}])) == ["b"]
 
 
+@pytest.mark.parametrize(("column", "value"), [("system", "Sort"), ("tools", [{"name": "look_up"}])])
+def test_a_part_of_the_conversation_in_a_column_of_its_own_is_warned_of(read, column, value):
+    with pytest.warns(UserWarning, match=f"a.jsonl: the model does not see the column '{column}'"):
+        read("a.jsonl", [{"messages": [USER, REPLY], column: value}])
+
+
+def test_bare_lists_of_turns_are_told_to_become_messages(read):
+    with pytest.raises(ValueError, match=r'line 1: the row is one turn: write each conversation as \{"messages"'):
+        read("a.jsonl", [[USER, REPLY]] * 2)
+
+
 def test_turns_after_the_last_reply_are_warned_of_once(read):
     with pytest.warns(UserWarning, match=r"a\.jsonl, line 2: nothing is learned from the turns after") as caught:
         examples = read("a.jsonl", [TALK, *[messages("Toast", "food", "Thanks")] * 2])

@@ -176,7 +176,7 @@ def _check_options(no_header: bool, header_line: int | None, delimiter: str | No
 
 def _check_file(path: Path) -> None:
     if not path.is_file():
-        raise DataError(path, None, "not a file." if path.exists() else "no such file.")
+        raise DataError(path, None, "not a file: name one data file." if path.exists() else "no such file.")
     if path.suffix.lower() in rows.PARQUET_SUFFIXES:  # Its limit is on the columns that are read.
         return
     if path.suffix.lower() not in _JSON_SUFFIXES + _TABLE_SUFFIXES:

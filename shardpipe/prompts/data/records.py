@@ -1,5 +1,6 @@
 """What JSON and Parquet share: rows of named values, one of which may be a conversation."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from shardpipe.prompts.data.conversations import awaits_reply
 from shardpipe.prompts.data.rows import DataError, Row, describe, find_columns, fold
 
 MESSAGES = "messages"
+# Some formats keep these parts of a conversation beside its turns.
+_UNREAD = {"system": "make it the first turn, or pass --system", "tools": "describe them in the system turn"}
 
 
 class ChatRow(NamedTuple):
@@ -40,11 +43,18 @@ class Columns:
             chat = MESSAGES
         elif "text" in self.fields and fold(self.text) in found and holds_turns(found[fold(self.text)]):
             chat = self.text
+        elif self.text == "text" and found.keys() == {"role", "content"} and "text" in self.fields:
+            raise DataError(path, line, 'the row is one turn: write each conversation as {"messages": [...]}.')
         else:
             return Choice(path, self.of_a_pair(), find_columns(path, line, names, self.of_a_pair()))
         if "text" not in self.fields:
             raise DataError(path, line, "the row is a conversation: put {text} in --template where a user's turn goes.")
         wanted = self._filled(chat) + [self.target] * (self.target != "target" or "target" in found)
+        for name, remedy in _UNREAD.items():
+            if name in found and name not in map(fold, wanted):
+                warnings.warn(
+                    f"{path}: the model does not see the column {name!r}. If it should, {remedy}.", stacklevel=2
+                )
         return Choice(path, wanted, find_columns(path, line, names, wanted), self.fields)
 
     def _filled(self, text: str) -> list[str]:
