@@ -24,9 +24,11 @@ class TextPrompts:
         # What comes before the prompt in the sample's row, such as a chat template's header, and after it.
         self.opening = one[: common_length(one, other)]
         self._closing = one[len(one) - common_length(one[::-1], other[::-1]) :]
+        # A template's space before the turn joins the prompt's first token, but is no part of its text.
+        self._space = " " * encoder.tokenizer.decode(self._between("A")).startswith(" ")
 
     def text_of(self, ids: list[int]) -> str:
-        return self._encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self._encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False).removeprefix(self._space)
 
     def ids_of(self, text: str) -> list[int]:
         ids = self._between(text)

@@ -204,6 +204,18 @@ def test_starts_name_the_labels_at_the_length_asked_for(tokenizer):
     assert starts(prompts, examples, ["a label that is far too long", "and so is this one"], 2, 0) == []
 
 
+def test_a_template_s_space_before_the_turn_is_not_a_part_of_the_text():
+    tokenizer = train_tokenizer()
+    tokenizer.add_tokens([" A", " The"])  # A real vocabulary has them.
+    tokenizer.chat_template = "User: {{ messages[0].content }}<end>Assistant:"  # as SmolVLM's
+    prompts = TextPrompts(Encoder(tokenizer, Layout(chat=True)), Example("Toast", "a"))
+    assert prompts.text_of(prompts.filler(3)) == "the the the"
+    assert prompts.text_of(ids := prompts.ids_of("the soup")) == "the soup"
+    assert (
+        prompts.encode(ids, Example("Rice", "a")).ids[:-1] == tokenizer("User: the soup\nRice<end>Assistant:").input_ids
+    )
+
+
 def test_an_interrupted_search_leaves_its_best_prompt(model, tokenizer, tmp_path):
     with mock.patch.object(SearchLoss, "gradient", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         search_prompt(model, tokenizer, PAIRS, out=tmp_path, **SMALL)
