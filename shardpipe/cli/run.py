@@ -123,8 +123,9 @@ def _generate_command(name: str, example: Example, layout: Layout, folder: Path,
     bare = template.inside(example.text)
     text = example.text if bare is None or template.fits(bare) else bare
     words = ["shardpipe", "generate", name, _as_typed(text), "--prompt", str(folder)]
-    if layout.system_varies and (system := system_of(example.turns)) is not None:
+    if (system := system_of(example.turns)) is not None and system != layout.system:
         words += ["--system", _as_typed(system)]
+    words += ["--dtype", flags["dtype"]] if flags["dtype"] else []
     words += ["--quantize", flags["quantize"]] if flags["quantize"] else []
     if flags["offload"]:
         budget = flags["max_memory"]

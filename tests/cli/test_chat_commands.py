@@ -109,6 +109,15 @@ def test_what_a_folder_cannot_supply_is_warned_of(run, shown):
     assert seen.startswith("|<end>system\na<end>\n<end>user\nAnn: Toast<end>") and not warned
 
 
+def test_the_suggested_command_asks_as_the_evaluation_did(run, shown):
+    write_rows("chat.jsonl", [messages("Rice", "food", system="Sort")])
+    write_rows("held.jsonl", [messages("Toast", "food", system="Name")])
+    result = run("tune", *SMALL, "--data", "chat.jsonl", "--eval", "held.jsonl", "--dtype", "fp32", "--out", "p")
+    hint = shlex.split(result.stdout.splitlines()[-1])[2:]
+    assert shown(*hint)[0] == f"|<end>system\nName<end>\n{TOAST}"
+    assert hint[-2:] == ["--dtype", "float32"]
+
+
 def test_a_placed_prompt_s_folder_is_not_a_model(run):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "prompt-layout-v1", "p")
     assert SoftPrompt.from_pretrained("p").layout.prompt_at == "system"
