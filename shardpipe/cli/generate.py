@@ -33,7 +33,7 @@ def generate(
 
     A folder from tune or search brings its prompt's place, its template, its system turn and --chat.
     """
-    from shardpipe.prompts.generation import Saved, continue_text, load_prompt, with_flags
+    from shardpipe.prompts.generation import Saved, continue_text, for_model, load_prompt, with_flags
 
     def prepare() -> tuple[Saved, Layout, str]:
         # MODEL may be a prompt's folder too, which PEFT loads.
@@ -43,6 +43,7 @@ def generate(
     with job.device_mesh(1, loading["stages"]) as mesh:
         saved, layout, filled = job.on_first_rank(prepare)
         sharded, tokenizer = job.load(model, mesh, **loading)
+        layout = for_model(layout, saved.base_model, sharded.name_or_path, tokenizer)
         job.say(
             continue_text(sharded, tokenizer, filled, prompt=saved.prompt, layout=layout, max_new_tokens=max_new_tokens)
         )

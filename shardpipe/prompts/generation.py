@@ -22,14 +22,24 @@ class Saved:
 
     prompt: SoftPrompt | str | None = None
     layout: Layout | None = None
+    base_model: str | None = None
 
 
 def load_prompt(folder: Path) -> Saved:
     """The text that `search` saved in the folder, or else its soft prompt."""
-    layout, kind = read_layout(folder) or (None, "text" if (folder / PROMPT_TEXT).is_file() else "soft")
+    layout, kind, model = read_layout(folder) or (None, "text" if (folder / PROMPT_TEXT).is_file() else "soft", None)
     if kind == "text":
-        return Saved((folder / PROMPT_TEXT).read_text("utf-8-sig").removesuffix("\n"), layout)
-    return Saved(SoftPrompt.from_pretrained(folder), layout)
+        return Saved((folder / PROMPT_TEXT).read_text("utf-8-sig").removesuffix("\n"), layout, model)
+    prompt = SoftPrompt.from_pretrained(folder)
+    return Saved(prompt, layout, prompt.base_model)
+
+
+def for_model(layout: Layout, base_model: str | None, name: str, tokenizer: PreTrainedTokenizerBase) -> Layout:
+    """Another model than the prompt's gets its own chat template, since it would not know the other's markers."""
+    if not base_model or Path(base_model).name == Path(name).name:
+        return layout
+    warnings.warn(f"the prompt was tuned for {base_model}, not for {name}.", stacklevel=2)
+    return replace(layout, chat_template=None) if tokenizer.chat_template else layout
 
 
 def with_flags(
@@ -71,8 +81,6 @@ def continue_text(
         example, prompt = encoder.with_text(example, prompt), None
     elif prompt is not None:
         example = encoder.with_slot(example)
-        if prompt.base_model and Path(prompt.base_model).name != Path(model.name_or_path).name:
-            warnings.warn(f"the prompt was tuned for {prompt.base_model}, not for {model.name_or_path}.", stacklevel=2)
     row = encoder.context(example)
     if not row.ids:
         raise ValueError("TEXT is empty: give the model something to continue.")

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from itertools import chain
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from shardpipe.prompts.atomic import Files
 from shardpipe.prompts.data.conversations import system_of
@@ -86,11 +86,18 @@ def layout_for(
     )
 
 
-def layout_file(layout: Layout, kind: Kind) -> Files:
-    return {LAYOUT: json.dumps({"version": VERSION, "kind": kind, **asdict(layout)}, indent=2) + "\n"}
+class SavedLayout(NamedTuple):
+    layout: Layout
+    kind: Kind
+    base_model: str | None = None  # of a text. A soft prompt's own files name its model.
 
 
-def read_layout(folder: Path) -> tuple[Layout, Kind] | None:
+def layout_file(layout: Layout, kind: Kind, base_model: str | None = None) -> Files:
+    named = {"base_model": base_model} if base_model else {}
+    return {LAYOUT: json.dumps({"version": VERSION, "kind": kind, **named, **asdict(layout)}, indent=2) + "\n"}
+
+
+def read_layout(folder: Path) -> SavedLayout | None:
     """None for a folder from PEFT, or from a release that wrote no such file."""
     path = folder / LAYOUT
     if not path.is_file():
@@ -100,7 +107,10 @@ def read_layout(folder: Path) -> tuple[Layout, Kind] | None:
         if saved["version"] <= VERSION:
             if saved["kind"] not in get_args(Kind):
                 raise ValueError(f"kind cannot be {saved['kind']!r}")
-            return Layout(**{field.name: saved[field.name] for field in fields(Layout)}), saved["kind"]
+            if not isinstance(base_model := saved.get("base_model"), str | None):
+                raise ValueError(f"base_model cannot be {base_model!r}")
+            layout = Layout(**{field.name: saved[field.name] for field in fields(Layout)})
+            return SavedLayout(layout, saved["kind"], base_model)
     except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).removesuffix(".")
         raise ValueError(f"{path} is damaged ({cause}): copy it again from the run's folder.") from error

@@ -16,10 +16,11 @@ from transformers import PreTrainedTokenizerBase
 
 from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
+from shardpipe.prompts.atomic import Files
 from shardpipe.prompts.data.examples import Examples, as_examples, label_counts, replies
 from shardpipe.prompts.encoding import Encoder, pinned
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
-from shardpipe.prompts.layout import Layout, Place, layout_file, layout_for
+from shardpipe.prompts.layout import Place, layout_file, layout_for
 from shardpipe.prompts.ranks import on_first_rank
 from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.search_judge import Judge, SetAside
@@ -105,21 +106,22 @@ def search_prompt(
     search = _Search(task, batch_size, set_aside, seed)
     first = search.prompts.filler(prompt_length) if init_text is None else search.prompts.ids_of(init_text)
     search.check_lengths(steps, len(first) + 1)  # and the line break
+    described = layout_file(layout, "text", model.name_or_path)
     with RunFolder(out, task.inputs, overwrite=overwrite) as folder, frozen(model):
         before = task.evaluate(task.held_out)
         if on_eval and before:
             on_eval("before", before)
         search.begin(first, alone=init_text is not None)
-        _save(folder, search.result(before), layout)
+        _save(folder, search.result(before), described)
         for number in range(1, steps + 1):
             began = time.perf_counter()
             loss, tokens = search.step(candidates, top_k)
-            _save(folder, search.result(before), layout)
+            _save(folder, search.result(before), described)
             if on_step:
                 on_step(Step(number, steps, loss, tokens, time.perf_counter() - began))
         after = task.evaluate(task.held_out, search.result(before).text)
         result = search.result(before, after)
-        _save(folder, result, layout)
+        _save(folder, result, described)
     if on_eval and after:
         on_eval("after", after)
     if not result.beats_no_prompt:
@@ -128,7 +130,7 @@ def search_prompt(
     return result
 
 
-def _save(folder: RunFolder, result: SearchResult, layout: Layout) -> None:
+def _save(folder: RunFolder, result: SearchResult, layout: Files) -> None:
     files = out_folder.metrics_files(
         result.losses,
         prompt=result.text,
@@ -137,7 +139,7 @@ def _save(folder: RunFolder, result: SearchResult, layout: Layout) -> None:
         set_aside=asdict(result.set_aside),
         **evaluation_metrics(result.before, result.after),
     )
-    folder.save_results({out_folder.PROMPT_TEXT: result.text + "\n", **layout_file(layout, "text"), **files})
+    folder.save_results({out_folder.PROMPT_TEXT: result.text + "\n", **layout, **files})
 
 
 class _Search:

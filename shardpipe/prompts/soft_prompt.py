@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shardpipe.prompts import limits
 from shardpipe.prompts.atomic import Files
 from shardpipe.prompts.data.examples import Messages, questions
-from shardpipe.prompts.layout import Layout, layout_file, read_layout
+from shardpipe.prompts.layout import Layout, SavedLayout, layout_file, read_layout
 from shardpipe.prompts.out_folder import (
     LAYOUT,
     PLACED_WEIGHTS,
@@ -107,7 +107,7 @@ class SoftPrompt(nn.Module):
             directory: A local folder written by `save_pretrained`, or by a PEFT prompt-tuning model.
         """
         folder = Path(directory)
-        layout, kind = read_layout(folder) or (Layout(), "soft")
+        layout, kind, _ = read_layout(folder) or SavedLayout(Layout(), "soft")
         if kind != "soft":
             raise ValueError(f"{folder} holds a prompt of text, from a search: read its prompt.txt.")
         if layout.prompt_at != "start":

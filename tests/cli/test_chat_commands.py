@@ -91,6 +91,18 @@ def test_a_searched_text_keeps_its_place_and_either_kind_replaces_the_other(run,
     assert shown("m", "Toast", "--prompt", "p")[0] == "|Toast"
 
 
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("command", ["tune", "search"])
+def test_another_model_gets_the_prompt_in_its_own_chat_template(run, chat, shown, loaded, monkeypatch, command):
+    run(command, *SMALL, "--data", "data.jsonl", "--chat", "--out", "p")
+    chat.chat_template = "[{{ messages[0].content }}]"
+    assert shown("m", "Toast", "--prompt", "p")[0].endswith("Toast<end>\n<end>assistant\n")
+    monkeypatch.setattr(loaded, "name_or_path", "other")
+    seen, warned = shown("other", "Toast", "--prompt", "p", "--chat")
+    assert seen == ("|[Toast]" if command == "tune" else f"[{Path('p/prompt.txt').read_text()}Toast]")
+    assert "not for other" in warned
+
+
 def test_a_folder_without_a_layout_takes_its_text_and_chat_from_the_command(run, shown):
     run("tune", *SMALL, "--data", "data.jsonl", "--chat", "--template", "Q: {text}", "--out", "p")
     Path("p/prompt_layout.json").unlink()
