@@ -89,4 +89,4 @@ class TextPrompts:
 
     def _between(self, prompt: str) -> list[int]:
         row = self._row(prompt)
-        return row[len(self.opening) : len(row) - len(self._closing)]
+        return row[len(self.opening) : max(len(row) - len(self._closing), 0)]

@@ -216,6 +216,12 @@ def test_a_template_s_space_before_the_turn_is_not_a_part_of_the_text():
     )
 
 
+@pytest.mark.parametrize("place", PLACES[2:])
+def test_an_empty_start_is_refused_and_not_taken_from_the_first_example(tokenizer, place):
+    with pytest.raises(ValueError, match="--init-text '' has no tokens"):
+        TextPrompts(Encoder(tokenizer, Layout(place)), Example("The soup needs salt.", "food")).ids_of("")
+
+
 def test_an_interrupted_search_leaves_its_best_prompt(model, tokenizer, tmp_path):
     with mock.patch.object(SearchLoss, "gradient", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         search_prompt(model, tokenizer, PAIRS, out=tmp_path, **SMALL)
