@@ -91,6 +91,18 @@ def test_a_searched_text_keeps_its_place_and_either_kind_replaces_the_other(run,
     assert shown("m", "Toast", "--prompt", "p")[0] == "|Toast"
 
 
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("command", ["tune", "search"])
+def test_another_model_gets_the_prompt_in_its_own_chat_template(run, chat, shown, loaded, monkeypatch, command):
+    run(command, *SMALL, "--data", "data.jsonl", "--chat", "--out", "p")
+    chat.chat_template = "[{{ messages[0].content }}]"
+    assert shown("m", "Toast", "--prompt", "p")[0].endswith("Toast<end>\n<end>assistant\n")
+    monkeypatch.setattr(loaded, "name_or_path", "other")
+    seen, warned = shown("other", "Toast", "--prompt", "p", "--chat")
+    assert seen == ("|[Toast]" if command == "tune" else f"[{Path('p/prompt.txt').read_text()}Toast]")
+    assert "not for other" in warned
+
+
 def test_a_folder_without_a_layout_takes_its_text_and_chat_from_the_command(run, shown):
     run("tune", *SMALL, "--data", "data.jsonl", "--chat", "--template", "Q: {text}", "--out", "p")
     Path("p/prompt_layout.json").unlink()
@@ -107,6 +119,15 @@ def test_what_a_folder_cannot_supply_is_warned_of(run, shown):
     assert "pass one as --system" in warned and "write TEXT in that form" in warned
     seen, warned = shown(*shlex.split(result.stdout.splitlines()[-1])[2:])
     assert seen.startswith("|<end>system\na<end>\n<end>user\nAnn: Toast<end>") and not warned
+
+
+def test_the_suggested_command_asks_as_the_evaluation_did(run, shown):
+    write_rows("chat.jsonl", [messages("Rice", "food", system="Sort")])
+    write_rows("held.jsonl", [messages("Toast", "food", system="Name")])
+    result = run("tune", *SMALL, "--data", "chat.jsonl", "--eval", "held.jsonl", "--dtype", "fp32", "--out", "p")
+    hint = shlex.split(result.stdout.splitlines()[-1])[2:]
+    assert shown(*hint)[0] == f"|<end>system\nName<end>\n{TOAST}"
+    assert hint[-2:] == ["--dtype", "float32"]
 
 
 def test_a_placed_prompt_s_folder_is_not_a_model(run):

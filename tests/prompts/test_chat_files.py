@@ -9,7 +9,7 @@ import pytest
 
 from shardpipe import read_examples
 from shardpipe.prompts.data import parquet_files
-from shardpipe.prompts.data.examples import as_examples, digest, label_counts
+from shardpipe.prompts.data.examples import as_examples, digest, label_counts, replies
 from tests.prompts.chats import messages
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -56,6 +56,22 @@ def test_a_conversation_reads_the_same_in_every_form(read, name, row):
     assert label_counts(examples) == {"food": 3, "music": 3}
 
 
+def test_json_inside_parquet_reads_as_the_json_lines_that_datasets_made_it_from(read):
+    def in_json(values):
+        return pa.array(map(json.dumps, values), pa.json_())
+
+    turns = TALK["messages"]
+    roles = pa.array([turn["role"] for turn in turns])
+    mixed = in_json([in_parts(turns[0])["content"], *(turn["content"] for turn in turns[1:])])
+    for stored in (in_json(turns), pa.StructArray.from_arrays([roles, mixed], ["role", "content"])):
+        table = pa.table({"chat": pa.ListArray.from_arrays([0, len(turns)], stored)})
+        assert contents(*read("a.parquet", table, text_column="chat")) == [turn["content"] for turn in turns]
+    table = pa.table({"text": ["a", "b"], "target": in_json(["food", 2.5])})
+    assert [each.target for each in read("a.parquet", table)] == ["food", "2.5"]
+    with pytest.raises(ValueError, match=r"a\.parquet, row 1: not valid JSON"):
+        read("a.parquet", pa.table({"text": ["a"], "target": pa.array(["{"], pa.json_())}))
+
+
 def test_an_earlier_turn_changes_the_digest():
     assert digest(as_examples([TALK])) != digest(as_examples([messages("Toast", "food", "She sang", "music")]))
 
@@ -74,8 +90,36 @@ def test_the_flags_of_a_table_apply_to_each_turn(read, name):
         read(name, [{**TALK, "by": "Ann"}], template="{by}")
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_target_column_answers_the_last_turn_and_is_the_only_target(read, name):
+    shots = TALK["messages"][:-1]
+    rows = [{"messages": shots, "target": "music"}]
+    for examples in (
+        read(name, rows),
+        as_examples(rows),
+        read(name, [{"text": shots, "target": "music"}]),
+        read(name, [{"messages": shots, "completion": TALK["messages"][-1:]}], target_column="completion"),
+    ):
+        assert [contents(each) for each in replies(examples)] == [["Sort", "Toast", "food", "She sang", "music"]]
+    complete = [{**TALK, "target": "ignored"}, {**TALK, "target": None}]
+    assert digest(read(name, complete)) == digest(as_examples(complete)) == digest(as_examples([TALK, TALK]))
+    with pytest.raises(ValueError, match="1: the conversation ends with a reply already"):
+        read(name, [{**TALK, "label": 1}], target_column="label")
+
+
 def test_a_text_and_a_target_are_read_even_beside_messages(read):
     assert contents(*read("a.jsonl", [{"text": "a", "target": "b", **TALK}])) == ["b"]
+
+
+@pytest.mark.parametrize(("column", "value"), [("system", "Sort"), ("tools", [{"name": "look_up"}])])
+def test_a_part_of_the_conversation_in_a_column_of_its_own_is_warned_of(read, column, value):
+    with pytest.warns(UserWarning, match=f"a.jsonl: the model does not see the column '{column}'"):
+        read("a.jsonl", [{"messages": [USER, REPLY], column: value}])
+
+
+def test_bare_lists_of_turns_are_told_to_become_messages(read):
+    with pytest.raises(ValueError, match=r'line 1: the row is one turn: write each conversation as \{"messages"'):
+        read("a.jsonl", [[USER, REPLY]] * 2)
 
 
 def test_turns_after_the_last_reply_are_warned_of_once(read):

@@ -1,13 +1,17 @@
 """What JSON and Parquet share: rows of named values, one of which may be a conversation."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from shardpipe.prompts.data.conversations import awaits_reply
 from shardpipe.prompts.data.rows import DataError, Row, describe, find_columns, fold
 
 MESSAGES = "messages"
+# Some formats keep these parts of a conversation beside its turns.
+_UNREAD = {"system": "make it the first turn, or pass --system", "tools": "describe them in the system turn"}
 
 
 class ChatRow(NamedTuple):
@@ -16,7 +20,7 @@ class ChatRow(NamedTuple):
     line: int
     messages: object
     fields: list[str | None]  # the template's, with None where a user's turn goes
-    reply: str | list[object] | None  # the value of --target-column, if that is named
+    reply: str | list[object] | None  # the target column's value, if that is read
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,18 @@ class Columns:
             chat = MESSAGES
         elif "text" in self.fields and fold(self.text) in found and holds_turns(found[fold(self.text)]):
             chat = self.text
+        elif self.text == "text" and found.keys() == {"role", "content"} and "text" in self.fields:
+            raise DataError(path, line, 'the row is one turn: write each conversation as {"messages": [...]}.')
         else:
             return Choice(path, self.of_a_pair(), find_columns(path, line, names, self.of_a_pair()))
         if "text" not in self.fields:
             raise DataError(path, line, "the row is a conversation: put {text} in --template where a user's turn goes.")
-        wanted = self._filled(chat) + [self.target] * (self.target != "target")
+        wanted = self._filled(chat) + [self.target] * (self.target != "target" or "target" in found)
+        for name, remedy in _UNREAD.items():
+            if name in found and name not in map(fold, wanted):
+                warnings.warn(
+                    f"{path}: the model does not see the column {name!r}. If it should, {remedy}.", stacklevel=2
+                )
         return Choice(path, wanted, find_columns(path, line, names, wanted), self.fields)
 
     def _filled(self, text: str) -> list[str]:
@@ -64,10 +75,11 @@ class Choice:
         if not self.chat_fields:
             return line, [self._text(line, at, value) for at, value in enumerate(values)]
         fields = [None if name == "text" else self._text(line, i, values[i]) for i, name in enumerate(self.chat_fields)]
-        reply = None
-        if len(values) > len(fields):
+        messages, reply = values[fields.index(None)], None
+        # Beside a conversation that is complete, a column that merely has the default name is one of the others.
+        if len(values) > len(fields) and (self.names[-1] != "target" or awaits_reply(messages)):
             reply = values[-1] if isinstance(values[-1], list) else self._text(line, -1, values[-1])
-        return ChatRow(line, values[fields.index(None)], fields, reply)
+        return ChatRow(line, messages, fields, reply)
 
     def _text(self, line: int, at: int, value: object) -> str:
         if isinstance(value, str):
