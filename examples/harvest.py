@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 import torch
-from arguments import example
+from arguments import example, visible_devices
 from rich.progress import Progress
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
@@ -21,6 +21,12 @@ def batches(corpus, rows):
     lines = ((number, line.rstrip("\n")) for number, line in enumerate(corpus, 1) if line.strip())
     while batch := list(islice(lines, rows)):
         yield zip(*batch, strict=True)
+
+
+def spread(devices, blocks):
+    """Stages with even shares of a range of blocks."""
+    count = min(len(devices), len(blocks))
+    return [(devices[i], blocks[i * len(blocks) // count : (i + 1) * len(blocks) // count]) for i in range(count)]
 
 
 def save_shard(parts, path):
@@ -43,9 +49,12 @@ def main(name, stages, corpus, out, block, rows, max_tokens, shard_tokens):
     block = (count - 1) // 2 if block is None else block
     if block >= count:
         raise click.UsageError(f"--block is {block}, but {name} has blocks 0 to {count - 1}.")
-    # Without the later blocks, and with no head to plan for, the planner spreads the work over all devices.
+    stages = stages or visible_devices()
+    if isinstance(stages, list) and isinstance(stages[0], str):
+        # Every device gets a share of the blocks that run. The later ones are only stored, on the same devices.
+        stages = spread(stages, range(block + 1)) + spread(stages[::-1], range(block + 1, count))
     step = {"batch_size": rows, "seq_len": max_tokens, "labels_per_row": 1}
-    model = ShardedModel.from_pretrained(name, stages=stages, step=step, num_hidden_layers=block + 1)
+    model = ShardedModel.from_pretrained(name, stages=stages, step=step)
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     out.mkdir(parents=True, exist_ok=True)

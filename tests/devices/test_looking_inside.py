@@ -1,10 +1,11 @@
 import copy
+import warnings
 import weakref
 
 import pytest
 import torch
 
-from shardpipe import DirectPathWarning, ShardedModel
+from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from tests.looking import BACKWARDS, activations_alone, backward_by, changed_alone, hook_count
 from tests.oracle import (
     assert_close,
@@ -171,3 +172,15 @@ def test_resizing_across_devices(devices, tied):
     unsplit.load_state_dict(sharded.state_dict())
     assert_exact(sharded, unsplit, make_batch(vocab=140))
     assert_exact(sharded.to(torch.float64), unsplit.double(), make_batch(vocab=140))
+
+
+@pytest.mark.virtual
+def test_a_stop_warns_of_devices_that_could_have_work(devices):
+    sharded, _ = sharded_pair("llama", cut(devices[:3], 2, 3))
+    ids = make_batch()["input_ids"]
+    with warnings.catch_warnings(), sharded.capture("layers.0", stop=True):
+        warnings.simplefilter("error", SlowPathWarning)
+        sharded(ids)
+    advice = f"{devices[1]}, {devices[2]} will have no work.* spread blocks 0 to 1"
+    with pytest.warns(SlowPathWarning, match=advice), sharded.capture("layers.1", stop=True):
+        sharded(ids)

@@ -46,12 +46,11 @@ def end_forward(frame: Frame, site: Site, x: object) -> None:
 
 def idle_stages_advice(assembly: Assembly, stop: Stop) -> str | None:
     """Stages on the CPU need none, since they pass their cores on."""
-    busy = {leg.stage for leg in legs_until(assembly, stop)}
-    idle = {device for stage, device in enumerate(assembly.devices) if stage not in busy}
-    idle -= {assembly.devices[stage] for stage in busy}
-    if not idle or stop.blocks < len(assembly.devices):
+    busy = {assembly.devices[leg.stage] for leg in legs_until(assembly, stop)}
+    idle = sorted(str(device) for device in set(assembly.devices) - busy if device.type != "cpu")
+    if not idle or stop.blocks <= len(busy):
         return None
     return (
-        f"{', '.join(sorted(map(str, idle)))} will have no work, because `capture` stops in block {stop.blocks - 1}: "
-        f"load the model with `num_hidden_layers={stop.blocks}`, or give `stages` that spread those blocks evenly."
+        f"{', '.join(idle)} will have no work, because `capture` stops in block {stop.blocks - 1}: give `stages` "
+        f"that spread blocks 0 to {stop.blocks - 1} over the devices, and name the devices again for the later blocks."
     )
