@@ -27,6 +27,7 @@ def as_lm_eval(
         raise TypeError(f"{type(model).__name__} is not sharded: pass ShardedModel(model, stages=...).")
     if find_spec("lm_eval") is None:
         raise ImportError("`as_lm_eval` needs lm-evaluation-harness: pip install 'shardpipe[lm-eval]'.")
-    from shardpipe.clients.harness_model import ShardedLM
+    from shardpipe.clients.harness_model import ShardedLM, check_keywords
 
+    check_keywords(hflm_kwargs)
     return ShardedLM(model, tokenizer=tokenizer, batch_size=batch_size, **hflm_kwargs)

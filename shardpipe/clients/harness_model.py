@@ -1,8 +1,9 @@
 """The harness's model class, with the one method replaced that all its likelihoods go through."""
 
+import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from lm_eval.models.huggingface import HFLM
@@ -15,6 +16,18 @@ Request = tuple[tuple[str, str] | None, list[int], list[int]]  # A key for the c
 Answer = tuple[float, bool]  # The log-likelihood, and whether greedy decoding gives the continuation.
 _CALL_TOKENS = 2**17  # With padding. It bounds the host's arrays, and how long the progress bar stands still.
 _NO_TARGET = -100
+_FOR_LOADING = {  # `HFLM` ignores these beside a loaded model, as it does any that it does not name.
+    *("pretrained", "device", "dtype", "peft", "delta", "autogptq", "gptqmodel"),
+    *("max_memory_per_gpu", "max_cpu_memory", "offload_folder"),
+}
+
+
+def check_keywords(names: Iterable[str]) -> None:
+    if ignored := sorted(set(names) - (inspect.signature(HFLM.__init__).parameters.keys() - _FOR_LOADING)):
+        raise TypeError(
+            f"`HFLM` would ignore {', '.join(ignored)} for a model that is loaded already: check the spelling, and "
+            "choose the devices, dtype and adapter in `ShardedModel.from_pretrained`."
+        )
 
 
 class ShardedLM(HFLM):
