@@ -7,6 +7,7 @@ from typing import cast
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardpipe.compat.trl_forward import drop_copied_trl_forwards
 from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.chain import ChainRunner, is_chain
 from shardpipe.engine.fast_paths import FastPaths
@@ -65,6 +66,7 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         )
     if planning.get("offload") == "disk" and not files_of(model):
         raise ValueError('this model is in memory: use `offload="cpu"`, or `ShardedModel.from_pretrained` for "disk".')
+    drop_copied_trl_forwards(model)
     anatomy = find_anatomy(model)
     plan = plan_for(anatomy, **planning)
     if plan.offload is not None:

@@ -185,9 +185,11 @@ class ShardedModel(InspectableModel):
             "labels": labels,
             "prompt_embeds": prompt_embeds,
         }
-        if TRL_KEYWORD in hf_kwargs and isinstance(runner, LocalRunner) and (trl := self._forward_for_trl) is not None:
-            inputs |= hf_kwargs | {"num_items_in_batch": num_items_in_batch}
-            return call_for_trl(trl, runner, inputs, self._output_device)
+        trl = self._forward_for_trl if TRL_KEYWORD in hf_kwargs else None
+        if trl is not None and isinstance(runner, LocalRunner) and hf_kwargs.pop(TRL_KEYWORD):
+            inputs |= {"num_items_in_batch": num_items_in_batch, "row_seeds": row_seeds}
+            inputs |= {"micro_batch_size": micro_batch_size, TRL_KEYWORD: True}
+            return call_for_trl(trl, runner, inputs | hf_kwargs, self._output_device)
         as_tuple = hf_kwargs.pop("return_dict", None) is False
         inputs |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
         options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)

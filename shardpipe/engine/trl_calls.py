@@ -11,6 +11,7 @@ from shardpipe.engine.causal_lm.backbones import FIRST_COLUMN, backbones_served,
 from shardpipe.engine.causal_lm.batch import IGNORED
 from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.runtime.adapters import has_own_prompt
+from shardpipe.engine.runtime.capture import check_captures
 from shardpipe.engine.runtime.gates import moved
 
 _ALSO_BY_COLUMN = ("shift_labels", "support_ids", "score_ids")
@@ -20,6 +21,7 @@ def call_for_trl(
     forward: Callable[..., ModelOutput], runner: LocalRunner, arguments: dict[str, object], device: torch.device | None
 ) -> ModelOutput:
     """Its results go where those of `model(...)` do. TRL would fail on them on the head's device."""
+    check_captures(() if runner.is_nested else runner.watchers, whole_model_for="a loss")
     given = {name: x for name, x in arguments.items() if x is not None}
     device = runner.output_device(device, cast(Tensor, given.get("input_ids", given.get("inputs_embeds"))))
     if skipped := _columns_to_skip(runner, given):

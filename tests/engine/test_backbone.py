@@ -152,3 +152,13 @@ def test_an_output_does_not_keep_the_model_alive():
     finally:
         gc.enable()
     assert_close(inner.model(IDS)[0], output[0])
+
+
+def test_a_backbone_takes_the_settings_of_a_call():
+    sharded, _ = sharded_pair("gpt2")
+    seeds, rows = torch.tensor([7, 3]), []
+    with sharded.train().capture("ln_f") as acts:
+        sharded(IDS, row_seeds=seeds)
+    with sharded.transformer.h[0].mlp.register_forward_hook(lambda _module, _args, x: rows.append(len(x))):
+        assert_close(sharded.transformer(IDS, row_seeds=seeds, micro_batch_size=1)[0], acts["transformer.ln_f"])
+    assert rows == [1, 1]

@@ -34,7 +34,7 @@ from shardpipe.engine.causal_lm.runner import LanguageRunner, RowNotFinite
 from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import DirectPathWarning
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
-from shardpipe.engine.request import Options, loss_output
+from shardpipe.engine.request import Options, loss_output, take_settings
 from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.errors import letting_go
 from shardpipe.engine.runtime.frames import upload
@@ -46,7 +46,7 @@ from shardpipe.partition.probing.output_sites import LAST_STATE
 
 
 class LocalRunner(LanguageRunner):
-    default_options: weakref.WeakMethod[Callable[[], Options]] | None = None  # The ShardedModel's, once there is one.
+    default_options: weakref.WeakMethod[Callable[..., Options]] | None = None  # The ShardedModel's, once there is one.
 
     def _new_assembly(self, anatomy: Anatomy) -> Assembly:
         serve_backbones(self.model, anatomy, self._serve_backbone)
@@ -77,8 +77,9 @@ class LocalRunner(LanguageRunner):
                 raise ValueError(f"`capture` and `intervene` cannot follow this call, because {reason}.")
             self.fall_back(reason, is_expected=bool(inputs.get("use_cache") or cache_in(inputs) is not None))
             return None
+        own = replace(options(**take_settings(inputs)), backbone=name)
         with letting_go():
-            return self.run(lambda: self.forward(inputs, replace(options(), backbone=name)))
+            return self.run(lambda: self.forward(inputs, own))
 
     def _forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         with self.calling() as turn, prepare(self, inputs, options, turn, None) as prepared:

@@ -110,7 +110,7 @@ class Door:
             return self._visits[index]
 
     def leave(self) -> None:
-        """After a forward that is not part of a call of ours, such as one of `model.model(ids)`."""
+        """After a forward that is not part of a call of ours, such as one of `model.module(ids)`."""
         if not self.calls and not is_in_backward():
             self._keep_only([])
 

@@ -1,5 +1,7 @@
 """TRL's trainers call the backbone, and apply the head themselves."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -7,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from shardpipe import ShardedModel
-from tests.adapted import CONFIGS, tied_llama, with_noise
+from tests.adapted import CONFIGS, adapted_pair, tied_llama, with_noise
 from tests.oracle import assert_close, make_batch
 from tests.tiny_models import VOCAB, tiny_model
 
@@ -90,3 +92,27 @@ def test_trls_head_runs_only_from_the_first_label(client, stages, monkeypatch):
     assert list(outputs[0]) == list(outputs[1])
     for actual, expected in zip(*(each.values() for each in outputs), strict=True):
         assert_close(actual, expected)
+
+
+def test_other_calls_of_a_model_that_has_trls_head(client, stages):
+    sharded, batch = ShardedModel(tied_llama(), stages=stages), make_batch((9, 9))
+    batch["labels"][:, :5] = -100
+    client("trl.trainer.utils").add_fused_lm_head(sharded)
+    expected = tied_llama()(**batch).loss
+    assert_close(sharded(**batch, fused_lm_head=False).loss, expected)
+    shapes = []
+    with sharded.model.layers[0].register_forward_hook(lambda _module, _args, x: shapes.append(len(x))):
+        assert_close(sharded(**batch, fused_lm_head=True, micro_batch_size=1).loss, expected)
+    assert shapes == [1, 1]
+    with sharded.capture("layers.0", stop=True), pytest.raises(ValueError, match="a loss needs the whole model"):
+        sharded(**batch, fused_lm_head=True)
+
+
+@pytest.mark.parametrize("use_cache", [False, True], ids=["pipelined", "direct"])
+def test_a_copy_made_after_training_runs_its_own_weights(client, stages, use_cache):
+    (sharded, unsplit), batch = adapted_pair("lora", "adapter first", stages), make_batch((9, 9))
+    client("trl.trainer.utils").add_fused_lm_head(sharded.get_base_model())
+    reference = copy.deepcopy(sharded)
+    with torch.no_grad():
+        sharded.get_base_model().model.norm.weight.mul_(2)
+    assert_close(reference(**batch, use_cache=use_cache).loss, unsplit(**batch).loss)
