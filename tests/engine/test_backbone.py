@@ -141,6 +141,24 @@ def test_the_gradient_to_a_hidden_state_is_the_whole_one(how):
     assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
 
 
+@pytest.mark.filterwarnings("ignore:a call runs again")
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_second_derivatives_through_a_hidden_state(is_linear):
+    sharded, unsplit = sharded_pair("llama", config={"attn_implementation": "eager"})
+
+    def penalized(model, **keywords):
+        output = model(IDS, labels=IDS, output_hidden_states=True, **keywords)
+        loss, state = weighed([output.logits]) if is_linear else output.loss, output.hidden_states[2]
+        return loss + torch.autograd.grad(loss, state, create_graph=True)[0].square().sum(), state
+
+    for model in (sharded, unsplit):
+        penalized(model)[0].backward()
+    assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
+    with pytest.raises(RuntimeError, match=r"second derivative.*use_cache=True"):
+        torch.autograd.grad(*penalized(sharded))
+    assert_close(*(torch.autograd.grad(*penalized(model, use_cache=True))[0] for model in (sharded, unsplit)))
+
+
 def test_an_output_does_not_keep_the_model_alive():
     inner = tiny_model("llama")
     sharded = ShardedModel(inner, stages=["cpu", "cpu"])

@@ -41,18 +41,22 @@ def with_ancestry(results: Results, states: int, real: np.ndarray, run_directly:
 class _Ancestry:
     def __init__(self, direct: Callable[[], Results], states: int, real: np.ndarray) -> None:
         self._direct, self._states, self._real = direct, states, real
-        self._asked: set[int] = set()
+        self._asked: list[int] = []
         self.shown: dict[int, weakref.ref[Tensor]] = {}
 
-    def ask(self, state: int) -> None:
+    def ask(self, state: int) -> Callable[[], None]:
         self._direct()
-        self._asked.add(state)
+        self._asked.append(state)
+        return partial(self._asked.remove, state)
+
+    def is_asked(self, state: int) -> bool:
+        """`backward(inputs=...)` retains a gradient without a call that could be noticed."""
+        return state in self._asked or getattr(self.shown[state](), "retains_grad", False)
 
     def gradients(self, k: int, grad: Tensor) -> list[Tensor | None]:
         """What `grad`, at result `k`, gives each earlier state. Each is on the device of the direct run's."""
         earlier, is_differentiated = [j for j in self.shown if j < k], torch.is_grad_enabled()
-        # `backward(inputs=...)` retains a gradient without a call that could be noticed.
-        asked = [j for j in earlier if j in self._asked or getattr(self.shown[j](), "retains_grad", False)]
+        asked = list(filter(self.is_asked, earlier))
         if not asked or not (is_differentiated or grad.any()):
             return [None] * len(earlier)
         result, *states = (x for j in (k, *asked) if (x := self._direct()[j]) is not None)
@@ -62,12 +66,16 @@ class _Ancestry:
         grads = torch.autograd.grad(
             result, states, arrive(grad, result.device), True, create_graph=is_differentiated, allow_unused=True
         )
+        if is_differentiated:
+            alive = [x for each in self.shown.values() if (x := each()) is not None]
+            grads = tuple(None if x is None else _SecondOrder.apply(self, x, *alive) for x in grads)
         return list(map(dict(zip(asked, grads, strict=True)).get, earlier))
 
 
 class _Context(FunctionCtx):
     ancestry: _Ancestry
     k: int
+    states: int
     devices: list[torch.device]
 
 
@@ -88,3 +96,21 @@ class _Link(torch.autograd.Function):
         grads = zip(ctx.ancestry.gradients(ctx.k, own), ctx.devices, strict=True)
         sent = [None if grad is None else arrive(grad, device) for grad, device in grads]
         return None, None, own, *(grad for grad in sent for _ in range(2))
+
+
+class _SecondOrder(torch.autograd.Function):
+    """A gradient from the direct run. Its own gradient reaches the weights, but would miss the collected states."""
+
+    @staticmethod
+    def forward(ctx: _Context, ancestry: _Ancestry, grad: Tensor, *states: Tensor) -> Tensor:
+        ctx.ancestry, ctx.states = ancestry, len(states)
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if any(map(ctx.ancestry.is_asked, ctx.ancestry.shown)):
+            raise RuntimeError(
+                "a second derivative cannot be taken to a hidden state of a pipelined call, which is a copy: "
+                "pass `use_cache=True` to the call, so that it takes the direct path."
+            )
+        return None, grad, *[None] * ctx.states

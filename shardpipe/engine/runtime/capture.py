@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -83,7 +84,7 @@ class Collected(Mapping[str, Tensor]):
         return sum(1 for _ in self)
 
 
-def _refuse_gradient() -> None:
+def _refuse_gradient() -> NoReturn:
     raise RuntimeError(
         "a captured tensor is a copy, through which the model's later modules do not pass: for the loss's gradient "
         "to it, use `capture(..., grad=True)`, and for that of your own terms alone, take it at a `.clone()`."
