@@ -1,5 +1,6 @@
 """shardpipe generate"""
 
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -33,6 +34,7 @@ def generate(
 
     A folder from tune or search brings its prompt's place, its template, its system turn and --chat.
     """
+    from shardpipe.prompts.chat_template import ChatTemplate
     from shardpipe.prompts.generation import Saved, continue_text, for_model, load_prompt, with_flags
 
     def prepare() -> tuple[Saved, Layout, str]:
@@ -42,7 +44,8 @@ def generate(
 
     with job.device_mesh(1, loading["stages"]) as mesh:
         saved, layout, filled = job.on_first_rank(prepare)
-        sharded, tokenizer = job.load(model, mesh, **loading)
+        check = partial(ChatTemplate, layout=layout) if layout.chat and not layout.chat_template else None
+        sharded, tokenizer = job.load(model, mesh, check=check, **loading)
         layout = for_model(layout, saved.base_model, sharded.name_or_path, tokenizer)
         job.say(
             continue_text(sharded, tokenizer, filled, prompt=saved.prompt, layout=layout, max_new_tokens=max_new_tokens)

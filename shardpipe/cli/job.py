@@ -12,6 +12,7 @@ import click
 from shardpipe.cli.options import ModelFlags
 from shardpipe.cli.placement import Stages, budgets_and_stages
 from shardpipe.cli.quantize import quantization_config
+from shardpipe.cli.stored import stored_config, stored_tokenizer
 from shardpipe.prompts.out_folder import LAYOUT, PROMPT_CONFIG
 
 if TYPE_CHECKING:
@@ -69,9 +70,13 @@ def device_mesh(dp: int, stages: Stages | None) -> Iterator["DeviceMesh | None"]
 
 
 def load(
-    name: str, mesh: "DeviceMesh | None", step: Mapping[str, int] | None = None, **flags: Unpack[ModelFlags]
+    name: str,
+    mesh: "DeviceMesh | None",
+    step: Mapping[str, int] | None = None,
+    check: "Callable[[PreTrainedTokenizerBase], object] | None" = None,
+    **flags: Unpack[ModelFlags],
 ) -> tuple["ShardedModel", "PreTrainedTokenizerBase"]:
-    """The sharded model and its tokenizer."""
+    """The sharded model and its tokenizer, which `check` may refuse before any weight is read."""
     if Path(name, LAYOUT).is_file() and not any(Path(name, each).is_file() for each in (PROMPT_CONFIG, "config.json")):
         raise ValueError(f"{name} holds a prompt, not a model: name its model, and give generate --prompt {name}.")
     import torch
@@ -82,6 +87,8 @@ def load(
     if rank() != 0 or not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     placing = on_first_rank(lambda: budgets_and_stages(flags["max_memory"], flags["stages"]))
+    if check and (config := stored_config(name)):
+        check(stored_tokenizer(name, config.name_or_path))
     model = ShardedModel.from_pretrained(
         name,
         mesh=mesh,
@@ -93,15 +100,7 @@ def load(
         **placing,
         **{} if flags["dtype"] is None else {"dtype": getattr(torch, flags["dtype"])},
     )
-    # An adapter's folder seldom has a tokenizer, and the model then goes by its base model's name.
-    source = name if (Path(name) / "tokenizer_config.json").is_file() else model.name_or_path
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except ValueError as error:
-        raise ValueError(f"the tokenizer of {source} cannot be read ({error}): copy or download it again.") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
-        raise ValueError(f"{name} has no tokenizer: save one there with tokenizer.save_pretrained.")
-    return model, tokenizer
+    return model, stored_tokenizer(name, model.name_or_path)
 
 
 def _on_cpu(stage: str | tuple[str, range]) -> bool:

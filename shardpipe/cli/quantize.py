@@ -1,13 +1,10 @@
 """The values of --quantize."""
 
-import json
-import os
-from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardpipe.cli.options import ModelFlags
+from shardpipe.cli.stored import stored_config
 
 if TYPE_CHECKING:
     from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -23,21 +20,10 @@ def quantization_config(model: str, flags: ModelFlags) -> "QuantizationConfigMix
     from transformers import BitsAndBytesConfig, TorchAoConfig
 
     if name == "nf4":
-        dtype = flags["dtype"] or _stored_dtype(os.path.expanduser(model))  # By default the products would be in fp32.
+        dtype = flags["dtype"] or getattr(stored_config(model), "dtype", None)  # Or the products would be in fp32.
         return BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
     from torchao.quantization import Int8WeightOnlyConfig
 
     return TorchAoConfig(Int8WeightOnlyConfig())
-
-
-def _stored_dtype(model: str) -> object:
-    from transformers import AutoConfig
-    from transformers.utils import find_adapter_config_file
-
-    with suppress(OSError, ValueError, KeyError):  # Loading says what is wrong.
-        if adapter := find_adapter_config_file(model):
-            model = str(json.loads(Path(adapter).read_text())["base_model_name_or_path"])
-        return AutoConfig.from_pretrained(model, trust_remote_code=False).dtype
-    return None

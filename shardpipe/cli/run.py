@@ -5,6 +5,7 @@ import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, TypedDict
@@ -69,7 +70,8 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
             _folder(command, out, sources, resume, flags["overwrite"]) as folder,
             Report(len(held_out or ())) as report,
         ):
-            model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), **loading)
+            check = partial(_check_chat, layout, examples + (held_out or [])) if layout.chat else None
+            model, tokenizer = job.load(name, mesh, step=_usual_step(examples, flags), check=check, **loading)
             _warn_of_control_tokens(reading["template"], tokenizer)
             job.say(f"\n{model.plan}\n")
             report.scoring()
@@ -94,6 +96,12 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
             )
     job.say(f"Saved in {folder}. Try it:")
     job.say("  " + _generate_command(name, next(replies(held_out or examples)), layout, folder, flags))
+
+
+def _check_chat(layout: Layout, examples: list[Example], tokenizer: "PreTrainedTokenizerBase") -> None:
+    from shardpipe.prompts.encoding import Encoder
+
+    Encoder(tokenizer, layout).check_turns(examples)
 
 
 def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase") -> None:

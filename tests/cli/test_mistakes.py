@@ -6,7 +6,9 @@ import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from shardpipe import ShardedModel
 from shardpipe.cli import job
+from tests.prompts.chats import TEMPLATES
 
 
 def assert_one_line(result, cause):
@@ -142,3 +144,20 @@ def test_the_plan_is_for_no_more_rows_than_the_data_has(run, model_folder, monke
 def test_a_control_token_in_a_template_is_warned_of(run, model_folder):
     result = run("tune", model_folder, "--data", "data.jsonl", "--steps", 1, "--template", "{text}<end>")
     assert "<end> in --template is read as plain text" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("template", "command", "cause"),
+    [
+        (None, "tune copy --chat", "has no chat template"),
+        (None, "generate copy Toast --chat", "has no chat template"),
+        ("merges system", "search copy --chat --prompt-at system", "--prompt-at system needs a system turn"),
+        ("refuses system", "generate copy Toast --chat --system Sort", "--system"),
+    ],
+)
+def test_a_chat_template_is_tried_before_the_weights_load(run, model_folder, monkeypatch, template, command, cause):
+    shutil.copytree(model_folder, "copy", ignore=shutil.ignore_patterns("chat_template.jinja"))
+    if template:
+        Path("copy/chat_template.jinja").write_text(TEMPLATES[template])
+    monkeypatch.setattr(ShardedModel, "from_pretrained", lambda *args, **kwargs: pytest.fail("the weights were read"))
+    assert_one_line(run(*command.split(), exit_code=1), cause)
