@@ -1,6 +1,7 @@
 """A prompt of real tokens, on a line of its own at the layout's place."""
 
 import re
+import warnings
 from bisect import bisect
 from collections.abc import Sequence
 
@@ -36,6 +37,9 @@ class TextPrompts:
             raise ValueError(
                 f"--init-text {text!r} has no tokens of its own beside a text: start and end it with a word."
             )
+        if self._row(text) != self.opening + ids + self._closing:
+            cause = "the tokenizer joins an end of --init-text to what stands beside it"
+            warnings.warn(f"the search starts from {self.text_of(ids)!r}, since {cause}.", stacklevel=3)
         return ids
 
     def filler(self, length: int) -> list[int]:

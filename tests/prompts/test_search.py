@@ -250,3 +250,11 @@ def test_tokens_that_their_text_would_not_give_back_are_rejected(byte_level):
     readable = {tokenizer.decode(i).strip() for i in prompts.readable_ids(len(tokenizer))}
     assert {"the", "."} <= readable
     assert not {"ing", "<end>", "", "\ufffd"} & readable
+
+
+def test_a_start_that_loses_its_full_stop_says_so():
+    tokenizer = train_tokenizer()
+    tokenizer.add_tokens([".\n"])  # as Qwen and Llama 3 have
+    prompts = TextPrompts(Encoder(tokenizer), Example("The soup needs salt", "food"))
+    with pytest.warns(UserWarning, match="starts from 'The soup'"):
+        assert prompts.text_of(prompts.ids_of("The soup.")) == "The soup"
