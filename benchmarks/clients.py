@@ -147,7 +147,8 @@ def lm_eval_(folder, sampler, questions, repeats):
 def harvest(repeats):
     ids, layer = tree_batch([(16, 128)])[0], "transformer.h.5"
     whole = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES)
-    short = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES, step={"labels_per_row": 1}, num_hidden_layers=6)
+    legs = [("cpu", range(start, start + 3)) for start in range(0, 12, 3)]
+    spread = ShardedModel.from_pretrained(harness.GPT2, stages=legs, step={"labels_per_row": 1})
     blocks_only = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES, step={"labels_per_row": 1})
 
     def captured(model, stop, **keywords):
@@ -161,7 +162,7 @@ def harvest(repeats):
             captured, blocks_only, False, logits_to_keep=1
         ),
         f"`stop=True` (cut {harness.cut_of(whole)})": partial(captured, whole, True),
-        f"`stop=True`, six blocks loaded (cut {harness.cut_of(short)})": partial(captured, short, True),
+        f"`stop=True`, spread (cut {harness.cut_of(spread)})": partial(captured, spread, True),
     }
     harness.race_results(steps, repeats)
 
