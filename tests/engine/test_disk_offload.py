@@ -2,7 +2,6 @@
 
 import copy
 import os
-import signal
 import warnings
 from unittest import mock
 
@@ -14,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from shardpipe import ShardedModel
 from shardpipe.engine.runtime import uploads
 from shardpipe.partition.checkpoints.mapped import MappedFile, file_of
+from tests.meddling import ctrl_c
 from tests.offloaded import deep_model, from_disk, weight_bytes
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
 from tests.tiny_models import tiny_model
@@ -127,10 +127,10 @@ def test_ctrl_c_during_a_visit_leaves_the_model_usable(models):
     def interrupting(*args):
         calls.append(None)
         if len(calls) == 10:
-            os.kill(os.getpid(), signal.SIGINT)
+            press()
         copy_bytes(*args)
 
-    with mock.patch.object(uploads, "copy_bytes", interrupting), pytest.raises(KeyboardInterrupt):
+    with ctrl_c() as press, mock.patch.object(uploads, "copy_bytes", interrupting), pytest.raises(KeyboardInterrupt):
         sharded.forward_backward(**batch)
     assert batch["prompt_embeds"].grad is None
     assert_exact(sharded, unsplit, batch)
