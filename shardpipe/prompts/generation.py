@@ -14,6 +14,7 @@ from shardpipe.prompts.evaluation import GREEDY
 from shardpipe.prompts.layout import Layout, read_layout
 from shardpipe.prompts.out_folder import PROMPT_TEXT
 from shardpipe.prompts.soft_prompt import SoftPrompt
+from shardpipe.prompts.task import full_name
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def load_prompt(folder: Path) -> Saved:
 
 def for_model(layout: Layout, base_model: str | None, name: str, tokenizer: PreTrainedTokenizerBase) -> Layout:
     """Another model than the prompt's gets its own chat template, since it would not know the other's markers."""
-    if not base_model or Path(base_model).name == Path(name).name:
+    if not base_model or Path(base_model).name in (Path(name).name, Path(full_name(name)).name):
         return layout
     warnings.warn(f"the prompt was tuned for {base_model}, not for {name}.", stacklevel=2)
     return replace(layout, chat_template=None) if tokenizer.chat_template else layout

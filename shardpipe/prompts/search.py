@@ -27,7 +27,7 @@ from shardpipe.prompts.search_judge import Judge, SetAside
 from shardpipe.prompts.search_loss import SearchLoss
 from shardpipe.prompts.search_proposals import Swaps, starts
 from shardpipe.prompts.search_samples import EvenBatchOrder, split
-from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen, full_name
 from shardpipe.prompts.text_prompt import TextPrompts
 
 _STARTS_JUDGED = 3
@@ -106,7 +106,7 @@ def search_prompt(
     search = _Search(task, batch_size, set_aside, seed)
     first = search.prompts.filler(prompt_length) if init_text is None else search.prompts.ids_of(init_text)
     search.check_lengths(steps, len(first) + 1)  # and the line break
-    described = layout_file(layout, "text", model.name_or_path)
+    described = layout_file(layout, "text", full_name(model.name_or_path))
     with RunFolder(out, task.inputs, overwrite=overwrite) as folder, frozen(model):
         before = task.evaluate(task.held_out)
         if on_eval and before:

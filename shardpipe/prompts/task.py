@@ -1,5 +1,6 @@
 """What tuning and search share: the examples, the model held still, and how progress is reported."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -95,3 +96,8 @@ def frozen(model: ShardedModel) -> Iterator[None]:
         model.train(was_training)
         for module, training in modes:
             module.training = training
+
+
+def full_name(name: str) -> str:
+    """What a saved prompt calls its model: a folder's real path, or a Hub name."""
+    return os.path.realpath(name) if os.path.isdir(name) else name

@@ -22,7 +22,7 @@ from shardpipe.prompts.layout import Layout, Place, layout_for
 from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
-from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen
+from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen, full_name
 
 # The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
 _MAX_GRAD_NORM = 1.0
@@ -107,9 +107,8 @@ def tune_prompt(
     layout = pinned(layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at), tokenizer)
     task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
     task.check_lengths(steps, prompt_length)
-    name = model.name_or_path
     settings = Settings(
-        model=os.path.realpath(name) if os.path.isdir(name) else name,
+        model=full_name(model.name_or_path),
         dtype=str(model.dtype).removeprefix("torch."),
         data=digest(task.examples),
         eval=digest(task.held_out) if task.held_out else None,

@@ -103,6 +103,21 @@ def test_another_model_gets_the_prompt_in_its_own_chat_template(run, chat, shown
     assert "not for other" in warned
 
 
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("command", ["tune", "search"])
+def test_a_model_is_the_same_under_any_path_to_it(run, chat, shown, loaded, model_folder, monkeypatch, command):
+    for link in ("best", "latest"):
+        Path(link).symlink_to(model_folder)
+    monkeypatch.setattr(loaded, "name_or_path", "best")
+    run(command, *SMALL, "--data", "data.jsonl", "--chat", "--out", "p")
+    chat.chat_template, folder = "[{{ messages[0].content }}]", Path("p").resolve()
+    for name, place in (("best", "."), ("latest", "."), (".", model_folder)):
+        monkeypatch.chdir(place)
+        monkeypatch.setattr(loaded, "name_or_path", name)
+        seen, warned = shown(name, "Toast", "--prompt", folder)
+        assert seen.endswith("Toast<end>\n<end>assistant\n") and not warned
+
+
 def test_a_folder_without_a_layout_takes_its_text_and_chat_from_the_command(run, shown):
     run("tune", *SMALL, "--data", "data.jsonl", "--chat", "--template", "Q: {text}", "--out", "p")
     Path("p/prompt_layout.json").unlink()
