@@ -97,6 +97,7 @@ def test_a_target_column_answers_the_last_turn_and_is_the_only_target(read, name
     for examples in (
         read(name, rows),
         as_examples(rows),
+        as_examples([{"messages": shots, "target": TALK["messages"][-1:]}]),
         read(name, [{"text": shots, "target": "music"}]),
         read(name, [{"messages": shots, "completion": TALK["messages"][-1:]}], target_column="completion"),
     ):
@@ -105,6 +106,12 @@ def test_a_target_column_answers_the_last_turn_and_is_the_only_target(read, name
     assert digest(read(name, complete)) == digest(as_examples(complete)) == digest(as_examples([TALK, TALK]))
     with pytest.raises(ValueError, match="1: the conversation ends with a reply already"):
         read(name, [{**TALK, "label": 1}], target_column="label")
+
+
+@pytest.mark.parametrize("target", [None, 0.5, REPLY])
+def test_an_unreadable_target_is_not_passed_over_for_an_earlier_reply(target):
+    with pytest.raises(ValueError, match=r"example 1 has the target .*: give a string"):
+        as_examples([{"messages": [USER, REPLY, USER], "target": target}])
 
 
 def test_a_text_and_a_target_are_read_even_beside_messages(read):

@@ -189,8 +189,13 @@ def _as_example(item: object, number: int, maker: ExampleMaker) -> Example:
     match item:
         case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
             return maker.example((number, [text, target if isinstance(target, str) else Number(target)]))
-        case {"messages": Collection() as messages, "target": str() | int() as target} if awaits_reply(messages):
-            return maker.example(ChatRow(number, messages, [None], str(target)))
+        case {"messages": Collection() as messages, "target": target} if awaits_reply(messages):
+            if isinstance(target, str | int | list):
+                reply = target if isinstance(target, list) else str(target)
+                return maker.example(ChatRow(number, messages, [None], reply))
+            raise ValueError(
+                f"example {number} has the target {shorten(str(target))}: give a string or a list of turns."
+            )
         case {"messages": messages} | ([{"role": _}, *_] as messages):
             return maker.example(ChatRow(number, messages, [None], None))
     forms = "two strings, as (text, target) or by those keys, or a conversation as `messages`"
