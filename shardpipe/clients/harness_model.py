@@ -18,7 +18,7 @@ _CALL_TOKENS = 2**17  # With padding. It bounds the host's arrays, and how long 
 _NO_TARGET = -100
 _FOR_LOADING = {  # `HFLM` ignores these beside a loaded model, as it does any that it does not name.
     *("pretrained", "device", "dtype", "peft", "delta", "autogptq", "gptqmodel"),
-    *("max_memory_per_gpu", "max_cpu_memory", "offload_folder"),
+    *("max_memory_per_gpu", "max_cpu_memory", "offload_folder", "revision", "subfolder", "gguf_file"),
 }
 
 
@@ -26,7 +26,7 @@ def check_keywords(names: Iterable[str]) -> None:
     if ignored := sorted(set(names) - (inspect.signature(HFLM.__init__).parameters.keys() - _FOR_LOADING)):
         raise TypeError(
             f"`HFLM` would ignore {', '.join(ignored)} for a model that is loaded already: check the spelling, and "
-            "choose the devices, dtype and adapter in `ShardedModel.from_pretrained`."
+            "choose the checkpoint, devices, dtype and adapter in `ShardedModel.from_pretrained`."
         )
 
 

@@ -74,5 +74,5 @@ def test_what_as_lm_eval_needs(models, tokenizer, monkeypatch):
 def test_as_lm_eval_refuses_keywords_that_would_have_no_effect(client, models, tokenizer):
     client("lm_eval")
     assert shardpipe.as_lm_eval(models[0], tokenizer, max_length=8).max_length == 8
-    with pytest.raises(TypeError, match="would ignore max_len, peft "):
-        shardpipe.as_lm_eval(models[0], tokenizer, peft="adapter", max_len=8)
+    with pytest.raises(TypeError, match="would ignore max_len, peft, revision "):
+        shardpipe.as_lm_eval(models[0], tokenizer, peft="adapter", max_len=8, revision="step1000")
