@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+_NONE_IF_ABSENT = {f"_raise_exceptions_for_{kind}": False for kind in ("missing_entries", "connection_errors")}
+
 
 def stored_config(name: str) -> "PreTrainedConfig | None":
     """For an adapter, its base model's. None if it cannot be read: loading then says what is wrong."""
@@ -24,14 +26,20 @@ def stored_config(name: str) -> "PreTrainedConfig | None":
 
 
 def stored_tokenizer(name: str, base_model: str) -> "PreTrainedTokenizerBase":
-    """An adapter's folder seldom has a tokenizer, and then gets its base model's."""
+    """An adapter seldom has a tokenizer, and then gets its base model's."""
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
-    source = name if (Path(name) / "tokenizer_config.json").is_file() else base_model
+    own = os.path.expanduser(name)
+    has_own = own == base_model or cached_file(own, "tokenizer_config.json", **_NONE_IF_ABSENT)
+    source = own if has_own else base_model
+    absent = f"{source} has no tokenizer: save one there with tokenizer.save_pretrained."
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except ValueError as error:
+        if os.path.isdir(source) and not any(Path(source).glob("tokenizer*")):
+            raise ValueError(absent) from error
         raise ValueError(f"the tokenizer of {source} cannot be read ({error}): copy or download it again.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
-        raise ValueError(f"{name} has no tokenizer: save one there with tokenizer.save_pretrained.")
+        raise ValueError(absent)
     return tokenizer

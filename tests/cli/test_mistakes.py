@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from shardpipe import ShardedModel
 from shardpipe.cli import job
-from tests.prompts.chats import TEMPLATES
+from shardpipe.cli.stored import stored_tokenizer
+from tests.prompts.chats import TEMPLATES, chat_tokenizer
 
 
 def assert_one_line(result, cause):
@@ -77,7 +78,23 @@ def test_a_mistake_found_with_the_model_leaves_no_empty_folder(run, model_folder
 
 def test_a_folder_without_a_tokenizer_is_named(run, unsplit):
     unsplit.save_pretrained("bare")
-    assert_one_line(run("generate", "bare", "text", "--stages", "cpu", exit_code=1), "tokenizer")
+    assert_one_line(run("generate", "bare", "text", "--stages", "cpu", exit_code=1), "bare has no tokenizer")
+    LlamaConfig().save_pretrained("llama")  # Its class of tokenizer raises, where others come out empty.
+    assert_one_line(run("generate", "llama", "text", "--chat", exit_code=1), "llama has no tokenizer")
+
+
+@pytest.mark.parametrize("name", ["~/adapter", "someone/adapter"])
+def test_an_adapter_s_own_tokenizer_is_found_outside_a_plain_folder(model_folder, tmp_path, monkeypatch, name):
+    cached = tmp_path / "models--someone--adapter"
+    for file, text in {"refs/main": "0" * 40, f".no_exist/{'0' * 40}/config.json": ""}.items():
+        (cached / file).parent.mkdir(parents=True)
+        (cached / file).write_text(text)
+    for folder in (tmp_path / "adapter", cached / "snapshots" / ("0" * 40)):
+        chat_tokenizer().save_pretrained(folder)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert stored_tokenizer(name, str(model_folder)).name_or_path == name.replace("~", str(tmp_path))
 
 
 def test_the_traceback_can_be_asked_for(run, monkeypatch):
