@@ -16,7 +16,7 @@ def main():
     rows = [match for line in (DOCS / "benchmarks.md").read_text().splitlines() if (match := ROW.match(line))]
     figure = Figure(figsize=(10, 1 + 0.6 * len(rows)), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
-    bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6, label="shardpipe, default settings")
+    bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6, label="shardpipe")
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=9)
     axes.scatter([float(row["target"]) for row in rows], places, s=500, c="black", marker="|", label="target")
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
