@@ -87,8 +87,10 @@ def load(
     if rank() != 0 or not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     placing = on_first_rank(lambda: budgets_and_stages(flags["max_memory"], flags["stages"]))
+    tokenizer = None
     if check and (config := stored_config(name)):
-        check(stored_tokenizer(name, config.name_or_path))
+        tokenizer = stored_tokenizer(name, config.name_or_path)
+        check(tokenizer)
     model = ShardedModel.from_pretrained(
         name,
         mesh=mesh,
@@ -100,7 +102,7 @@ def load(
         **placing,
         **{} if flags["dtype"] is None else {"dtype": getattr(torch, flags["dtype"])},
     )
-    return model, stored_tokenizer(name, model.name_or_path)
+    return model, tokenizer or stored_tokenizer(name, model.name_or_path)
 
 
 def _on_cpu(stage: str | tuple[str, range]) -> bool:
