@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["ModeStacks", "TorchDispatchMode", "active_checkpoint", "outside_checkpoint", "outside_dispatch_modes"]
+_HARMLESS_MODES = ("torch.utils._device", "torch.utils.flop_counter", "shardpipe.")
 
 
 class ModeStacks:
@@ -34,6 +35,12 @@ class ModeStacks:
         for dispatch_mode in self._dispatch_modes:
             _python_dispatch._push_mode(dispatch_mode)
             stack.callback(_python_dispatch._pop_mode, getattr(dispatch_mode, "_mode_key", None))
+
+
+def has_changing_mode() -> bool:
+    """Whether a function or dispatch mode is active that may change what an operation gives."""
+    modes = (*_get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack())
+    return any(not type(mode).__module__.startswith(_HARMLESS_MODES) for mode in modes)
 
 
 def outside_dispatch_modes() -> AbstractContextManager[object]:

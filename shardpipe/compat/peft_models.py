@@ -14,11 +14,18 @@ if TYPE_CHECKING:
 
 LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"
 Method = Callable[..., object]
+_LAYER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
 def is_peft(model: object) -> "TypeGuard[PeftModel]":
     """Without importing PEFT, which is optional and slow to import."""
     return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
+
+
+def adapter_switches(module: nn.Module) -> str | None:
+    """For one of PEFT's layers: which adapters are on, which are merged, and their scales. None for other modules."""
+    state = vars(module)
+    return repr(list(map(state.get, _LAYER_SWITCHES))) if "_active_adapter" in state else None
 
 
 def train_only_adapters(model: "PeftModel") -> None:

@@ -23,6 +23,11 @@ def needs_plain_ops(x: Tensor) -> bool:
     return active_transform() is not None or _functorch.is_legacy_batchedtensor(x)
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether it stands for several tensors, under `vmap` or `is_grads_batched`."""
+    return _functorch.is_batchedtensor(x) or _functorch.is_legacy_batchedtensor(x)
+
+
 def plain_move(x: Tensor, device: torch.device) -> Tensor:
     """Under `torch.func`, autograd cannot hand a gradient from one GPU's stream to another's, so use the host."""
     if x.device == device:

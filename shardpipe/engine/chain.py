@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.modes import active_checkpoint
-from shardpipe.compat.ops import is_batch_norm
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.outputs import Losses, LossOutput, Value, call_loss_fn, rows_by_group, whole_groups
@@ -54,7 +53,7 @@ class ChainRunner(Runner):
             place([(module, device) for module, _, device in parts], move_weight)
             self.ties = Ties(parts)
         for module, stage, device in parts:
-            Gate(module, stage, device, self.ties)
+            Gate(module, stage, device, self.ties, self.controls)
         self.survey = Survey(self.model)
 
     def stage_of(self, name: str) -> int | None:
@@ -100,7 +99,7 @@ class ChainRunner(Runner):
         seen, rows = self.survey, len(tensors[0])
         if transform := _needs_callers_thread(gradients):
             self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
-        size = rows if is_nested or transform else self._micro_batch_size(rows, options, bool(seen.user_hooked))
+        size = rows if is_nested or transform else self._micro_batch_size(rows, options)
         layout = _layout(rows, size, options.group_numbers(rows))
         self.report(Decision("hand-built stages", layout))
         device = self.output_device(options.output_device, tensors[0])
@@ -113,7 +112,7 @@ class ChainRunner(Runner):
         with ExitStack() as stack:
             taps = stack.enter_context(self.taps(self.ties, rows, device, turn.watchers))
             tied_weights = stack.enter_context(self.ties.for_call(self.stages, gradients))
-            call = Call(self.ties, tied_weights, self.recompute, seeds, taps=taps, has_user_code=True)
+            call = Call(self.ties, tied_weights, self.controls.recompute, seeds, taps=taps, has_user_code=True)
             job = _ChainJob(
                 self.stages, self.devices, call, layout, x if isinstance(x, Tensor) else tensors, options, gradients
             )
@@ -121,10 +120,10 @@ class ChainRunner(Runner):
         if not any(keys and keys.draws for keys in job.keys) and torch.get_rng_state().equal(after):
             torch.set_rng_state(before)
 
-    def _micro_batch_size(self, rows: int, options: Options, has_hooks: bool) -> int:
-        mixes_rows = any(is_batch_norm(module) and module.training for module in self.model.modules())
-        if (mixes_rows or has_hooks) and not options.sets_micro_batch_size:
-            reason = "batch norm in train mode mixes rows" if mixes_rows else "a module has a plain hook"
+    def _micro_batch_size(self, rows: int, options: Options) -> int:
+        seen = self.survey
+        reason = f"{seen.row_statistic} mixes rows" if seen.row_statistic else "a module has a plain hook"
+        if seen.library_hook or ((seen.row_statistic or seen.plain_hooked) and not options.sets_micro_batch_size):
             self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)
             return rows
         return options.micro_batch_size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -23,8 +23,7 @@ from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.placement import Device, as_device
 from shardpipe.partition.sites import Site
 
-_Entry = TypeVar("_Entry")
-_Other = TypeVar("_Other")
+_Watcher = TypeVar("_Watcher", Capture, Intervention)
 
 
 class InspectableModel(PlacedModel):
@@ -59,7 +58,7 @@ class InspectableModel(PlacedModel):
                 "with `stop=True` there is no loss for `grad=True`, unless you make one with `graph=True`."
             )
         options = CaptureOptions(fn, grad, None if device is None else as_device(device), stop, graph, steps)
-        return _listed(self._runner.watchers, Capture(_watchable(self._runner, patterns, inputs), options))
+        return _opened(self._runner, Capture(_watchable(self._runner, patterns, inputs), options))
 
     def intervene(self, pattern: str | Iterable[str], fn: TapFunction) -> AbstractContextManager[Intervention]:
         """Replace modules' outputs for each call in the `with` block.
@@ -68,7 +67,16 @@ class InspectableModel(PlacedModel):
             pattern: Which modules: one or several patterns, as for `capture`.
             fn: `fn(x, rows)` gives the new output, in the shape of `x`. `rows` holds the indices in the batch.
         """
-        return _listed(self._runner.watchers, Intervention(_watchable(self._runner, pattern), fn))
+        return _opened(self._runner, Intervention(_watchable(self._runner, pattern), fn))
+
+    def generate_batch(self, *args: object, **kwargs: object) -> Mapping[str, object]:
+        """transformers' continuous batching, which `capture` and `intervene` cannot follow.
+
+        Args:
+            *args, **kwargs: As for the wrapped model's.
+        """
+        self._runner.controls.refuse_unwatched(self.module)  # Its own thread would only log the error.
+        return self.module.generate_batch(*args, **kwargs)
 
     def embed(self, ids: Tensor) -> Tensor:
         """What `inputs_embeds` would be, with the model's own scaling.
@@ -121,12 +129,18 @@ class InspectableModel(PlacedModel):
 
 
 @contextmanager
-def _listed(entries: list[_Other | _Entry], entry: _Entry) -> Iterator[_Entry]:
-    entries.append(entry)
+def _opened(runner: AnyRunner, watcher: _Watcher) -> Iterator[_Watcher]:
+    with runner.controls.opened(watcher, runner.modules_at(watcher.sites).values()):
+        yield watcher
+
+
+@contextmanager
+def _listed(profiles: list[Profile], profile: Profile) -> Iterator[Profile]:
+    profiles.append(profile)
     try:
-        yield entry
+        yield profile
     finally:
-        entries[:] = [other for other in entries if other is not entry]
+        profiles.remove(profile)
 
 
 def _watchable(runner: AnyRunner, patterns: str | Iterable[str], inputs: bool = False) -> list[Site]:

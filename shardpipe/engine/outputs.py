@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import upload
+from shardpipe.engine.runtime.switches import users_code
 from shardpipe.engine.runtime.transfer import arrive
 
 Value = Tensor | tuple[Tensor, ...]  # What a hand-built stage takes and gives.
@@ -44,7 +45,8 @@ def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
 def call_loss_fn(
     loss_fn: Callable[..., object], out: ModelOutput | Value, rows: np.ndarray, device: torch.device
 ) -> Tensor:
-    losses = loss_fn(out, torch.from_numpy(rows.copy()))
+    with users_code():
+        losses = loss_fn(out, torch.from_numpy(rows.copy()))
     if not isinstance(losses, Tensor) or losses.shape != (len(rows),):
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
         raise ValueError(f"`loss_fn` returned {found} for {len(rows)} rows: return one loss a row, not their mean.")

@@ -61,11 +61,11 @@ class PlacedModel(WrappedModel):
     @property
     def recompute(self) -> bool:
         """Whether only each block's input is kept, and the block runs again in backward."""
-        return self._runner.recompute
+        return self._runner.controls.recompute
 
     @recompute.setter
     def recompute(self, value: bool) -> None:
-        self._runner.recompute = value
+        self._runner.controls.recompute = value
 
     def gradient_checkpointing_enable(self, *_args: object, **_kwargs: object) -> None:
         """Set `recompute`. transformers' own checkpointing would drop the cache, and do nothing in eval mode.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from shardpipe.compat.known_hooks import record_last
 from shardpipe.partition.wiring import Arguments, arguments_of
 
 Act = Callable[[object], Tensor | None]  # A tensor that it returns takes the value's place.
@@ -24,7 +25,9 @@ class Site(NamedTuple):
 def hook_at(site: Site, module: nn.Module, act: Act) -> RemovableHandle:
     if site.is_input:
         return module.register_forward_pre_hook(partial(_at_input, act), with_kwargs=True)
-    return module.register_forward_hook(partial(_at_output, act, site.entry))
+    handle = module.register_forward_hook(partial(_at_output, act, site.entry))
+    record_last(module)
+    return handle
 
 
 def _at_input(

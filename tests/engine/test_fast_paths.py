@@ -191,3 +191,11 @@ def test_dropout_in_the_models_own_forward(model_type):
     batch = {**make_batch(side="left"), "row_seeds": torch.arange(5)}
     whole = ShardedModel(unsplit.train(), stages=["cpu"])
     assert_close(sharded.train()(**batch, micro_batch_size=3).row_losses, whole.score(**batch).row_losses)
+
+
+def test_inputs_embeds_that_lose_their_sharing_to_a_gradient_say_so():
+    sharded, unsplit = sharded_pair("llama")
+    batch = make_batch((30,) * 6)
+    batch["input_ids"][:, :25] = batch["input_ids"][0, :25]
+    with pytest.warns(SlowPathWarning, match="computed for each of them, because `inputs_embeds` need a gradient"):
+        sharded.forward_backward(**with_embeds(unsplit, batch))

@@ -1,5 +1,6 @@
 """Errors and Ctrl-C are prompt and harmless, and nothing hangs."""
 
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,3 +157,26 @@ def test_threads_end_on_close_and_on_dropping_the_model():
         assert len(stage_threads() - others) == 2
         del model
         assert not stage_threads() - others
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_another_threads_call_can_call_the_model():
+    sharded, unsplit = sharded_pair("llama")
+    batch, is_inside, may_end = make_batch(), threading.Event(), threading.Event()
+    expected = rows_alone(unsplit, **batch).loss.detach()
+
+    def wait(out, _rows):
+        is_inside.set()
+        assert may_end.wait(PATIENCE)
+        return out.token_losses.sum(1)
+
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: assert_close(sharded.score(**batch).loss, expected), daemon=True)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(sharded.score, **batch, loss_fn=wait, micro_batch_size=5)
+        assert is_inside.wait(PATIENCE)
+        child.start()
+        may_end.set()
+        call.result(PATIENCE)
+    child.join(PATIENCE)
+    assert child.exitcode == 0

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers.integrations.neftune import activate_neftune
 
 from shardpipe import DirectPathWarning
 from tests.looking import BACKWARDS, backward_by, first, hook_count
@@ -119,6 +120,29 @@ def test_hooks_of_transformers_and_on_tensors_keep_the_pipelined_path(models):
         model.lm_head.weight.register_hook(lambda grad: 2 * grad)
     assert hook_count(sharded) > 0
     assert_exact(sharded, unsplit, make_batch())
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}])
+def test_a_librarys_hook_that_draws_for_the_batch_gets_the_whole_batch(options):
+    sharded, unsplit = sharded_pair("llama")
+    ids, losses = make_batch((12,) * 4)["input_ids"], []
+    ids[:, :9] = ids[0, :9]
+    with pytest.warns(DirectPathWarning, match="neftune_post_forward_hook"):
+        for model in (sharded, unsplit):
+            activate_neftune(model.train(), 5)
+            torch.manual_seed(0)
+            losses.append(model(ids, labels=ids, **(options if model is sharded else {})).loss)
+    assert_close(*losses)
+
+
+def test_so_does_one_that_keeps_a_state(models):
+    sharded, unsplit = models
+    for model in models:
+        torch.manual_seed(0)
+        torch.nn.utils.spectral_norm(model.transformer.h[1].mlp.c_fc).train()  # A power iteration in each forward.
+    ids = make_batch((6,) * 6)["input_ids"]
+    with pytest.warns(DirectPathWarning, match="SpectralNorm"):
+        assert_close(sharded(ids).logits, unsplit(ids).logits)
 
 
 class Broken(Exception):

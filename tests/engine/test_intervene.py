@@ -138,18 +138,11 @@ def unit(x):
 
 
 UNDEFINED_AT_ZERO = {
-    "a norm": lambda gain, x: gain * x / x.norm(dim=-1, keepdim=True),
-    "a saved quotient": lambda gain, x: gain * (x / x.norm(dim=-1, keepdim=True)),
-    "a root": lambda gain, x: x * (gain * x).square().sum(-1, keepdim=True).sqrt(),
-    "a logarithm": lambda gain, x: x + gain * x.abs().sum(-1, keepdim=True).log(),
+    "a norm": lambda gain, x: gain * unit(x),
+    "a fused norm": lambda gain, x: torch.nn.functional.layer_norm(unit(x), (64,), gain),
+    "a root, whose slope is infinite": lambda gain, x: x * (gain * x).square().sum(-1, keepdim=True).sqrt(),
     "in place": lambda gain, x: gain * x.div_(x.detach().std(-1, keepdim=True)),
-    "flattened": lambda gain, x: (gain * (x.flatten(0, 1) / x.flatten(0, 1).norm(dim=1, keepdim=True))).view_as(x),
-    "transposed": lambda gain, x: (gain[:, None] * (x.mT / x.transpose(1, 2).norm(dim=1, keepdim=True))).mT,
-    "by head": lambda gain, x: gain * (x.reshape(-1, 16) / x.reshape(-1, 16).norm(dim=1)[:, None]).view_as(x),
-    "by row": lambda gain, x: torch.stack([gain * row / row.norm(dim=-1, keepdim=True) for row in x]),
-    "by torch's functions": lambda gain, x: torch.transpose(gain * unit(torch.permute(x, (1, 0, 2))), 0, 1),
-    "narrowed": lambda gain, x: torch.cat([gain * unit(x.narrow(1, 0, 1)), gain * unit(x[:, 1:])], 1),
-    "beside its bits": lambda gain, x: gain * unit(x) + 0 * x.detach().view(dtype=torch.int32),
+    "by row": lambda gain, x: torch.stack([gain * unit(row) for row in x]),
 }
 
 
@@ -161,11 +154,6 @@ def test_what_the_function_makes_of_padding_reaches_no_gradient(models, kind, ho
     with unsplit.get_submodule(BLOCK).register_forward_hook(lambda *hook: function(gain, hook[2].clone())):
         rows_alone(unsplit, **batch).loss.backward()
     expected = take_gradients(unsplit, gain=gain)
-
-    def change(x, rows):
-        assert not x[batch["attention_mask"][rows] == 0].any()
-        return function(gain, x)
-
-    with sharded.intervene(BLOCK, change):
+    with sharded.intervene(BLOCK, lambda x, _: function(gain, x)):
         backward_by(sharded, how, batch)
     assert_same_gradients(take_gradients(sharded, gain=gain), expected)

@@ -6,9 +6,10 @@ from contextvars import ContextVar
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.oracle import assert_exact, make_batch, sharded_pair
+from tests.oracle import assert_close, assert_exact, make_batch, rows_alone, sharded_pair
 
 SETTING = ContextVar("setting", default=0)
 
@@ -102,3 +103,24 @@ def test_cpu_stages_divide_the_cores_and_the_caller_keeps_them():
         assert (seen, torch.get_num_threads()) == ({2}, 4)
     finally:
         torch.set_num_threads(cores)
+
+
+class DoubledLinear(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 2 * result if func is torch.nn.functional.linear else result
+
+
+class DoubledProduct(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 2 * result if func is torch.ops.aten.mm.default else result
+
+
+@pytest.mark.parametrize("mode", [DoubledLinear, DoubledProduct])
+def test_a_mode_that_changes_an_operation_reaches_the_head(mode):
+    sharded, unsplit = sharded_pair("llama")
+    batch = make_batch()
+    with mode(), torch.no_grad():
+        found, expected = sharded.score(**batch), rows_alone(unsplit, **batch)
+    assert_close(found.token_losses, expected.token_losses)

@@ -192,3 +192,23 @@ def test_arrays_and_lists_serve_as_tensors():
         assert ids.equal(unsplit.generate(**prompts, max_new_tokens=2))
     with pytest.raises(ValueError, match="`input_ids` must hold numbers, in rows of one length"):
         sharded([[3, 4], [5]])
+
+
+class NormalizedOverTokens(nn.Sequential):
+    def __init__(self, module):
+        super().__init__(module, nn.BatchNorm1d(64))
+
+    def forward(self, x):
+        return self[1](self[0](x).mT).mT
+
+
+@pytest.mark.parametrize("kind", ["batch norm", "scale_grad_by_freq"])
+def test_statistics_over_tokens_are_each_rows_own(kind):
+    unsplit, batch = tiny_model("llama"), make_batch((9, 6, 9, 6), vocab=6)
+    if kind == "batch norm":
+        unsplit.model.layers[1].mlp = NormalizedOverTokens(unsplit.model.layers[1].mlp)
+    else:
+        unsplit.model.embed_tokens.scale_grad_by_freq = True
+    sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu", "cpu"]).train()
+    with pytest.warns(SlowPathWarning, match=kind):
+        assert_exact(sharded, unsplit.train(), batch)

@@ -1,7 +1,6 @@
 """Rows laid end to end give each row's own result, and a model for which they would not is never packed."""
 
 import math
-import warnings
 from contextlib import ExitStack
 
 import pytest
@@ -195,24 +194,29 @@ def test_nor_does_a_row_whose_gradient_alone_is_not_finite():
     assert_close(batch["inputs_embeds"].grad[others], expected[others])
 
 
-@pytest.mark.parametrize("by_row", ["inputs_embeds", "capture"])
-def test_a_nan_in_the_caller_s_own_backward_warns_and_names_the_switch_that_keeps_it_in_its_row(by_row):
+@pytest.mark.filterwarnings("ignore::shardpipe.SlowPathWarning")
+@pytest.mark.parametrize("how", BACKWARDS)
+@pytest.mark.parametrize("by_row", ["inputs_embeds", "capture", "intervene"])
+def test_a_nan_that_arises_in_backward_stays_in_its_row(by_row, how):
     sharded, unsplit = sharded_pair("llama")
-    batch = make_batch(labelled=1) if by_row == "capture" else with_embeds(unsplit, make_batch(labelled=1))
+    batch, others = make_batch(labelled=1), [0, 1, 3, 4]
+    batch = with_embeds(unsplit, batch) if by_row == "inputs_embeds" else batch
 
     def gradient(weight):
+        weights, steer = torch.tensor([1, 1, weight, 1, 1]), torch.zeros(5, 1, 64, requires_grad=True)
         with layouts.forced(layouts.one_pack), ExitStack() as stack:
             if by_row == "capture":
-                seen = stack.enter_context(sharded.capture("model.layers.1", grad=True))
-            loss = sharded(**batch).row_losses @ torch.tensor([1, 1, weight, 1, 1])
-            if by_row == "inputs_embeds":
-                return torch.autograd.grad(loss, batch["inputs_embeds"])[0][[0, 1, 3, 4]]
-            loss.backward()
-        return seen.grads["model.layers.1"][[0, 1, 3, 4]]
+                seen = stack.enter_context(sharded.capture("layers.1", grad=True))
+            elif by_row == "intervene":
+                stack.enter_context(sharded.intervene("layers.1", lambda x, rows: x + steer[rows]))
+            if how == "connected":
+                (sharded(**batch).row_losses @ weights).backward()
+            else:
+                sharded.forward_backward(**batch, loss_fn=lambda out, rows: out.token_losses.sum(1) * weights[rows])
+        if by_row == "capture":
+            return seen.grads["model.layers.1"]
+        return take_gradients(sharded, x=batch.get("inputs_embeds", steer))["x"]
 
-    with warnings.catch_warnings(action="error"):
-        expected = gradient(1.0)
-    with pytest.warns(RuntimeWarning, match=r"FastPaths\(pack=False\)"):
-        gradient(math.nan)
-    sharded.fast_paths = FastPaths(pack=False)
-    assert_close(gradient(math.nan), expected)
+    expected, found = gradient(1.0), gradient(math.nan)
+    assert found[2].isnan().any()
+    assert_close(found[others], expected[others])

@@ -1,18 +1,17 @@
 """State that changes between a forward and its backward, or under the feet of other stages."""
 
 import copy
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import peft
 import pytest
 import torch
 from torch.nn.utils import parametrize
+from transformers import DynamicCache
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
 from tests.adapted import LORA, with_noise
-from tests.meddling import PATIENCE, at, unchanged_gradients
+from tests.meddling import at, unchanged_gradients
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -161,16 +160,44 @@ def test_a_switch_that_outlasts_its_function_is_refused(overlap):
         sharded.forward_backward(**batch)
 
 
-def test_an_open_intervention_reaches_the_calls_of_other_threads():
-    sharded, unsplit = sharded_pair("llama")
-    ids, seen = make_batch((5, 5))["input_ids"], set()
-    unsplit.model.layers[1].register_forward_hook(lambda _, __, output: -output)
-    with (
-        sharded.intervene("layers.1", lambda x, _: seen.add(threading.get_ident()) or -x),
-        ThreadPoolExecutor() as pool,
-    ):
-        logits = pool.submit(sharded, ids).result(PATIENCE).logits
-        generated = pool.submit(sharded.generate, ids, max_new_tokens=3).result(PATIENCE)
-    assert_close(logits, unsplit(ids).logits)
-    assert generated.equal(unsplit.generate(ids, max_new_tokens=3))
-    assert threading.get_ident() not in seen
+@pytest.mark.parametrize("caller", ["an intervention", "a capture", "a hook", "loss_fn"])
+@pytest.mark.parametrize("switch", ["adapter", "scale"])
+def test_a_switch_around_a_call_of_an_inner_module_is_seen(caller, switch):
+    sharded, unsplit = two_adapters()
+    batch, mlp = make_batch((5,) * 6), block_of(sharded).mlp
+
+    @contextmanager
+    def rescaled():
+        mlp.down_proj.scale_layer(4)
+        yield
+        mlp.down_proj.unscale_layer(4)
+
+    def peek(x, *_):
+        with torch.no_grad(), sharded.disable_adapter() if switch == "adapter" else rescaled():
+            mlp(torch.ones(1, 64))
+        return x
+
+    contexts = {
+        "an intervention": lambda: sharded.intervene("layers.0", peek),
+        "a capture": lambda: sharded.capture("layers.0", fn=peek),
+        "a hook": lambda: sharded.get_decoder().layers[0].register_forward_hook(lambda _, __, output: peek(output)),
+    }
+    loss_fn = (lambda out, _: peek(out.token_losses.sum(1))) if caller == "loss_fn" else None
+    with contexts.get(caller, nullcontext)(), pytest.warns(SlowPathWarning, match="taking turns"):
+        losses = sharded.score(**batch, loss_fn=loss_fn, micro_batch_size=1).row_losses
+    assert_close(losses, rows_alone(unsplit, **batch).row_losses)
+
+
+def test_blocks_are_recomputed_after_a_cache_that_needs_a_gradient():
+    sharded, unsplit = sharded_pair("llama", recompute=True)
+    ids, prefix, runs = make_batch((5, 5))["input_ids"], torch.randn(4, 2, 2, 2, 3, 16).requires_grad_(), []
+    norm = sharded.model.layers[1].input_layernorm
+    norm.forward = lambda x, forward=norm.forward: runs.append(x) or forward(x)
+    gradients = []
+    for model in (unsplit, sharded):
+        loss = model(ids, labels=ids, past_key_values=DynamicCache([tuple(layer) for layer in prefix])).loss
+        runs.clear()
+        loss.backward()
+        gradients.append(take_gradients(model, prefix=prefix))
+    assert len(runs) == 1
+    assert_same_gradients(gradients[1], gradients[0])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.runtime.controls import Controls
 from shardpipe.engine.runtime.frames import Frame
 from shardpipe.engine.runtime.gates import Gate
 from shardpipe.engine.runtime.quantized import refuse_backward
@@ -47,18 +48,18 @@ class _Findings:
 
 
 class Assembly:
-    """Valid until the model's modules or weights are replaced. `recomputes` reads the model's `recompute`."""
+    """Valid until the model's modules or weights are replaced."""
 
     has_whole_model = True
 
     def __init__(
-        self, model: nn.Module, anatomy: Anatomy, placement: Placement, doors: Doors, recomputes: Callable[[], bool]
+        self, model: nn.Module, anatomy: Anatomy, placement: Placement, doors: Doors, controls: Controls
     ) -> None:
         self.anatomy, self.placement = anatomy, placement
         self.devices = placement.devices
         self.last_stage = len(self.devices) - 1
         self.stage_of_parts = placement.stage_of_parts(anatomy)
-        self._doors, self._recomputes = doors, recomputes
+        self._doors, self._controls = doors, controls
         doors.settle(anatomy)
         self.ties = self._place(model)
         self._findings: list[_Findings] = []  # The last is in use.
@@ -86,7 +87,7 @@ class Assembly:
     def _use(self, found: _Findings) -> None:
         self._findings = [*(each for each in self._findings if each is not found), found][-_MOST_FINDINGS:]
         self.anatomy, self.probes, model = found.anatomy, found.probes, found.anatomy.model
-        _wire(self.placement, self.ties, self._doors, found.home, self._recomputes, self.anatomy)
+        _wire(self.placement, self.ties, self._doors, found.home, self._controls, self.anatomy)
         refuse_backward(model, self.probes.no_backward)
         self._rates = [(vars(module), name) for module in model.modules() for name in random_settings(module)]
         own_function = "it has its own `loss_function`" if has_own_loss_function(model) else None
@@ -195,7 +196,7 @@ def _probed(anatomy: Anatomy, placement: Placement, ties: Ties, doors: Doors) ->
     """If the model's own code mixes its blocks' outputs with other tensors, they all return to one device."""
     for home in (None, placement.devices[0]):
         try:
-            connect = partial(_wire, placement, ties, doors, home, lambda: False)
+            connect = partial(_wire, placement, ties, doors, home, Controls())
             probes = Probes(anatomy, placement.by_leg, connect, arrive)
         except (torch.OutOfMemoryError, OSError):
             raise
@@ -213,7 +214,7 @@ def _wire(
     ties: Ties,
     doors: Doors,
     home: torch.device | None,
-    recomputes: Callable[[], bool],
+    controls: Controls,
     anatomy: Anatomy,
 ) -> None:
     visitors = {anatomy.blocks[i]: i for i in placement.visiting}
@@ -223,11 +224,11 @@ def _wire(
             stage,
             placement.devices[stage],
             ties,
+            controls,
             site=name,
             is_block=name in anatomy.blocks,
             home=home,
             has_rope=anatomy.rope_limit is not None,
-            recomputes=recomputes,
             door=doors.of_stages.get(stage),
             visitor=visitors.get(name),
         )

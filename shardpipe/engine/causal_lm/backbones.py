@@ -1,6 +1,7 @@
 """Calls of a model's inner modules that hold all its blocks, such as `model.model(ids)` or `model.get_decoder()(ids)`.
 
-Tools make them to apply a head of their own. A wrapper on each such module hands the call to the runner.
+Tools make them to apply a head of their own. A wrapper on each such module hands the call to the runner. So does
+one on the wrapped model itself, for a call that an open `capture` or `intervene` must reach.
 """
 
 import inspect
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
@@ -16,8 +18,10 @@ from shardpipe.compat.calls import Run, set_wrapper, unwrapped, wrapper_of
 from shardpipe.partition.anatomy import Anatomy, keywords_of
 from shardpipe.partition.probing.output_sites import LAST_STATE
 
-# Given a backbone's name and the call's keywords, its output; or None if the module's own forward must take the call.
-Serve = Callable[[str, dict[str, object]], ModelOutput | None]
+Arguments = dict[str, object]
+# Given a module, its name if it is a backbone, and a reader of the call's arguments: the call's output, or None if the
+# module's own forward must take the call.
+Serve = Callable[[nn.Module, str | None, Callable[[], Arguments]], ModelOutput | None]
 # True inside a forward that takes its course, as `model.module(ids)` does. False inside one whose backbone is served.
 _IS_PLAIN: ContextVar[bool | None] = ContextVar("is_plain", default=None)
 FIRST_COLUMN = "_shardpipe_first_column"  # A keyword for a backbone: where its last hidden state is to begin.
@@ -74,20 +78,21 @@ class _Entrance:
     def _output(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         module, serve, is_plain = self._module(), self._serve(), _IS_PLAIN.get()
         assert module is not None
-        if self.name is not None and serve is not None and not is_plain:
-            inputs = _by_name(module, args, kwargs)
-            as_dict = inputs.pop("return_dict", None)
-            if (output := serve(self.name, inputs)) is not None:
+        may_serve = is_plain is None if self.name is None else not is_plain
+        if serve is not None and may_serve:
+            output = serve(module, self.name, partial(self._by_name, module, args, kwargs))
+            if output is not None:
+                as_dict = kwargs.get("return_dict")
                 default = getattr(getattr(module, "config", None), "return_dict", True)
                 return output if (default if as_dict is None else as_dict) else output.to_tuple()
         with backbones_served(self.name is None and is_plain is False):
             return (self.inner or unwrapped(module))(*args, **kwargs)
 
-
-def _by_name(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
-    if "prompt_embeds" in kwargs:
-        raise TypeError(
-            f"{type(module).__name__} takes no `prompt_embeds`: call the whole model, and `capture` the final norm."
-        )
-    positional = inspect.signature(module.forward).bind_partial(*args).arguments if args else {}
-    return {name: x for name, x in dict(**positional, **kwargs).items() if name not in _FOR_THE_HEAD}
+    def _by_name(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+        if "prompt_embeds" in kwargs:
+            raise TypeError(
+                f"{type(module).__name__} takes no `prompt_embeds`: call the whole model, and `capture` the final norm."
+            )
+        positional = inspect.signature(module.forward).bind_partial(*args).arguments if args else {}
+        left_out = ("return_dict", *(() if self.name is None else _FOR_THE_HEAD))
+        return {name: x for name, x in dict(**positional, **kwargs).items() if name not in left_out}

@@ -24,7 +24,7 @@ def costly_declines(declines: Declines, reader: Reader, forest: Forest, layout: 
     batch = tokens.batch
     if "share_prompt" in forced and batch.prompt is not None and (batch.splice.at == 0).sum() > 1:
         yield f"the prompt is computed for each row, because {forced['share_prompt']}."
-    if "share_prefix" in forced and batch.ids is not None and batch.shape[0] > 1 and tree.tokens > _MANY_TOKENS:
+    if "share_prefix" in forced and batch.shape[0] > 1 and tree.tokens > _MANY_TOKENS:
         without = find_forest(tokens, forest.lengths, None, {"share_prefix": ""}).tree.tokens
         if _is_much_more(without, find_forest(tokens, forest.lengths, None, {}).tree.tokens):
             yield f"what rows have in common is computed for each of them, because {forced['share_prefix']}."

@@ -30,7 +30,7 @@ class Watching(NamedTuple):
     captures: bool = False
     gradients: bool = False  # A capture of gradients, in a call that has them.
     interventions: bool = False
-    head: bool = False  # Any of these, on the head.
+    head: bool = False  # Any of these on the head, or a mode that may change its operations.
 
 
 def find_declines(
@@ -94,8 +94,12 @@ def _rules(
         yield "share_prefix", "`capture(grad=True)` needs each row's own gradient"
     if watching.captures or watching.interventions:
         yield "replay", "modules are captured or changed"
-    if has_gradients and batch.embeds is not None and batch.embeds.requires_grad:
+    embeds_need_gradient = has_gradients and batch.embeds is not None and batch.embeds.requires_grad
+    if embeds_need_gradient:
         yield "share_prefix", "`inputs_embeds` need a gradient for each row"
+    has_row_gradients = embeds_need_gradient or watching.gradients or (has_gradients and watching.interventions)
+    if has_row_gradients and options.returns_output:
+        yield "pack", "a NaN in your backward could spread from one row's gradient to the others in its pack"
     if options.is_repeat:
         yield "pack", "a row is not finite"
     if options.micro_batch_size is not None:
@@ -105,7 +109,7 @@ def _rules(
     if not probes.may_replay:
         yield "replay", "this model's code does more than chain its blocks"
     if watching.head:
-        yield "fused_head lend_head", "the head is watched"
+        yield "fused_head lend_head", "the head is watched, or a torch mode may change it"
     if probes.head_form is None:
         yield "fused_head lend_head", "the head is not a plain linear layer"
     if not assembly.anatomy.is_head_the_embedding:

@@ -89,6 +89,15 @@ class DirectRun:
             )
         return row_groups(self._assembly.probes, batch.counts)
 
+    def single_rows(self, statistic: str) -> list[np.ndarray] | None:
+        """As `groups`, for a model in which `statistic` would mix the rows, or take in their padding."""
+        batch = self._batch
+        if batch.shape[0] == 1 and batch.real.all() and not batch.is_packed:
+            return None
+        if batch.has_custom_mask or batch.is_packed or batch.cache is not None or batch.keywords:
+            raise ValueError(f"{statistic} must get each row alone, which this call rules out: pass one unpadded row.")
+        return list(np.flatnonzero(batch.counts)[:, None])
+
     def run(self, groups: list[np.ndarray] | None, labels: np.ndarray | None) -> DirectResult:
         losses = Losses(self._batch.shape, self._assembly.devices[-1])
         output, logits = self._whole(losses, labels) if groups is None else (None, self._apart(groups, losses, labels))

@@ -55,7 +55,11 @@ def direct_reason(
         return "PEFT chooses an adapter for each row"
     if randomness.other:
         return "the model draws random numbers other than dropout masks in train mode"
-    hooked = survey.user_hooked
+    if survey.row_statistic:
+        return f"{survey.row_statistic} must get each row alone"
+    if survey.library_hook:
+        return f"a module has the hook `{survey.library_hook}`, which is not known to treat each token alone"
+    hooked = survey.plain_hooked
     if hooked and not options.sets_micro_batch_size:
         return (
             "a module has a plain hook, which must see the whole batch at once; use `capture` or `intervene`, "

@@ -11,14 +11,16 @@ from shardpipe.engine.runtime.transfer import arrive
 
 
 def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | None) -> Tensor:
-    anatomy = runner.current().anatomy
+    assembly = runner.current()
+    anatomy, ties = assembly.anatomy, assembly.ties
     if not isinstance(ids, Tensor) or ids.is_floating_point():
         raise TypeError("`embed` takes a tensor of token ids.")
     if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < anatomy.vocab_size:
         raise ValueError(
             f"an id is outside the vocabulary (0 to {anatomy.vocab_size - 1}): use this model's tokenizer."
         )
-    embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
+    with nullcontext() if current_frame(ties) else Frame(Call(ties, {0: ties.weights_of(0)}), 0).entered():
+        embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
     return arrive(embeds.view(*ids.shape, anatomy.width), runner.output_device(output_device, ids))
 
 

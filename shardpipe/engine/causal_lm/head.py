@@ -27,7 +27,7 @@ class Head:
         self.runs_whole = is_watched or not fast_paths.fused_head or (self._form is None and call.seeds is not None)
         self.is_fused = self._form is not None and not self.runs_whole
         self.is_plain = self._form is not None or self.runs_whole  # What is left of it after `states` has no adapter.
-        self._tied_weights = call.tied_weights
+        self._call = call
 
     @cached_property
     def _after(self) -> Callable[[Tensor], Tensor]:
@@ -63,7 +63,8 @@ class Head:
             return losses.sum(), losses.detach() if summed else losses
         assert isinstance(self._module, nn.Linear)
         fused = cross_entropy.summed_linear_cross_entropy if summed else cross_entropy.linear_cross_entropy
-        weight, bias = (self._tied_weights[stage].get(x, x) for x in (self._module.weight, self._module.bias))
+        tied, own = self._call.tied_weights[stage], (self._module.weight, self._module.bias)
+        weight, bias = (x if x is None else self._call.use(tied.get(x, x)) for x in own)
         result = fused(
             _picked(states, index),
             weight,

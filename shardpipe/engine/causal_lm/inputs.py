@@ -57,7 +57,9 @@ class Inputs:
         else:
             with frame.entered():  # The prompt's slots look up their row's first token, and drop it.
                 embeds = self._looked_up(rows, np.where(is_prompt, self._tokens.batch.first[rows], sources))
-        return put_prompt(self._prompt, sources, embeds) if self._prompt is not None and is_prompt.any() else embeds
+        if self._prompt is None or not is_prompt.any():
+            return embeds
+        return put_prompt(frame.call.use(self._prompt), sources, embeds)
 
     def _looked_up(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         batch = self._tokens.batch

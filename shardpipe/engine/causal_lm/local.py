@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.causal_lm.backbones import odd_argument, serve_backbones
+from shardpipe.engine.causal_lm.backbones import Arguments, odd_argument, serve_backbones
 from shardpipe.engine.causal_lm.caches import cache_in
 from shardpipe.engine.causal_lm.decoding.start import Generation
 from shardpipe.engine.causal_lm.direct import DirectResult, DirectRun
@@ -35,6 +35,7 @@ from shardpipe.engine.causal_lm.work import Prepared, Work
 from shardpipe.engine.fast_paths import DirectPathWarning
 from shardpipe.engine.outputs import LossOutput, call_loss_fn
 from shardpipe.engine.request import Options, loss_output, take_settings
+from shardpipe.engine.runtime.adapters import forward_objection, has_own_prompt
 from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.errors import letting_go
 from shardpipe.engine.runtime.frames import upload
@@ -49,8 +50,8 @@ class LocalRunner(LanguageRunner):
     default_options: weakref.WeakMethod[Callable[..., Options]] | None = None  # The ShardedModel's, once there is one.
 
     def _new_assembly(self, anatomy: Anatomy) -> Assembly:
-        serve_backbones(self.model, anatomy, self._serve_backbone)
-        return Assembly(self.model, anatomy, self.placement, self.doors, self._recomputes())
+        serve_backbones(self.model, anatomy, self._serve)
+        return Assembly(self.model, anatomy, self.placement, self.doors, self.controls)
 
     def forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         return self._keeping_rows_apart(partial(self._forward, inputs), replace(options, returns_output=True))
@@ -67,19 +68,24 @@ class LocalRunner(LanguageRunner):
     def save(self, folder: Folder, options: SaveOptions) -> None:
         save_model(self.model, folder, **options)
 
-    def _serve_backbone(self, name: str, inputs: dict[str, object]) -> ModelOutput | None:
+    def _serve(self, module: nn.Module, backbone: str | None, arguments: Callable[[], Arguments]) -> ModelOutput | None:
+        """A call of a backbone, or of the wrapped model itself, which runs on its own unless it is watched."""
         options = None if self.default_options is None else self.default_options()
-        if self.is_nested or options is None:
+        if options is None or ((self.is_nested or backbone is None) and not self.controls.watchers()):
             return None
+        is_inner = backbone is None and module is not self.model
+        if is_inner and (has_own_prompt(self.model) or forward_objection(self.model)):
+            return None  # `model(...)` would do the part of PEFT's wrapper as well.
+        inputs = arguments()
         if odd := odd_argument(inputs):
             reason = f"`{odd}` is in a form that only the model's own forward reads"
-            if self.watchers:
+            if self.controls.watchers():
                 raise ValueError(f"`capture` and `intervene` cannot follow this call, because {reason}.")
             self.fall_back(reason, is_expected=bool(inputs.get("use_cache") or cache_in(inputs) is not None))
             return None
-        own = replace(options(**take_settings(inputs)), backbone=name)
+        own = replace(options(**take_settings(inputs)), backbone=backbone)
         with letting_go():
-            return self.run(lambda: self.forward(inputs, own))
+            return self.run(lambda: self.forward(dict(inputs), own))
 
     def _forward(self, inputs: dict[str, object], options: Options) -> ModelOutput:
         with self.calling() as turn, prepare(self, inputs, options, turn, None) as prepared:
@@ -127,6 +133,8 @@ class LocalRunner(LanguageRunner):
             run = DirectRun(assembly, self.direct_model, prepared.call, batch, "logits")
         else:
             run = DirectRun(assembly, assembly.anatomy.module(options.backbone), prepared.call, batch, LAST_STATE)
+        if self.survey.row_statistic:
+            return run, run.single_rows(self.survey.row_statistic)
         groups = run.groups()
         if groups is not None:
             self.warn_once("rows of different lengths run apart, because this model's results change with padding.")

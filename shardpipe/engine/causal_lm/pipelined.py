@@ -75,7 +75,8 @@ class PipelinedJob:
             self._slots[index] = Slots.of(self._forest, micro_batch)
         slots = self._slots[index]
         frame = self._frame(stage, slots, micro_batch)
-        earlier = [self._states[leg, source] for source in micro_batch.reads]
+        states = (self._states[leg, source] for source in micro_batch.reads)
+        earlier = [{entry: self.call.use(x) for entry, x in state.items()} for state in states]
         past = self._assembly.past(micro_batch.start, earlier, micro_batch.shape[0], keep=micro_batch.is_read)
         try:
             result = self._run_leg(leg, slots, frame, inputs, past)
@@ -144,12 +145,9 @@ class PipelinedJob:
     def are_mixed_rows_finite(self) -> bool:
         """A mask does not keep one row's NaN from the others in its line. With such lines, this waits for devices."""
         call, embeds = self.call, self.inputs.embeds
-        if embeds is not None and any(each.is_pack for each in self.layout.micro_batches):
-            if embeds.grad_fn is not None:
-                embeds.register_hook(call.check_finite)
-            elif self.gradients is not None:
-                call.check_finite(embeds.grad)
-        checks, call.finite_checks = call.finite_checks or [], None
+        if embeds is not None and self.gradients is not None and any(x.is_pack for x in self.layout.micro_batches):
+            call.check_finite(embeds.grad)
+        checks = call.finite_checks
         by_device = ([x for x in checks if x.device == device] for device in {x.device for x in checks})
         return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device)
 

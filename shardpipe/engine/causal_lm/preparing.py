@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.compat.calls import has_forward_hooks
+from shardpipe.compat.modes import has_changing_mode
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.declines import Watching
@@ -66,7 +67,7 @@ def prepare(
         call = Call(
             ties,
             tied_weights,
-            recompute=runner.recompute and (options.backbone is not None or not batch.uses_cache),
+            recompute=runner.controls.recompute,
             seeds=options.seeds(rows, randomness.dropout),
             restores_generators=path.is_direct,
             taps=taps,
@@ -113,9 +114,9 @@ def _watching(runner: "LanguageRunner", watchers: Watchers, taps: list[Tap]) -> 
     anatomy, captures = runner.assembly.anatomy, captures_in(watchers)
     watched = runner.survey.hooked | {module for tap in taps for module in tap.modules.values()}
     return Watching(
-        hooks=bool(runner.survey.user_hooked),
+        hooks=bool(runner.survey.plain_hooked),
         captures=bool(captures),
         gradients=torch.is_grad_enabled() and any(each.options.grad for each in captures),
         interventions=any(isinstance(each, Intervention) for each in watchers),
-        head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()),
+        head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()) or has_changing_mode(),
     )

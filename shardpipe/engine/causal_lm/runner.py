@@ -104,16 +104,11 @@ class LanguageRunner(Runner, ABC):
         self.survey = self._look()
         self._sizer: Sizer | None = None
 
-    def _recomputes(self) -> Callable[[], bool]:
-        """For the gates, which must not keep the runner alive."""
-        runner = weakref.ref(self)
-        return lambda: getattr(runner(), "recompute", False)
-
     def _look(self) -> Survey:
         for state in map(vars, self.model.modules()):
             if state.get("gradient_checkpointing"):  # It would drop the cache, and do nothing in eval mode.
                 state["gradient_checkpointing"] = False
-                self.recompute = True
+                self.controls.recompute = True
         return Survey(self.model)
 
     def refresh(self) -> Assembly:

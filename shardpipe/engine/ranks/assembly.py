@@ -1,13 +1,12 @@
 """One rank's stage. No rank has the whole model, so the probes run on a narrow random model of its type."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.runtime.controls import Controls
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.engine.runtime.visits import Doors
@@ -25,11 +24,11 @@ class RankAssembly(Assembly):
         anatomy: Anatomy,
         placement: Placement,
         doors: Doors,
-        recomputes: Callable[[], bool],
+        controls: Controls,
         team: Team,
     ) -> None:
         self._team = team
-        super().__init__(model, anatomy, placement, doors, recomputes)
+        super().__init__(model, anatomy, placement, doors, controls)
 
     def _place(self, model: nn.Module) -> Ties:
         if hasattr(model, "peft_config") and not is_peft(model):

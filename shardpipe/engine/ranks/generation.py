@@ -16,7 +16,7 @@ from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.runtime.capture import check_captures
+from shardpipe.engine.runtime.capture import Watchers, check_captures
 from shardpipe.engine.runtime.executor import Links, rank_leg_links
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.gates import moved
@@ -45,7 +45,7 @@ def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Te
         assert ids is not None
         device = runner.output_device(asked.output_device, ids)
         with team.together("generating") as ends, rank_links(team) as links, runner.explained():
-            step = _Step(runner, team, links, batch, config.use_cache, device)
+            step = _Step(runner, team, links, batch, config.use_cache, device, turn.watchers)
             model = looping_copy(assembly.anatomy, step, whole_rows)
             try:  # The loop hands over whole rows: each stage keeps its own state.
                 output = run_loop(model, ids, keywords | {"use_cache": False, "synced_gpus": False}, team.device)
@@ -83,7 +83,9 @@ class _Step:
         batch: Batch,
         use_cache: bool,
         output_device: torch.device,
+        watchers: Watchers,
     ) -> None:
+        self._watchers = watchers
         self._runner, self._links, self._batch, self._output_device = runner, links, batch, output_device
         self._assembly, self._stage, self._device = runner.assembly, team.stage, team.device
         self._legs = rank_leg_links(runner.stage_of_legs, team.stage, team.device, links)
@@ -101,7 +103,7 @@ class _Step:
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
-        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._runner.watchers) as taps:
+        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._watchers) as taps:
             call = Call(self._assembly.ties, taps=taps)
             own_ids = ids[:, window.start :]
             for leg, links in self._legs.items():

@@ -75,7 +75,7 @@ class RankRunner(LanguageRunner):
 
     def _new_assembly(self, anatomy: Anatomy) -> RankAssembly:
         self._has_shared_weights = False
-        return RankAssembly(self.model, anatomy, self.placement, self.doors, self._recomputes(), self.team)
+        return RankAssembly(self.model, anatomy, self.placement, self.doors, self.controls, self.team)
 
     def fall_back(self, reason: str, *, is_expected: bool) -> None:
         raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
@@ -133,7 +133,12 @@ class RankRunner(LanguageRunner):
             "`logits_to_keep`": batch.kept,
             "`row_seeds`": options.row_seeds,
             "`num_items_in_batch`": prepared.divisor,
-            "their settings": (options.micro_batch_size, options.loss_fn is None, self.recompute, self.fast_paths),
+            "their settings": (
+                options.micro_batch_size,
+                options.loss_fn is None,
+                self.controls.recompute,
+                self.fast_paths,
+            ),
             "the tensors given to `replicate`": [tuple(x.shape) for x in replicated],
             "train or eval mode": seeds is None,
             "which weights are trained": np.array(self.survey.trained),

@@ -27,7 +27,7 @@ class RankGradients(Gradients):
         for tensor in replicated:
             leaves.append(self.proxy(tensor, tensor))
             for grad in (gathered.pop(tensor) for gathered in self._gathered.values() if tensor in gathered):
-                leaves[-1].grad = arrive(grad, tensor.device).clone()
+                leaves[-1].grad = arrive(grad, tensor.device).to(tensor.dtype, copy=True)
         return list(dict.fromkeys(leaves))
 
     def closed_over(self, known: set[Tensor]) -> dict[Tensor, Tensor]:

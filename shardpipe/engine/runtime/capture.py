@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from shardpipe.compat.offshoots import offshoot
+from shardpipe.compat.transforms import is_batched
 from shardpipe.engine.runtime.columns import Columns, RowJoiner, as_rows
 from shardpipe.engine.runtime.gradients import scaffold
 from shardpipe.engine.runtime.taps import Intervention, TapAct, TapFunction, call_on_rows, outside
@@ -176,6 +177,11 @@ class _Capturing:
 
     def _keep(self, collected: Collected, joiner: RowJoiner, name: str, columns: Columns, x: Tensor) -> None:
         fn, device, is_gradient = self._options.fn, self._options.device, collected is self._grads
+        if is_gradient and is_batched(x):
+            raise RuntimeError(
+                "`capture(grad=True)` keeps one gradient for each module, and this backward brings a batch of them: "
+                "leave out `is_grads_batched` or `vectorize`, and run one backward for each."
+            )
         is_on_graph = self._options.graph and torch.is_grad_enabled() and not is_gradient
         # Not under recomputation's hooks, which count the tensors that the block saves.
         with (

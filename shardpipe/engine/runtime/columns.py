@@ -37,15 +37,6 @@ class Columns:
         place = row if among is None else np.searchsorted(among, self.rows[row])
         return upload(np.stack([line, slot, place, frame.columns[row, offset]]), x.device).unbind()
 
-    def padding(self) -> np.ndarray | None:
-        """[rows, the caller's columns]: True where `to_caller` writes nothing. None if that is nowhere."""
-        if self.frame.columns is None:
-            return None
-        row, offset = np.nonzero(self.frame.columns >= 0)
-        is_padding = np.ones((len(self.rows), self.frame.caller_width), dtype=bool)
-        is_padding[row, self.frame.columns[row, offset]] = False
-        return is_padding if is_padding.any() else None
-
     def blank(self, x: Tensor, rows: int) -> Tensor:
         return x.new_zeros(rows, self.frame.caller_width, *x.shape[2:])
 
@@ -53,8 +44,20 @@ class Columns:
         line, slot, row, column = self._index(x, among)
         return whole.index_put_((row, column), x[line, slot])
 
-    def to_caller(self, x: Tensor) -> Tensor:
-        return x.clone() if self.frame.columns is None else self.write(x, self.blank(x, len(self.rows)))
+    def to_caller(self, x: Tensor, *, fills_padding: bool = False) -> Tensor:
+        """Padding is 0, or with `fills_padding` a copy of its row's first token."""
+        columns = self.frame.columns
+        if columns is None:
+            return x.clone()
+        whole = self.write(x, self.blank(x, len(self.rows)))
+        row, offset = np.nonzero(columns >= 0)
+        if not fills_padding or not 0 < len(row) < whole.shape[0] * whole.shape[1]:
+            return whole
+        real = row * whole.shape[1] + columns[row, offset]  # Places in the flattened rows.
+        firsts = np.searchsorted(row, np.arange(len(whole))).clip(max=len(row) - 1)  # An empty row takes another's.
+        sources = real[firsts].repeat(whole.shape[1])
+        sources[real] = real
+        return whole.flatten(0, 1).index_select(0, upload(sources, x.device)).view_as(whole)
 
     def from_caller(self, new: Tensor, x: Tensor) -> Tensor:
         if self.frame.columns is None:

@@ -15,7 +15,7 @@ from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gradients import Gradients, inlet, outlet
 from shardpipe.engine.runtime.transfer import arrive, mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
-from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS, Layout
 from shardpipe.partition.layout.schedule import Action, Kind, Program
 
 Message = tuple[Tensor | None, ...]
@@ -122,6 +122,8 @@ class _LegRun:
         inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
             inputs, self._input_gradients[i] = self._cut_off(inputs)
+            if job.call.aliases is not None and self._leg == 0 and i % MOST_HALF_PRECISION_TERMS == 0:
+                torch.clear_autocast_cache()  # Its copy of a weight would sum all their gradients in half precision.
             outputs = job.forward(self._leg, i, inputs)
             if onward is None and not (trains and micro_batch.late_head):
                 self._roots[i] = job.finish(self._stage, i, outputs)

@@ -1,6 +1,5 @@
 """What the modules that are running now, in this thread, are working on."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.compat.transforms import needs_plain_ops
+from shardpipe.engine.runtime.precise_sums import Aliases
 from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
@@ -49,22 +48,17 @@ class Call:
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
     is_cancelled: bool = False
     row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
-    # Sums over lines of several rows, which a NaN in any would spoil. None once it is too late to run the call again.
-    finite_checks: list[Tensor] | None = field(default_factory=list)
+    # Sums over lines of several rows, which a NaN in any would spoil.
+    finite_checks: list[Tensor] = field(default_factory=list)
+    aliases: Aliases | None = None  # Set if many micro-batches join one graph.
 
     def check_finite(self, x: Tensor | None) -> None:
-        if x is None or needs_plain_ops(x):  # A batched gradient's values cannot be read.
-            return
-        total = x.detach().sum(dtype=torch.float32)
-        if self.finite_checks is not None:
-            self.finite_checks.append(total)
-        elif not total.isfinite():
-            warnings.warn(
-                "a gradient is not finite, and may have spread from one row to others in its pack: "
-                "use `forward_backward`, or set `FastPaths(pack=False)`.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        if x is not None:
+            self.finite_checks.append(x.detach().sum(dtype=torch.float32))
+
+    def use(self, x: Tensor) -> Tensor:
+        """What a micro-batch computes with in place of a tensor that many of them use."""
+        return x if self.aliases is None else self.aliases.of(x)
 
     def dropout_keys(
         self, rows: np.ndarray, tokens: int | None = None, positions: Tensor | None = None, *, is_pack: bool = False

@@ -19,7 +19,9 @@ from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
+from shardpipe.engine.runtime.controls import Controls
 from shardpipe.engine.runtime.frames import Call, Frame, Stopped, current_frame
+from shardpipe.engine.runtime.precise_sums import needs_precise_sum
 from shardpipe.engine.runtime.recompute import FirstPass
 from shardpipe.engine.runtime.switches import check_unswitched
 from shardpipe.engine.runtime.ties import Ties
@@ -42,12 +44,12 @@ class Gate:
         stage: int,
         device: torch.device,
         ties: Ties,
+        controls: Controls,
         *,
         site: str | None = None,  # Keys dropout masks. Hand-built stages have none: their names change with the split.
         is_block: bool = True,
         home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
         has_rope: bool = False,
-        recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.module(ids)`.
         door: Door | None = None,  # Of its stage, if the model is offloaded.
         visitor: int | None = None,  # Its number, if it is a visiting block.
     ) -> None:
@@ -56,7 +58,7 @@ class Gate:
         self._is_block, self._home, self._has_rope = is_block, home, has_rope
         self._door, self._visitor = door, visitor
         self._is_tied = any(weight in ties for weight in module.parameters())
-        self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
+        self._controls, self._is_parametrized = controls, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
         earlier = wrapper_of(module)
         self.inner: Callable[..., object] | None = (
@@ -70,12 +72,15 @@ class Gate:
             return frame.given_outputs[self._site]
         if frame is not None and frame.stop is not None and frame.stop.before == self._site:
             raise Stopped(cast(Tensor, hidden_of(args, kwargs)))
+        if (frame is None or frame.call.has_user_code) and (module := self._module()) is not None:
+            self._controls.refuse_unwatched(module)
         is_visit = frame is None or frame.stage != self._stage
         if is_visit:
             if self._writes_state or (frame is not None and frame.stage is not None):
                 check_unswitched(writes_state=self._writes_state)
             args, kwargs = moved(args, self._device), moved(kwargs, self._device)
-        if frame is None and self._is_block and self._recomputes() and torch.is_grad_enabled():
+        # A call that is not ours, such as `model.module(ids)`. Hand-built stages are recomputed only in ours.
+        if frame is None and self._is_block and self._site and self._controls.recompute and torch.is_grad_enabled():
             tied = {self._stage: self._ties.weights_of(self._stage) if self._is_tied else {}}
             frame = Frame(Call(self._ties, tied, recompute=True, restores_generators=True))
         if frame is None:
@@ -94,7 +99,10 @@ class Gate:
         swaps: Mapping[Tensor, Tensor] = {}
         if self._is_tied:
             swaps = self._ties.weights_of(self._stage) if frame is None else frame.call.tied_weights[self._stage]
-        if frame is not None and frame.is_recomputing and self._site is None:
+        if frame is not None and frame.call.aliases is not None:
+            summed = filter(needs_precise_sum, module.parameters())
+            swaps = {**swaps} | {weight: frame.call.use(swaps.get(weight, weight)) for weight in summed}
+        if frame is not None and frame.is_recomputing:
             # Batch norm must not count a batch twice.
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
             swaps = {**swaps} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from itertools import repeat
 from typing import TypeVar
 
@@ -12,40 +12,54 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
+from shardpipe.compat.leaf_hooks import MutedHooks
 from shardpipe.compat.ops import add_all_, has_compiled
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.modes import without_autocast
+from shardpipe.engine.runtime.precise_sums import LeafSums
 from shardpipe.engine.runtime.transfer import arrive, transfer
+from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
 from shardpipe.partition.placement import Device, as_device
 
-_MOST_HALF_PRECISION_TERMS = 32  # A bf16 sum of 128 micro-batches' gradients is 1% off, and of 512 over 15%.
-# Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
 _Optional = TypeVar("_Optional", bound=Tensor | None)
+# Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.
 _GATHER: ContextVar[Callable[[Tensor, Tensor], None] | None] = ContextVar("gather", default=None)
 
 
 class Gradients:
-    """On leaving, new gradients are added to the old ones; after an error they are dropped."""
+    """On leaving, new gradients are added to the old ones; after an error they are dropped.
+
+    Hooks on a leaf's gradient are held back until then, so that they fire once, on the whole gradient.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._set_aside: dict[Tensor, Tensor | None] = {}
         self._proxies: list[tuple[Tensor, Tensor]] = []
         self._gathered: dict[int, dict[Tensor, Tensor]] = {}  # By stage, so that sums come in a fixed order.
+        self._muted: dict[Tensor, MutedHooks] = {}
+        self._sums: LeafSums | None = None
         self.has_run = False
 
     def __enter__(self) -> "Gradients":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
+        hooks_to_call: list[MutedHooks] = []
         try:
             if error_type is None:
                 self._settle()
+                self._pass_through_hooks()
+                hooks_to_call = [hooks for leaf, hooks in self._muted.items() if leaf.grad is not None]
                 self._add_to_old()
         finally:
             # One call, which Ctrl-C cannot cut short as it could a loop.
             list(map(setattr, self._set_aside, repeat("grad"), self._set_aside.values()))
-            self._set_aside, self._proxies, self._gathered = {}, [], {}
+            for hooks in self._muted.values():
+                hooks.unmute()
+            self._set_aside, self._proxies, self._gathered, self._muted = {}, [], {}, {}
+        for hooks in hooks_to_call:
+            hooks.announce_accumulated()
 
     def set_aside(self, leaves: Iterable[Tensor]) -> None:
         with self._lock:
@@ -53,12 +67,28 @@ class Gradients:
                 if leaf.requires_grad and leaf not in self._set_aside:
                     self._set_aside[leaf] = leaf.grad
                     leaf.grad = None
+                    if MutedHooks.has_any(leaf):
+                        self._muted[leaf] = MutedHooks(leaf)
+                    if self._sums is not None:
+                        self._sums.start(leaf)
 
     def proxy(self, tensor: Tensor, value: Tensor) -> Tensor:
         """A leaf holding `value`, whose gradient goes to `tensor` once, at the end."""
         leaf = value.detach().requires_grad_(tensor.requires_grad)
         self._proxies.append((tensor, leaf))
         return leaf
+
+    @contextmanager
+    def summed_in_fp32(self) -> Iterator[None]:
+        """Around the stages of a call with many micro-batches."""
+        sums = self._sums = LeafSums()
+        try:
+            for leaf in (*self._set_aside, *(leaf for _, leaf in self._proxies)):
+                sums.start(leaf)
+            yield
+        finally:
+            self._sums = None
+            sums.finish_all()
 
     def backward(
         self, roots: Sequence[tuple[Tensor, Tensor]], stage: int, *, has_user_code: bool, frees_late: bool = False
@@ -74,6 +104,7 @@ class Gradients:
         gathered = self._gathered.setdefault(stage, {})
 
         def gather(tensor: Tensor, grad: Tensor) -> None:
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
             gathered[tensor] = gathered[tensor] + arrive(grad, gathered[tensor].device) if tensor in gathered else grad
 
         leaves = leaves_of(roots, stop_at_replicas=True)
@@ -100,6 +131,15 @@ class Gradients:
         with torch.autograd.set_multithreading_enabled(False):
             _backward(roots)
 
+    def _pass_through_hooks(self) -> None:
+        """One more backward, from each hooked leaf to itself."""
+        hooked = [leaf for leaf, hooks in self._muted.items() if hooks.unmute_gradient_hooks()]
+        roots = [(leaf, leaf.grad) for leaf in hooked if leaf.grad is not None]
+        for leaf, _ in roots:
+            leaf.grad = None
+        if roots:
+            self.backward_whole(roots)
+
     @torch.no_grad()
     def _add_to_old(self) -> None:
         """In place, as autograd does, and in one call, so that Ctrl-C finds all added or none."""
@@ -120,7 +160,7 @@ class Gradients:
         owed = [(tensor, leaf.grad) for tensor, leaf in self._proxies if leaf.grad is not None]
         owed += [pair for stage in sorted(self._gathered) for pair in self._gathered[stage].items()]
         if owed:
-            self.backward_whole([(tensor, arrive(grad, tensor.device)) for tensor, grad in owed])
+            self.backward_whole([(tensor, arrive(grad.to(tensor.dtype), tensor.device)) for tensor, grad in owed])
 
 
 class SharedResults:
@@ -130,27 +170,23 @@ class SharedResults:
         """Without `is_cut`, all micro-batches are one graph, and there is nothing to do."""
         self._is_cut = is_cut
         self._leaves: dict[object, list[tuple[Tensor, Tensor]]] = {}
-        self._sums: dict[int, Tensor] = {}  # By the id of a leaf.
+        self._sums = LeafSums()
 
     def share(self, owner: object, readers: int, x: Tensor) -> Tensor:
         if not self._is_cut or not x.requires_grad:
             return x
         leaf = scaffold(x.detach())
         self._leaves.setdefault(owner, []).append((x, leaf))
-        if x.itemsize < 4 and readers > _MOST_HALF_PRECISION_TERMS:
-            leaf.register_post_accumulate_grad_hook(partial(_sum_in_fp32, self._sums))
+        if readers > MOST_HALF_PRECISION_TERMS:
+            self._sums.start(leaf)
         return leaf
 
     def release(self, owner: object) -> list[tuple[Tensor, Tensor]]:
         """Where the owner's backward starts: each of its results, with the sum of the readers' gradients."""
-        grads = [(x, self._sums.pop(id(leaf), leaf.grad)) for x, leaf in self._leaves.pop(owner, ())]
-        return [(x, grad.to(x.dtype)) for x, grad in grads if grad is not None]
-
-
-def _sum_in_fp32(sums: dict[int, Tensor], leaf: Tensor) -> None:
-    if leaf.grad is not None:
-        sums[id(leaf)] = sums[id(leaf)].add_(leaf.grad) if id(leaf) in sums else leaf.grad.float()
-        leaf.grad = None
+        results = self._leaves.pop(owner, ())
+        for _, leaf in results:
+            self._sums.finish(leaf)
+        return [(x, leaf.grad) for x, leaf in results if leaf.grad is not None]
 
 
 def _backward(

@@ -1,5 +1,6 @@
 """What calls on every kind of sharded model share: one call at a time, workers, taps, profiles and warnings."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,21 +14,23 @@ from torch import Tensor, nn
 
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.fast_paths import FastPaths, SlowPathWarning
-from shardpipe.engine.runtime.capture import Capture, Watchers, captures_in
+from shardpipe.engine.runtime.capture import Watchers, captures_in
+from shardpipe.engine.runtime.controls import Controls
 from shardpipe.engine.runtime.decisions import LOGGER, Decision
 from shardpipe.engine.runtime.errors import explain
 from shardpipe.engine.runtime.executor import Job, Links, run_stage, thread_links
 from shardpipe.engine.runtime.gradients import Gradients, Replicas
+from shardpipe.engine.runtime.precise_sums import Aliases
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.survey import Survey
-from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, switched_back, watching
-from shardpipe.engine.runtime.taps import Intervention, Tap, hooked
+from shardpipe.engine.runtime.switches import NeedsTurns, check_unswitched, users_code, watching_switches
+from shardpipe.engine.runtime.taps import Tap, hooked
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.workers import Workers
+from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
 from shardpipe.partition.layout.schedule import Action, Kind, programs_for
 from shardpipe.partition.sites import Site
 
-_INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The runners whose call this thread serves.
 _TAKES_TURNS: ContextVar[bool] = ContextVar("takes_turns", default=False)  # The call's stages must not overlap.
 _Result = TypeVar("_Result")
 
@@ -45,17 +48,16 @@ class Runner:
         self.model, self.devices, self.fast_paths = model, tuple(devices), fast_paths
         self.local_stages: Sequence[int] = range(len(self.devices))  # Those that this process runs.
         self.stage_of_legs: Sequence[int] = range(len(self.devices))
-        self.recompute = False
-        self.watchers: list[Capture | Intervention] = []
+        self.controls = Controls()
         self.profiles: list[Profile] = []
         self.workers = Workers(self.devices)
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # By process: a fork copies a lock, but not the thread that has it.
         self._warned: set[str] = set()
 
     @property
     def is_nested(self) -> bool:
         """A hook, a tap or `loss_fn` is calling the model, whose workers are busy with the outer call."""
-        return id(self) in _INSIDE.get()
+        return self.controls.depth > 0
 
     @contextmanager
     def turn(self) -> Iterator[bool]:
@@ -63,19 +65,17 @@ class Runner:
         is_nested = self.is_nested
         if is_nested:
             check_unswitched()
-        with nullcontext() if is_nested else self._lock:
-            token = _INSIDE.set((*_INSIDE.get(), id(self)))
-            try:
-                yield is_nested
-            finally:
-                _INSIDE.reset(token)
+        lock = nullcontext() if is_nested else self._locks.setdefault(os.getpid(), threading.Lock())
+        with lock, self.controls.inside_call():
+            yield is_nested
 
     @contextmanager
     def calling(self, watchers: Watchers | None = None) -> Iterator[Turn]:
         """`turn`, for a call that the open captures, or `watchers`, look into. An error leaves captures empty."""
+        watchers = self.controls.watchers() if watchers is None else watchers
         with self.turn() as is_nested:
-            if watchers is None:
-                watchers = () if is_nested else tuple(self.watchers)  # They belong to the outer call.
+            if is_nested and watchers:  # Their hooks go on modules that other stages may be running.
+                check_unswitched(writes_state=True)
             captures = captures_in(watchers)
             for capture in captures:
                 capture.forget()
@@ -177,7 +177,8 @@ class Runner:
         def work(stage: int) -> None:
             own = {leg: ends for leg, ends in links.items() if stage_of_legs[leg] == stage}
             try:
-                run_stage(job, stage, own, programs[stage], working)
+                with users_code() if self.survey.plain_hooked else nullcontext():
+                    run_stage(job, stage, own, programs[stage], working)
             except Exception as error:
                 explain(error, self.model, lambda _: self.describe(stage))
                 raise
@@ -186,9 +187,12 @@ class Runner:
             for profile in self.profiles:
                 stack.enter_context(profile.call())
             if job.call.has_user_code:
-                stack.enter_context(switched_back(self.survey.modules))
-                is_shared = overlaps and len(stages) > 1
-                stack.enter_context(watching(self.survey.watch.containers if is_shared else None))
+                stack.enter_context(watching_switches(self.survey, overlaps=overlaps and len(stages) > 1))
+            if len(job.layout.micro_batches) > MOST_HALF_PRECISION_TERMS and torch.is_grad_enabled():
+                if job.gradients is None:
+                    job.call.aliases = Aliases()
+                else:
+                    stack.enter_context(job.gradients.summed_in_fp32())
             self.workers.run([partial(work, stage) for stage in stages], cancel)
 
     def replicate(self, tensor: Tensor) -> Replicas:

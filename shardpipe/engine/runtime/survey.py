@@ -1,17 +1,17 @@
 """One look over the model before each call: users change modules, flags and hooks whenever they like."""
 
-from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 
 from torch import nn
 
-from shardpipe.compat.calls import HOOK_TABLES, as_registered, global_hook_tables, wrapper_of
-from shardpipe.compat.peft_models import is_peft
+from shardpipe.compat.calls import HOOK_TABLES, global_hook_tables, wrapper_of
+from shardpipe.compat.known_hooks import is_by_token, is_librarys, origin_of
+from shardpipe.compat.ops import is_batch_norm
+from shardpipe.compat.peft_models import adapter_switches, is_peft
 from shardpipe.compat.quantizers import keep_differentiable
 from shardpipe.engine.runtime.snapshots import Watch, containers_of
 
-_LIBRARIES = {"transformers", "peft", "accelerate", "torch", "shardpipe"}
 _BY_ROW = {"adapter_names", "alora_offsets"}
 _WEIGHT_STATE = attrgetter("dtype", "device", "shape", "requires_grad")
 
@@ -24,13 +24,15 @@ class Survey:
         self.structure: list[object] = []  # When this changes, all that was learnt of the model is out of date.
         self.training = [module.training for module in self.modules]
         self.hooked: set[nn.Module] = set()  # By anyone.
-        self.user_hooked: set[nn.Module] = set()
+        self.plain_hooked: set[nn.Module] = set()  # With a hook that is not known to treat each token alone.
+        self.library_hook: str | None = None  # The name of such a hook that a library installed.
+        self.row_statistic: str | None = None  # What takes a statistic over all the tokens that it is given.
         self.has_row_hooks = False  # PEFT's, which hold a value for each of the caller's rows.
         self._weights: list[nn.Parameter] = []  # `structure` knows them by id, which must not be reused.
         global_hooks = global_hook_tables()
-        has_global_hooks = any(_any_is_users(table.values()) for table in global_hooks)
+        on_all_modules = [hook for table in global_hooks for hook in table.values()]
         for module in self.modules:
-            self._look_at(module, has_global_hooks)
+            self._look_at(module, on_all_modules)
         self.trained = [weight.requires_grad for weight in self._weights]
         self._weight_states = list(map(_WEIGHT_STATE, self._weights))
         self._types = [type(module) for module in self.modules]
@@ -43,7 +45,16 @@ class Survey:
         is_same = is_same and all(kind.forward == forward for kind, forward in self._forwards.items())
         return is_same and list(map(_WEIGHT_STATE, self._weights)) == self._weight_states
 
-    def _look_at(self, module: nn.Module, has_global_hooks: bool) -> None:
+    @cached_property
+    def holders(self) -> dict[int, list[nn.Module]]:
+        """By the id of a weight: its own module, and any layer of PEFT's around that."""
+        holders: dict[int, list[nn.Module]] = {}
+        for module in self.modules:
+            for weight in module.parameters(recurse=adapter_switches(module) is not None):
+                holders.setdefault(id(weight), []).append(module)
+        return holders
+
+    def _look_at(self, module: nn.Module, on_all_modules: list[object]) -> None:
         state = vars(module)
         if state.get("support_avx512bf16_for_cpu"):
             keep_differentiable(module)
@@ -53,18 +64,17 @@ class Survey:
         self._weights += weights
         # A set, because PEFT's `target_parameters` takes weights out and puts them back in another order.
         self.structure.append({(id(weight), weight.dtype, weight.device, weight.shape) for weight in weights})
-        hooks = [hook for table in HOOK_TABLES if state[table] for hook in state[table].values()]
-        if hooks or has_global_hooks:
-            self.hooked.add(module)
-            if has_global_hooks or _any_is_users(hooks):
-                self.user_hooked.add(module)
-            self.has_row_hooks |= any(_BY_ROW & hook.keywords.keys() for hook in hooks if isinstance(hook, partial))
+        if module.training and is_batch_norm(module):
+            self.row_statistic = "batch norm in train mode"
+        elif state.get("scale_grad_by_freq") and any(weight.requires_grad for weight in weights):
+            self.row_statistic = "an embedding with `scale_grad_by_freq`"
+        own = [hook for table in HOOK_TABLES if state[table] for hook in state[table].values()]
+        for hook in (*own, *on_all_modules):
+            self._look_at_hook(module, hook)
 
-
-def _any_is_users(hooks: Iterable[object]) -> bool:
-    for hook in map(as_registered, hooks):
-        while isinstance(hook, partial):
-            hook = hook.func
-        if (getattr(hook, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:
-            return True
-    return False
+    def _look_at_hook(self, module: nn.Module, hook: object) -> None:
+        self.hooked.add(module)
+        self.has_row_hooks |= isinstance(hook, partial) and not _BY_ROW.isdisjoint(hook.keywords)
+        if not is_by_token(hook):
+            self.plain_hooked.add(module)
+            self.library_hook = origin_of(hook)[1] if is_librarys(hook) else self.library_hook

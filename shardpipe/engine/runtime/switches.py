@@ -1,54 +1,92 @@
 """A `loss_fn`, tap or hook that switches the model's state, such as its adapter, while other stages are using it.
 
-The switch shows when the function next calls the model. By then other stages may have seen it, so the call starts again
-with one stage working at a time.
+The switch shows when the function next calls the model or computes with a switched module's weights. By then other
+stages may have seen it, so the call starts again with one stage working at a time.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from shardpipe.engine.runtime.snapshots import Container, Watch
+from shardpipe.compat.peft_models import adapter_switches
+from shardpipe.engine.runtime.snapshots import Watch
+from shardpipe.engine.runtime.survey import Survey
 
-_WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)  # Set while stages overlap with users' code.
-_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+Switches = dict[nn.Module, object]
+_FREEZING = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
 
 
 class NeedsTurns(BaseException):  # Not an Exception, which the user's function might catch.
     """Ends a call whose stages must not overlap."""
 
 
+class _SwitchWatch(TorchFunctionMode):
+    """Sees each use of a weight. It only takes note: an error could leave PEFT halfway through a switch."""
+
+    def __init__(self, survey: Survey, before: Switches) -> None:
+        super().__init__()
+        self.state = Watch(survey.watch.containers)
+        self.has_seen_switch = False
+        self._holders, self._before = survey.holders, before
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        for x in () if torch.compiler.is_compiling() else args:
+            for module in self._holders.get(id(x), ()):
+                if func in _FREEZING or _switches_of(module) != self._before[module]:
+                    self.has_seen_switch = True
+        return func(*args, **(kwargs or {}))
+
+
+_WATCH: ContextVar[_SwitchWatch | None] = ContextVar("watch", default=None)  # Set while stages overlap.
+
+
 @contextmanager
-def watching(containers: list[Container] | None) -> Iterator[None]:
-    token = _WATCH.set(None if containers is None else Watch(containers))
+def watching_switches(survey: Survey, *, overlaps: bool) -> Iterator[None]:
+    """Around the stages of a call that has users' code in it."""
+    before = switches(survey.modules)
+    watch = _SwitchWatch(survey, before) if overlaps else None
+    token = _WATCH.set(watch)
     try:
         yield
+    except Exception:
+        if watch is None or not watch.has_seen_switch:  # Otherwise the switch may be the error's cause.
+            raise
     finally:
         _WATCH.reset(token)
+    if switches(survey.modules) != before:
+        raise RuntimeError(
+            "a `loss_fn`, tap or hook left the model in another mode or with another adapter, so rows of one batch "
+            "saw different models: switch back before the function returns, or switch between calls."
+        )
+    if watch is not None and watch.has_seen_switch:
+        raise NeedsTurns
+
+
+def users_code() -> AbstractContextManager[object]:
+    """Around code on a stage that may switch the model."""
+    return _WATCH.get() or nullcontext()
 
 
 def check_unswitched(*, writes_state: bool = False) -> None:
     """For users' code on its way into the model. `writes_state`: what it calls is not safe in two threads at once."""
     watch = _WATCH.get()
-    if watch is not None and (writes_state or not watch.is_current()):
+    if watch is not None and (writes_state or not watch.state.is_current()):
         raise NeedsTurns
 
 
-@contextmanager
-def switched_back(modules: list[nn.Module]) -> Iterator[None]:
-    """Refuse a switch that lasts: earlier micro-batches ran before it, and later ones after."""
-    before = switches(modules)
-    yield
-    if switches(modules) != before:
-        raise RuntimeError(
-            "a `loss_fn`, tap or hook left the model in another mode or with another adapter, so rows of one batch "
-            "saw different models: switch back before the function returns, or switch between calls."
-        )
+def switches(modules: list[nn.Module]) -> Switches:
+    return {module: _switches_of(module) for module in modules}
 
 
-def switches(modules: list[nn.Module]) -> list[object]:
-    states = list(map(vars, modules))
-    adapters = (state for state in states if "_active_adapter" in state)
-    return [[state["training"] for state in states], repr([list(map(x.get, _ADAPTER_SWITCHES)) for x in adapters])]
+def _switches_of(module: nn.Module) -> object:
+    return module.training, adapter_switches(module)

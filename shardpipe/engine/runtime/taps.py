@@ -1,7 +1,7 @@
 """Hooks that see a micro-batch in the caller's rows and columns, and `intervene`, which changes it there."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.engine.runtime.columns import Columns, as_rows
-from shardpipe.engine.runtime.frames import Frame, current_frame, upload
-from shardpipe.engine.runtime.quiet_padding import QuietPadding
+from shardpipe.engine.runtime.frames import Frame, current_frame
+from shardpipe.engine.runtime.switches import users_code
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.sites import Site, hook_at
@@ -61,14 +61,19 @@ def call_on_rows(function: TapFunction, x: Tensor, rows: np.ndarray, frame: Fram
     """Dropout inside `function` is keyed by these rows. Unless it counts, it does not move the block's later masks."""
     keys = frame.dropout
     if keys is None:
-        return function(x, as_rows(rows))
+        return _called(function, x, rows)
     before = dict(vars(keys))
     if frame.slots is not None and frame.call.seeds is not None:
         keys.seeds, keys.tokens, keys.positions, keys.is_pack = frame.call.seeds[rows], x.shape[1], None, False
     try:
-        return function(x, as_rows(rows))
+        return _called(function, x, rows)
     finally:
         vars(keys).update(before | ({"count": keys.count, "draws": keys.draws} if counts_dropout else {}))
+
+
+def _called(function: TapFunction, x: Tensor, rows: np.ndarray) -> Tensor:
+    with users_code():
+        return function(x, as_rows(rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +85,14 @@ class Intervention:
         return self._act
 
     def _act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
-        given, padding = columns.to_caller(x), columns.padding() if torch.is_grad_enabled() else None
-        with nullcontext() if padding is None else QuietPadding(given, upload(padding, x.device)):
-            new = call_on_rows(self.function, given, columns.rows, columns.frame, counts_dropout=True)
+        # What the function makes of padding is dropped. But `gain * x / x.norm()` would make NaN of zeros, and NaN
+        # times a gradient of 0 is NaN, which would reach `gain.grad`. So with gradients, real tokens fill the padding.
+        given = columns.to_caller(x, fills_padding=torch.is_grad_enabled())
+        new = call_on_rows(self.function, given, columns.rows, columns.frame, counts_dropout=True)
         if not isinstance(new, Tensor) or new.shape != given.shape:
             found = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise ValueError(f"the intervention on {name} returned {found}: return a tensor {tuple(given.shape)}.")
-        return columns.from_caller(arrive(new, x.device).to(x.dtype), x)
+        changed = columns.from_caller(arrive(new, x.device).to(x.dtype), x)
+        if columns.frame.is_pack and changed.requires_grad:  # The function may use a tensor of its own for each row.
+            changed.register_hook(columns.frame.call.check_finite)
+        return changed

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MOST_HALF_PRECISION_TERMS = 16  # The gradients of more micro-batches than this are summed in fp32.
+
 
 class MicroBatch(NamedTuple):
     """Positions `start` to `stop` of some leaves of the tree. A leaf ends earlier if it is shorter.
