@@ -157,3 +157,29 @@ def test_what_the_function_makes_of_padding_reaches_no_gradient(models, kind, ho
     with sharded.intervene(BLOCK, lambda x, _: function(gain, x)):
         backward_by(sharded, how, batch)
     assert_same_gradients(take_gradients(sharded, gain=gain), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "runs"),
+    [
+        (lambda gain, x: x + gain, 1),
+        (lambda gain, x: (x * gain).relu() + x.sum(1, keepdim=True), 1),
+        (lambda gain, x: gain * x / (x.square().sum((1, 2), keepdim=True) + 1).sqrt(), 2),
+    ],
+)
+def test_a_function_that_is_finite_at_zero_keeps_the_zeros_at_padding(models, function, runs):
+    (sharded, unsplit), batch, gain, seen = models, make_batch((5, 3)), leaf(64), []
+    _, expected = expected_step(unsplit, BLOCK, lambda x, _: function(gain, x), batch, gain=gain)
+    with sharded.intervene(BLOCK, lambda x, _: seen.append(x) or function(gain, x)):
+        sharded.forward_backward(**batch)
+    assert len(seen) == runs
+    assert_same_gradients(take_gradients(sharded, gain=gain), expected)
+
+
+def test_one_that_is_not_and_reads_other_columns_is_refused(models):
+    gain = leaf(64)
+    with (
+        models[0].intervene(BLOCK, lambda x, _: gain * unit(x) + x.sum(1, keepdim=True)),
+        pytest.raises(ValueError, match="add an epsilon"),
+    ):
+        models[0].forward_backward(**make_batch((5, 3)))

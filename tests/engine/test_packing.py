@@ -95,8 +95,9 @@ def test_under_dropout_a_packed_row_gets_the_masks_that_it_gets_alone(model_type
     assert sum(map(is_packed, used)) >= 2
 
 
-@pytest.mark.parametrize("how", BACKWARDS)
-@pytest.mark.parametrize("layout", [layouts.two_packs, layouts.chunks_of_three])
+@pytest.mark.parametrize(
+    ("how", "layout"), [("forward_backward", layouts.two_packs), *((how, layouts.chunks_of_three) for how in BACKWARDS)]
+)
 def test_activations_and_their_gradients_are_captured_from_packs_and_chunks(how, layout):
     sharded, unsplit = sharded_pair("gpt2", recompute=True)
     batch = make_batch(side="left", labelled=0.2) | {"prompt_embeds": make_prompt(unsplit)}

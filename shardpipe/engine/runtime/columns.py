@@ -44,20 +44,18 @@ class Columns:
         line, slot, row, column = self._index(x, among)
         return whole.index_put_((row, column), x[line, slot])
 
-    def to_caller(self, x: Tensor, *, fills_padding: bool = False) -> Tensor:
-        """Padding is 0, or with `fills_padding` a copy of its row's first token."""
+    @property
+    def has_padding(self) -> bool:
         columns = self.frame.columns
-        if columns is None:
-            return x.clone()
-        whole = self.write(x, self.blank(x, len(self.rows)))
-        row, offset = np.nonzero(columns >= 0)
-        if not fills_padding or not 0 < len(row) < whole.shape[0] * whole.shape[1]:
-            return whole
-        real = row * whole.shape[1] + columns[row, offset]  # Places in the flattened rows.
-        firsts = np.searchsorted(row, np.arange(len(whole))).clip(max=len(row) - 1)  # An empty row takes another's.
-        sources = real[firsts].repeat(whole.shape[1])
-        sources[real] = real
-        return whole.flatten(0, 1).index_select(0, upload(sources, x.device)).view_as(whole)
+        return columns is not None and 0 < (columns >= 0).sum() < len(self.rows) * self.frame.caller_width
+
+    def to_caller(self, x: Tensor) -> Tensor:
+        return x.clone() if self.frame.columns is None else self.write(x, self.blank(x, len(self.rows)))
+
+    def filled(self, x: Tensor) -> Tensor:
+        """As `to_caller`, with a copy of one real token in place of the zeros at padding."""
+        line, slot, _, _ = self._index(x)
+        return self.write(x, self.blank(x, len(self.rows)) + x.detach()[line[:1], slot[:1]])
 
     def from_caller(self, new: Tensor, x: Tensor) -> Tensor:
         if self.frame.columns is None:

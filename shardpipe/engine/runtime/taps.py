@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardpipe.engine.runtime.columns import Columns, as_rows
 from shardpipe.engine.runtime.frames import Frame, current_frame
+from shardpipe.engine.runtime.padding import may_spoil_gradients
 from shardpipe.engine.runtime.switches import users_code
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
@@ -85,14 +86,28 @@ class Intervention:
         return self._act
 
     def _act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
-        # What the function makes of padding is dropped. But `gain * x / x.norm()` would make NaN of zeros, and NaN
-        # times a gradient of 0 is NaN, which would reach `gain.grad`. So with gradients, real tokens fill the padding.
-        given = columns.to_caller(x, fills_padding=torch.is_grad_enabled())
+        keys, given = columns.frame.dropout, columns.to_caller(x)
+        drawn, entry = {} if keys is None else dict(vars(keys)), given.grad_fn
+        new = self._result(name, given, columns)
+        changed = columns.from_caller(new, x)
+        if columns.has_padding and may_spoil_gradients(new, entry):
+            if keys is not None:  # So that dropout draws the same masks again.
+                vars(keys).update(drawn)
+            safe = columns.from_caller(self._result(name, columns.filled(x), columns), x)
+            if torch.allclose(safe, changed, equal_nan=True):
+                changed = safe
+            elif changed.isfinite().all() and not new.isfinite().all():
+                raise ValueError(
+                    f"the intervention on {name} makes NaN or infinity of the zeros at padding, which would reach its "
+                    "gradients, and gives other results without them: add an epsilon where it divides."
+                )
+        if columns.frame.is_pack and changed.requires_grad:  # The function may use a tensor of its own for each row.
+            changed.register_hook(columns.frame.call.check_finite)
+        return changed
+
+    def _result(self, name: str, given: Tensor, columns: Columns) -> Tensor:
         new = call_on_rows(self.function, given, columns.rows, columns.frame, counts_dropout=True)
         if not isinstance(new, Tensor) or new.shape != given.shape:
             found = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise ValueError(f"the intervention on {name} returned {found}: return a tensor {tuple(given.shape)}.")
-        changed = columns.from_caller(arrive(new, x.device).to(x.dtype), x)
-        if columns.frame.is_pack and changed.requires_grad:  # The function may use a tensor of its own for each row.
-            changed.register_hook(columns.frame.call.check_finite)
-        return changed
+        return arrive(new, given.device).to(given.dtype)
