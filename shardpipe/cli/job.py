@@ -88,8 +88,8 @@ def load(
         transformers.utils.logging.disable_progress_bar()
     placing = on_first_rank(lambda: budgets_and_stages(flags["max_memory"], flags["stages"]))
     tokenizer = None
-    if check and (config := stored_config(name)):
-        tokenizer = stored_tokenizer(name, config.name_or_path)
+    if check and stored_config(name):
+        tokenizer = stored_tokenizer(name)
         check(tokenizer)
     model = ShardedModel.from_pretrained(
         name,
@@ -102,7 +102,7 @@ def load(
         **placing,
         **{} if flags["dtype"] is None else {"dtype": getattr(torch, flags["dtype"])},
     )
-    return model, tokenizer or stored_tokenizer(name, model.name_or_path)
+    return model, tokenizer or stored_tokenizer(name)
 
 
 def _on_cpu(stage: str | tuple[str, range]) -> bool:

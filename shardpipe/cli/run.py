@@ -5,6 +5,7 @@ import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -99,9 +100,11 @@ def prepared_run(command: str, name: str, flags: RunFlags, *, resume: bool = Fal
 
 
 def _check_chat(layout: Layout, examples: list[Example], tokenizer: "PreTrainedTokenizerBase") -> None:
+    from shardpipe.prompts.chat_template import source_of
     from shardpipe.prompts.encoding import Encoder
 
-    Encoder(tokenizer, layout).check_turns(examples)
+    source = source_of(tokenizer, any(example.tools for example in examples))
+    Encoder(tokenizer, replace(layout, chat_template=source)).check_turns(examples)
 
 
 def _warn_of_control_tokens(template: str, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -120,7 +123,7 @@ def _usual_step(examples: list[Example], flags: RunFlags) -> dict[str, int]:
     for each in sample:
         learned = sum(len(turn.content) for turn in each.turns if turn.learned)
         read = sum(len(turn.content) for turn in each.turns if not turn.learned) or len(each.text)
-        sizes.append((system + read, learned + len(each.target)))
+        sizes.append((system + len(each.tools) + read, learned + len(each.target)))
     text, target = (math.ceil(fmean(part) / _CHARACTERS_A_TOKEN) for part in zip(*sizes, strict=True))
     shape = {"seq_len": text + target, "labels_per_row": target}
     return shape | {"batch_size": min(flags["batch_size"], len(examples)), "prompt_length": flags["prompt_length"]}
@@ -177,6 +180,8 @@ def _read_file(path: Path, reading: FileFlags) -> list[Example]:
         count = f"{len(examples):,} conversations with {answers:,} replies"
     job.say(f"{path}: {count} on {unit_of(str(path))}s {first.line:,} to {last.line:,}. The first:")
     job.say(f"  {text!r} -> {first.target[:70]!r}")
+    if system := system_of(first.turns):
+        job.say(f"  System: {shorten(system)}")
     if counts := label_counts(examples):  # a mistyped label shows here
         job.say("  Targets: " + ", ".join(f"{shorten(label)} {count:,}" for label, count in counts.items()))
     return examples

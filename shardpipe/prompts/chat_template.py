@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,13 +14,14 @@ from shardpipe.prompts.layout import Layout
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")  # how a template asks for the date
 
 
-def source_of(tokenizer: PreTrainedTokenizerBase) -> str:
+def source_of(tokenizer: PreTrainedTokenizerBase, with_tools: bool = False) -> str:
+    """Some tokenizers have a template of its own for conversations with tools."""
     if not tokenizer.chat_template:
         raise ValueError(
-            f"{tokenizer.name_or_path} has no chat template, which --chat and `messages` rows need: "
-            "use an instruction model, or texts and targets without --chat."
+            f"{tokenizer.name_or_path} has no chat template, which --chat and conversations need: use an instruction "
+            "model, or texts and targets without --chat and without a `system` or `tools` column."
         )
-    return tokenizer.get_chat_template()
+    return tokenizer.get_chat_template(tools=[] if with_tools else None)
 
 
 class ChatTemplate:
@@ -41,15 +43,19 @@ class ChatTemplate:
         if layout.system is not None and (fault := self.fault([SYSTEM, USER])):
             raise ValueError(f"--system, or the rows' system turn, cannot be used: {fault}. Put it in the user's turn.")
 
-    def render(self, turns: Sequence[Turn]) -> str:
-        """Up to where the model's reply starts."""
+    def render(self, turns: Sequence[Turn], tools: str = "") -> str:
+        """Up to where the model's reply starts. `tools` is JSON."""
         messages = [
             {"role": role, "content": [{"type": "text", "text": content}] if self._in_parts else content}
             for role, content, _ in turns
         ]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=self.source, add_generation_prompt=True, tokenize=False
+                messages,
+                tools=json.loads(tools) if tools else None,
+                chat_template=self.source,
+                add_generation_prompt=True,
+                tokenize=False,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses these turns ({error})") from error
@@ -59,6 +65,18 @@ class ChatTemplate:
         if (key := tuple(roles)) not in self._faults:
             self._faults[key] = self._try(roles)
         return self._faults[key]
+
+    def tools_fault(self, tools: str) -> str | None:
+        """Why these tools cannot be written, if so."""
+        try:
+            is_lost = self.render(_samples([USER]), tools) == self._without_tools
+        except ValueError as error:
+            return str(error)
+        return "the model's chat template leaves out tools" if is_lost else None
+
+    @cached_property
+    def _without_tools(self) -> str:
+        return self.render(_samples([USER]))
 
     def _try(self, roles: Sequence[str]) -> str | None:
         try:

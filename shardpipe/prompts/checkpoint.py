@@ -19,6 +19,11 @@ VERSION = 2  # adds the checksum
 _METADATA_KEY = "shardpipe_checkpoint"
 _ZEROS_IN_A_ROW = 4  # A trained value may be zero by chance, but not so many neighbours.
 _IF_ABSENT = {"prompt_at": "start", "system": None}
+_READ_OTHERWISE = (
+    " If the data is unchanged, the shardpipe that began the run left out something that is read now: a `system`, "
+    "`tools`, `input` or `history` column, a turn's mark of what to learn, or indentation in a table. Only that "
+    "release can finish the run."
+)
 
 
 class Settings(TypedDict):
@@ -54,6 +59,7 @@ class Checkpoint:
     losses: list[float]
     before: Evaluation | None
     signature: list[float] | None = None  # the model's losses on a few fixed tokens
+    weights: str | None = None  # a digest, which the first two releases did not save
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.to_bytes())
@@ -67,6 +73,7 @@ class Checkpoint:
         }
         before = self.before and asdict(self.before)
         header = {"version": VERSION, "settings": self.settings, "before": before, "signature": self.signature}
+        header |= {"weights": self.weights} if self.weights else {}
         header["sha256"] = _checksum(header, tensors)
         return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
 
@@ -86,6 +93,7 @@ class Checkpoint:
                 losses=tensors["losses"].tolist(),
                 before=header["before"] and Evaluation(**header["before"]),
                 signature=header.get("signature"),
+                weights=header.get("weights"),
             )
             if header["version"] == 1 and "sha256" not in header:
                 damage = saved._visible_damage()
@@ -113,10 +121,12 @@ class Checkpoint:
             return "a part of it is zeroed"
         return None
 
-    def check_model(self, signature: list[float]) -> None:
-        """Other hardware rounds otherwise, and in half precision a logit may lie on a grid of 0.5."""
+    def check_model(self, signature: list[float], weights: str | None) -> None:
+        """The losses show what the digest cannot, such as an adapter that is switched off."""
+        # Other hardware rounds otherwise, and in half precision a logit may lie on a grid of 0.5.
         tolerance = 1.0 if self.settings["dtype"] in ("bfloat16", "float16") else 0.01
-        if any(abs(now - then) > tolerance for now, then in zip(signature, self.signature or signature, strict=True)):
+        gaps = (abs(now - then) for now, then in zip(signature, self.signature or signature, strict=True))
+        if self.weights not in (None, weights) or any(gap > tolerance for gap in gaps):
             raise ValueError(
                 f"cannot resume: the model gives other results than {self.settings['model']!r} did, so its weights or "
                 "its adapter differ. Restore them, or start a run in another --out."
@@ -131,7 +141,9 @@ class Checkpoint:
             if now.get(name) != saved and name != "date"
         ]
         if differences:
-            raise ValueError(f"cannot resume: {'; '.join(differences)}. Restore that, or start a run in another --out.")
+            is_reread = self.weights is None and any(each.startswith(("data ", "eval ")) for each in differences)
+            remedy = "Restore that, or start a run in another --out." + _READ_OTHERWISE * is_reread
+            raise ValueError(f"cannot resume: {'; '.join(differences)}. {remedy}")
 
 
 def _checksum(header: Mapping[str, object], tensors: Mapping[str, Tensor]) -> str:

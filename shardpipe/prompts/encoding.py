@@ -43,11 +43,11 @@ class _Context(NamedTuple):
     prompt_at: int
 
 
-def pinned(layout: Layout, tokenizer: PreTrainedTokenizerBase) -> Layout:
+def pinned(layout: Layout, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example] = ()) -> Layout:
     """With the chat template, and the date that it writes, as they are now."""
     if not layout.chat:
         return layout
-    source = source_of(tokenizer)
+    source = source_of(tokenizer, any(example.tools for example in examples))
     date = on_first_rank(lambda: datetime.now().isoformat(timespec="seconds")) if CLOCK.search(source) else None
     return replace(layout, chat_template=source, date=date)
 
@@ -101,12 +101,18 @@ class Encoder:
 
     def check_turns(self, examples: Iterable[Example]) -> None:
         """Refuse now, rather than at some later step, a conversation that the chat template cannot write."""
+        written = {""}  # Many rows have the same tools.
         for example in (each for each in examples if each.turns):
             if self._chat is None:
                 raise ValueError(f"{example.place} is a conversation, but the prompt was not made for a chat.")
             if fault := self._chat.fault([turn.role for turn in self._turns(example)]):
                 roles = ", ".join(turn.role for turn in example.turns[:6]) + " ..." * (len(example.turns) > 6)
                 raise ValueError(f"{example.place}: {fault}. Change the row, whose turns start with {roles}.")
+            if example.tools not in written and (fault := self._chat.tools_fault(example.tools)):
+                raise ValueError(
+                    f"{example.place}: {fault}. Use a model that takes them, or remove the column 'tools'."
+                )
+            written.add(example.tools)
 
     def check_lengths(self, examples: Iterable[Example], model: ShardedModel, prompt_length: int) -> None:
         """Refuse now, rather than at some later step, an example that is too long for the model."""
@@ -116,16 +122,18 @@ class Encoder:
 
         def length_of(example: Example) -> int:
             # Without the prompt a row may be longer still, by a template's own system turn.
-            placed, bare = (max(len(row.ids) for row in self.rows(each)) for each in (self.with_slot(example), example))
+            placed, bare = (len(self.encode(each).ids) for each in (self.with_slot(example), example))
             return max(placed, bare - prompt_length)
 
         room = positions - prompt_length
         added = length_of(Example("a", "a"))
         for example in examples:
-            # A token is at least a byte, so most rows need not be tokenised.
+            # A token is at least a byte, so most rows need not be tokenised. A template may write tools at any length.
             texts = [turn.content for turn in example.turns] or [example.text]
             may_not_fit = sum(len(text.encode()) + added for text in texts) + len(example.target.encode()) > room
-            if may_not_fit and (length := length_of(example)) > room:
+            # The last reply's row is the longest, unless the template shortens earlier turns.
+            asked = reversed(list(replies([example]))) if may_not_fit or example.tools else ()
+            if length := next((length for length in map(length_of, asked) if length > room), None):
                 raise ValueError(
                     f"{example.place}: its {length:,} tokens and the prompt's {prompt_length} exceed the model's "
                     f"{positions:,} positions. Shorten or remove it, or lower --prompt-length."
@@ -163,9 +171,10 @@ class Encoder:
         return _Context(text, ids, len(ids if self.layout.prompt_at == "after-text" else self._start))
 
     def _chat_context(self, chat: ChatTemplate, example: Example) -> _Context:
-        turns, masks = self._plain.masked(self._turns(example))
+        tools = Turn(SYSTEM, example.tools or self.layout.tools or "")  # They are data too, and masked like a turn.
+        (*turns, tools), masks = self._plain.masked([*self._turns(example), tools])
         try:
-            written = chat.render(turns)
+            written = chat.render(turns, tools.content)
         except ValueError as error:
             raise ValueError(f"{example.place}: {error}.") from error
         if written.count(_SLOT) != any(_SLOT in turn.content for turn in turns):

@@ -36,6 +36,7 @@ class Layout:
         template: What built each text, as in `read_examples`.
         chat_template: The source of the tokenizer's chat template.
         date: The time that the chat template was told, if it asks, in ISO format.
+        tools: The JSON of the tools that every conversation had.
     """
 
     prompt_at: Place = "start"
@@ -45,6 +46,7 @@ class Layout:
     template: str = PLAIN
     chat_template: str | None = None
     date: str | None = None
+    tools: str | None = None
 
     def __post_init__(self) -> None:
         if self.prompt_at not in PLACES:
@@ -83,6 +85,7 @@ def layout_for(
         system=next(iter(systems)) if len(systems) == 1 else None,
         system_varies=len(systems) > 1,
         template=templates.pop() if len(templates) == 1 else PLAIN,
+        tools=(examples[0].tools or None) if len({example.tools for example in examples}) == 1 else None,
     )
 
 
@@ -103,7 +106,7 @@ def read_layout(folder: Path) -> SavedLayout | None:
     if not path.is_file():
         return None
     try:
-        saved = json.loads(path.read_bytes())
+        saved = {"tools": None} | json.loads(path.read_bytes())
         if saved["version"] <= VERSION:
             if saved["kind"] not in get_args(Kind):
                 raise ValueError(f"kind cannot be {saved['kind']!r}")

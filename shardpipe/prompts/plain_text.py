@@ -10,6 +10,7 @@ from shardpipe.prompts.data.conversations import ASSISTANT, Turn
 
 _ANCHORS = ("\n", "a", "0", ".")  # No piece of text merges with all of these.
 _FIRST_MASK = 0xD800  # Lone surrogates, which no valid text holds.
+_REMEMBERED_CHARS = 2**21
 
 
 class PlainText:
@@ -25,10 +26,20 @@ class PlainText:
         self._control = _any_of(
             token for token in added if token.special or (token.content in template and not token.content.isspace())
         )
+        # A fast tokenizer cuts a text at these before it does anything else, so each piece has tokens of its own.
+        backend = tokenizer.backend_tokenizer if getattr(tokenizer, "is_fast", False) else None
+        self._cuts = _any_of(
+            token
+            for token in added
+            if backend and token.special and not (token.single_word or (token.normalized and backend.normalizer))
+        )
+        self._remembered: dict[tuple[str, bool], list[int]] = {}
+        self._remembered_chars = 0
 
     def ids(self, text: str, *, after: str | None = None) -> list[int]:
         """With `after`, the tokens that continue that text's own tokens."""
-        return self._plain(text, after, self.special)
+        last_piece = after and after[max((match.start() for match in self._cuts.finditer(after)), default=0) :]
+        return self._plain(text, last_piece, self.special)
 
     def masked(self, turns: Sequence[Turn]) -> tuple[list[Turn], dict[int, str]]:
         """The turns with a mask for each control token that they spell, and the table that takes the masks off.
@@ -78,7 +89,21 @@ class PlainText:
         return self._encode(text, split)
 
     def _encode(self, text: str, split: bool = False) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=split, verbose=False)["input_ids"]
+        """Each reply of a conversation follows all the turns before it, which this tokenises only once."""
+        cuts = [] if split else [match.start() for match in self._cuts.finditer(text)]
+        ids: list[int] = []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            ids += self._piece(text[start:end], split)
+        return ids
+
+    def _piece(self, text: str, split: bool) -> list[int]:
+        if (text, split) not in self._remembered:
+            if self._remembered_chars > _REMEMBERED_CHARS:
+                self._remembered, self._remembered_chars = {}, 0
+            encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=split, verbose=False)
+            self._remembered[text, split] = encoded["input_ids"]
+            self._remembered_chars += len(text)
+        return self._remembered[text, split]
 
 
 def _any_of(tokens: Iterable[AddedToken]) -> re.Pattern[str]:

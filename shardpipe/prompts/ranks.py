@@ -47,11 +47,14 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return result[0]
 
 
+def from_every_rank(value: T) -> list[T]:
+    values = [value] * _world_size()
+    if len(values) > 1:
+        with _on_the_host() as group:
+            dist.all_gather_object(values, value, group)
+    return values
+
+
 def largest(value: int) -> int:
     """The largest of the ranks' values."""
-    if _world_size() == 1:
-        return value
-    values = [0] * _world_size()
-    with _on_the_host() as group:
-        dist.all_gather_object(values, value, group)
-    return max(values)
+    return max(from_every_rank(value))

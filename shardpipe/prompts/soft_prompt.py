@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict
 
@@ -137,7 +137,9 @@ class SoftPrompt(nn.Module):
         folder.mkdir(parents=True, exist_ok=True)
         replace_results(folder, prompt_files(self), among=SOFT_PROMPT_FILES)
 
-    def inputs(self, tokenizer: "PreTrainedTokenizerBase", texts: str | Iterable[str | Messages]) -> PromptInputs:
+    def inputs(
+        self, tokenizer: "PreTrainedTokenizerBase", texts: str | Iterable[str | Messages | Mapping[str, object]]
+    ) -> PromptInputs:
         """The keywords for `model.generate` that put this prompt and the texts as they stood in tuning.
 
         Args:

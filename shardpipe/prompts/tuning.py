@@ -23,6 +23,7 @@ from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
 from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen, full_name
+from shardpipe.prompts.weights_digest import weights_digest
 
 # The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
 _MAX_GRAD_NORM = 1.0
@@ -78,7 +79,7 @@ def tune_prompt(
     Args:
         model: The sharded model. It is held frozen and in eval mode.
         tokenizer: That model's tokenizer.
-        examples: `(text, target)` pairs, mappings with those keys or with `messages`, or a data file's path.
+        examples: `(text, target)` pairs, mappings like a data file's rows, or a data file's path.
         eval: Held-out examples in the same forms, scored before and after.
         prompt_length: Tokens in the prompt.
         steps: Batches to train on.
@@ -104,7 +105,8 @@ def tune_prompt(
     if resume and out is None:
         raise ValueError("resume=True needs out=, the folder of the run to continue.")
     examples, held_out = as_examples(examples), [] if eval is None else as_examples(eval)
-    layout = pinned(layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at), tokenizer)
+    layout = layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at)
+    layout = pinned(layout, tokenizer, examples + held_out)
     task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
     task.check_lengths(steps, prompt_length)
     settings = Settings(
@@ -123,14 +125,16 @@ def tune_prompt(
     )
     _add_layout(settings, layout)
     with RunFolder(out, task.inputs, resume=resume, overwrite=overwrite) as folder, frozen(model):
+        weights = None if out is None else weights_digest(model)
         if checkpoint := folder.checkpoint():
             checkpoint.check_settings(settings)
-            checkpoint.check_model(_signature(model))
+            checkpoint.check_model(_signature(model), weights)
+            checkpoint = replace(checkpoint, weights=weights)
             if date := checkpoint.settings.get("date"):
                 task.encoder, settings["date"] = Encoder(tokenizer, replace(layout, date=date), eos=eos), date
         # Before the first step there is nothing to lose, and damage to a file of version 1 would not show.
         if not (checkpoint and checkpoint.losses):
-            checkpoint = _first_checkpoint(task, settings)
+            checkpoint = _first_checkpoint(task, settings, weights)
             folder.save_checkpoint(checkpoint)
         if on_eval and checkpoint.before:
             on_eval("before", checkpoint.before)
@@ -159,7 +163,7 @@ def _signature(model: ShardedModel) -> list[float]:
     return losses[0].tolist()
 
 
-def _first_checkpoint(task: Task, settings: Settings) -> Checkpoint:
+def _first_checkpoint(task: Task, settings: Settings, weights: str | None) -> Checkpoint:
     if settings["init_text"] is None:
         prompt = SoftPrompt.from_vocab(task.model, settings["prompt_length"], seed=settings["seed"])
     else:
@@ -171,7 +175,14 @@ def _first_checkpoint(task: Task, settings: Settings) -> Checkpoint:
     if before and not math.isfinite(before.loss):
         raise FloatingPointError(f"the held-out loss is {before.loss} with no prompt: try --dtype float32.")
     return Checkpoint(
-        settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before, _signature(task.model)
+        settings,
+        weight,
+        torch.zeros_like(weight),
+        torch.zeros_like(weight),
+        [],
+        before,
+        _signature(task.model),
+        weights,
     )
 
 

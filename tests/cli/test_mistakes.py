@@ -1,14 +1,16 @@
+import json
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from shardpipe import ShardedModel
+from shardpipe import ShardedModel, SoftPrompt
 from shardpipe.cli import job
-from shardpipe.cli.stored import stored_tokenizer
+from shardpipe.cli.stored import stored_config, stored_tokenizer
 from tests.prompts.chats import TEMPLATES, chat_tokenizer
 
 
@@ -91,10 +93,33 @@ def test_an_adapter_s_own_tokenizer_is_found_outside_a_plain_folder(model_folder
         (cached / file).write_text(text)
     for folder in (tmp_path / "adapter", cached / "snapshots" / ("0" * 40)):
         chat_tokenizer().save_pretrained(folder)
+        (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": model_folder}))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert stored_tokenizer(name, str(model_folder)).name_or_path == name.replace("~", str(tmp_path))
+    assert stored_tokenizer(name).name_or_path == name.replace("~", str(tmp_path))
+
+
+def test_an_adapter_gets_the_tokenizer_and_config_of_the_revision_that_it_pins(
+    run, model_folder, tmp_path, monkeypatch
+):
+    cached = tmp_path / "models--someone--base"
+    (cached / "refs").mkdir(parents=True)
+    for revision, commit in {"main": "0" * 40, "first": "1" * 40}.items():
+        (cached / "refs" / revision).write_text(commit)
+        shutil.copytree(model_folder, cached / "snapshots" / commit)
+    chat_tokenizer(byte_level=False).save_pretrained(cached / "snapshots" / ("0" * 40))
+    GPT2Config().save_pretrained(cached / "snapshots" / ("0" * 40))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    SoftPrompt(torch.eye(2, 16), base_model=model_folder).save_pretrained("adapter")
+    expected = run("generate", "adapter", "The soup needs").stdout
+    config = Path("adapter/adapter_config.json")
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "someone/base", "revision": "first"})
+    )
+    assert run("generate", "adapter", "The soup needs").stdout == expected
+    assert stored_config("adapter").n_embd == 16
 
 
 def test_the_traceback_can_be_asked_for(run, monkeypatch):

@@ -19,8 +19,10 @@ TEMPLATES = {
         "WRITE", "{% if m.role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}" + _TURN
     ),
     "reads parts": _TURNS.replace("WRITE", _TURN.replace("m.content", "(m.content[0].text or '')")),  # SmolVLM
+    "tools": "{% if tools %}{{ tools | tojson }}{% endif %}" + _TURNS.replace("WRITE", _TURN),  # Qwen2.5
     "dated": "{{ strftime_now('%Y') }}" + _TURNS.replace("WRITE", _TURN),  # Llama 3.2
 }
+TOOLS = [{"type": "function", "function": {"name": "taste", "parameters": {"properties": {"n": {"maximum": 2.5}}}}}]
 
 
 def chat_tokenizer(template="usual", **options):

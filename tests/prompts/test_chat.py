@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 import torch
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, normalizers, processors
 
 from shardpipe import SoftPrompt, search_prompt, tune_prompt
 from shardpipe.prompts import encoding
@@ -13,7 +13,7 @@ from shardpipe.prompts.data.examples import Example, as_examples, replies
 from shardpipe.prompts.encoding import IGNORED, Encoder, collate
 from shardpipe.prompts.evaluation import evaluate
 from shardpipe.prompts.layout import Layout
-from tests.prompts.chats import TEMPLATES, chat_tokenizer, messages, written_greedy, written_loss
+from tests.prompts.chats import TEMPLATES, TOOLS, chat_tokenizer, messages, written_greedy, written_loss
 from tests.prompts.tiny_lm import PAIRS
 
 ONE_STEP = {"steps": 1, "prompt_length": 3}
@@ -150,7 +150,8 @@ def test_a_token_that_spans_the_place_stays_with_the_text(place, before):
         ("usual", PAIRS, {"prompt_at": "system"}, "--prompt-at system needs .* --chat"),
         ("usual", PAIRS, {"prompt_at": 3}, "prompt_at is 3: give one of 'start'"),
         ("usual", [TALK, messages("a", "b " * 30, "c", "d " * 30)], {}, "example 2: .* exceed the model's 96"),
-        (None, [TALK], {}, "no chat template, which --chat and `messages` rows need"),
+        ("usual", [TALK, {**TALK, "tools": TOOLS}], {}, "example 2: .*leaves out tools"),
+        (None, [TALK], {}, "no chat template, which --chat and conversations need"),
     ],
 )
 def test_what_cannot_take_effect_is_refused(model, chat, monkeypatch, template, examples, options, cause):
@@ -202,3 +203,64 @@ def test_a_placed_prompt_is_not_silently_put_at_the_start(model, chat, tmp_path)
         model(torch.tensor([[3, 4]]), prompt_embeds=prompt)
     with pytest.raises(OSError, match="holds a prompt that PEFT cannot place"):
         type(model).from_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_the_system_and_tools_columns_reach_the_template_in_tuning_and_in_use(model, unsplit, tmp_path, named):
+    tokenizer, tools = chat_tokenizer("tools"), [{"name": "a", "n": 2}]
+    if named:
+        tokenizer.chat_template = {"default": TEMPLATES["usual"], "tool_use": TEMPLATES["tools"]}
+    row = {"system": "Sort", "tools": tools, **messages("Toast", "food")}
+    result = tune_prompt(model, tokenizer, [row], out=tmp_path, **ONE_STEP)
+    written = f"{json.dumps(tools)}<end>system\nSort<end>\n<end>user\nToast{REPLY}"
+    first = SoftPrompt.from_vocab(model, 3, seed=0).weight
+    assert result.losses[0] == pytest.approx(
+        written_loss(unsplit, tokenizer, [(f"|{written}", "food")], first), rel=1e-5
+    )
+    prompt = SoftPrompt.from_pretrained(tmp_path)
+    assert tokenizer.decode(prompt.inputs(tokenizer, "Toast")["input_ids"][0]) == written
+    asked = {"system": "Guess", "tools": [{"name": "b", "n": 2}], **messages("Toast")}
+    expected = written.replace("Sort", "Guess").replace('"a"', '"b"')
+    assert tokenizer.decode(prompt.inputs(tokenizer, [asked])["input_ids"][0]) == expected
+
+
+def test_no_tool_can_write_a_control_token():
+    encoder = Encoder(chat_tokenizer("tools"), Layout(chat=True))
+    (example,) = as_examples([{"tools": [{"name": "<end>"}], **messages("Toast", "food")}])
+    ids = encoder.context(example).ids
+    assert (ids.count(0), encoder.tokenizer.decode(ids)) == (3, f'[{{"name": "<end>"}}]<end>user\nToast{REPLY}')
+
+
+@pytest.mark.parametrize(("word", "fits"), [("Turn", True), ("<end>", True), ("Turn", False)])
+def test_ten_times_the_turns_take_ten_times_the_tokenising(model, chat, monkeypatch, word, fits):
+    sizes, tokenise = [], type(chat).__call__
+
+    def counted(self, text, **options):
+        sizes[-1] += len(text)
+        return tokenise(self, text, **options)
+
+    monkeypatch.setattr(type(chat), "__call__", counted)
+    for exchanges in (20, 200):
+        sizes.append(0)
+        encoder = Encoder(chat, Layout("after-text", chat=True))
+        (example,) = as_examples([messages(*(f"{word} {number:03}" for number in range(2 * exchanges)))])
+        if fits:
+            (row,) = encoder.rows(encoder.with_slot(example))
+            assert len(row.earlier_targets) == exchanges - 1
+        else:
+            with pytest.raises(ValueError, match="exceed the model's 96"):
+                encoder.check_lengths([example], model, 3)
+    assert sizes[1] < 12 * sizes[0]
+
+
+@pytest.mark.parametrize("byte_level", [True, False])
+@pytest.mark.parametrize(
+    "marker", [{}, {"lstrip": True}, {"rstrip": True}, {"single_word": True}, {"normalized": True}]
+)
+def test_a_conversation_has_the_tokens_of_its_whole_text(byte_level, marker):
+    tokenizer = chat_tokenizer(byte_level=byte_level)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ") if "normalized" in marker else None
+    tokenizer.add_tokens([AddedToken("<turn>", special=True, **{"normalized": False, **marker})], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<turn> <turn>{{ m.role }} <turn>{% endfor %}"
+    whole = tokenizer.apply_chat_template(TALK["messages"][:-1], return_dict=False)
+    assert Encoder(tokenizer, Layout(chat=True)).context(*as_examples([TALK])).ids == whole

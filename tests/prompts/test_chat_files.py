@@ -1,8 +1,10 @@
-"""`messages` rows, and Parquet."""
+"""Conversations and other records in the forms that data sets have, and Parquet."""
 
+import csv
 import json
 import sys
 from datetime import date
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from shardpipe import read_examples
 from shardpipe.prompts.data import parquet_files
 from shardpipe.prompts.data.examples import as_examples, digest, label_counts, replies
-from tests.prompts.chats import messages
+from tests.prompts.chats import TOOLS, messages
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 
@@ -29,6 +31,11 @@ def read(tmp_path):
         return read_examples(path, **options)
 
     return read
+
+
+@pytest.fixture(params=["a.jsonl", "a.parquet", "Python"])
+def records(request, read):
+    return as_examples if request.param == "Python" else partial(read, request.param)
 
 
 def contents(example):
@@ -108,9 +115,9 @@ def test_a_target_column_answers_the_last_turn_and_is_the_only_target(read, name
         read(name, [{**TALK, "label": 1}], target_column="label")
 
 
-@pytest.mark.parametrize("target", [None, 0.5, REPLY])
+@pytest.mark.parametrize("target", [None, float("nan"), {"a": 1}])
 def test_an_unreadable_target_is_not_passed_over_for_an_earlier_reply(target):
-    with pytest.raises(ValueError, match=r"example 1 has the target .*: give a string"):
+    with pytest.raises(ValueError, match=r"example 1: 'target' is .*: it must be a string"):
         as_examples([{"messages": [USER, REPLY, USER], "target": target}])
 
 
@@ -118,10 +125,154 @@ def test_a_text_and_a_target_are_read_even_beside_messages(read):
     assert contents(*read("a.jsonl", [{"text": "a", "target": "b", **TALK}])) == ["b"]
 
 
-@pytest.mark.parametrize(("column", "value"), [("system", "Sort"), ("tools", [{"name": "look_up"}])])
-def test_a_part_of_the_conversation_in_a_column_of_its_own_is_warned_of(read, column, value):
-    with pytest.warns(UserWarning, match=f"a.jsonl: the model does not see the column '{column}'"):
-        read("a.jsonl", [{"messages": [USER, REPLY], column: value}])
+SHARE_GPT = [{"from": "human", "value": "Toast"}, {"from": "gpt", "value": "food"}]
+ALPACA = {"instruction": "Sort", "input": "Toast", "output": "food"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "Sort", "messages": [USER, REPLY]},
+        {"system": "Sort", **messages("Toast", "food", system="Sort")},
+        {"system": None, "tools": None, "label": True, "weight": 1.0, **messages("Toast", "food", system="Sort")},
+        {"conversations": [{"from": "system", "value": "Sort"}, *SHARE_GPT]},
+        {"conversations": SHARE_GPT, "system": "Sort", "tools": "[]", "mask": "User"},
+        {
+            "system": "Sort",
+            "conversation": [{**t, "content": [{"type": "text", "value": t["content"]}]} for t in (USER, REPLY)],
+        },
+        {"system": "Sort", "instruction": "Toast", "input": "", "output": "food"},
+        {"system_prompt": "Sort", "text": "Toast", "target": "food"},
+        {"system": "Sort", "prompt": [USER], "completion": [REPLY]},
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_each_form_of_chat_data_gives_the_same_turns(records, row):
+    assert digest(records([row])) == digest(as_examples([messages("Toast", "food", system="Sort")]))
+
+
+def test_a_system_column_that_contradicts_the_turns_is_refused(records):
+    with pytest.raises(ValueError, match="1: the column 'system' differs from the system turn"):
+        records([{"system": "Guess", **TALK}])
+
+
+@pytest.mark.parametrize("written", [list, json.dumps])
+def test_tools_keep_their_types_and_only_their_own_keys(records, written):
+    other = [{"type": "function", "function": {"name": "wait", "parameters": {"properties": {"s": {"minimum": 1}}}}}]
+    examples = records([{**TALK, "tools": written(tools)} for tools in (TOOLS, other)])
+    assert [json.loads(example.tools) for example in examples] == [TOOLS, other]
+    assert digest(examples[:1]) != digest(examples[1:])
+
+
+def test_an_instruction_is_read_with_its_input(records):
+    rows = [{**ALPACA, "text": "all of it"}, {**ALPACA, "input": "", "text": "all"}, {**ALPACA, "input": None}]
+    assert [each[:2] for each in records(rows)] == [("Sort\n\nToast", "food"), ("Sort", "food"), ("Sort", "food")]
+    assert records([{"instruction": "Sort", "context": "Toast", "response": "food"}])[0].text == "Sort\n\nToast"
+    (example,) = records([{**ALPACA, "history": [["She sang", "music"]]}])
+    assert [contents(each)[-2:] for each in replies([example])] == [["She sang", "music"], ["Sort\n\nToast", "food"]]
+
+
+def test_an_instruction_s_input_is_written_once_whatever_the_flags(read, tmp_path):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([ALPACA, ALPACA.values()])
+    for reader in (partial(read, "a.json", [ALPACA]), partial(read_examples, tmp_path / "a.csv")):
+        assert reader()[0].text == "Sort\n\nToast"
+        assert reader(text_column="instruction", target_column="output")[0].text == "Sort\n\nToast"
+        assert reader(template="{input}: {text}")[0].text == reader(template="{input}: {instruction}")[0].text
+        assert reader(template="{input}: {text}")[0].text == "Toast: Sort"
+
+
+@pytest.mark.parametrize("form", [TALK, ALPACA, {"prompt": "a", "completion": "b"}, {"text": "a", "target": "b"}])
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"label": False},
+        {"kto_tag": False},
+        {"weight": 0},
+        {"sample_weight": 0.5},
+        {"train": False},
+        {"labels": [True, False]},
+        {"completion_mask": [0, 1]},
+        {"loss_mask": [0, 1]},
+        {"rejected": "c"},
+        {"non_preferred_output": [REPLY]},
+    ],
+    ids=lambda said: next(iter(said)),
+)
+def test_a_row_that_says_what_not_to_learn_is_refused(records, form, said):
+    with pytest.raises(ValueError, match=f"1: the column '{next(iter(said))}'"):
+        records([form | said])
+
+
+@pytest.mark.parametrize(
+    "said", [{"label": 0}, {"mask": "Assistant"}, {"images": ["a.png"]}, {"chat_template_kwargs": {"think": False}}]
+)
+def test_what_else_would_change_a_conversation_is_refused(records, said):
+    with pytest.raises(ValueError, match=f"1: the column '{next(iter(said))}'"):
+        records([TALK | said])
+
+
+def test_a_column_that_the_flags_name_is_data(read, tmp_path):
+    assert read("a.jsonl", [{"text": "a", "label": False}], target_column="label")[0].target == "false"
+    assert read("a.jsonl", [{"text": "a", "target": "no", "label": 0}])[0].target == "no"
+    (example,) = read("a.jsonl", [{"text": "a", "target": "b", "system": "Linux"}], template="{system}: {text}")
+    assert (example.text, example.turns) == ("Linux: a", ())
+    liked = {"conversations": SHARE_GPT[:1], "chosen": SHARE_GPT[1], "rejected": {"from": "gpt", "value": "music"}}
+    assert contents(*read("a.jsonl", [liked], target_column="chosen")) == ["Toast", "food"]
+    (tmp_path / "a.csv").write_text("prompt,completion,label\na,b,TRUE\nc,d,FALSE\n")
+    with pytest.raises(ValueError, match="line 3: the column 'label'"):
+        read_examples(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("key", "no", "yes"),
+    [
+        *((key, 0.0, 1.0) for key in ("weight", "loss_weight", "loss_mask")),
+        *((key, False, True) for key in ("train", "training", "loss", "label")),
+        ("masked", True, False),
+    ],
+)
+def test_a_turn_says_whether_it_is_learned(records, key, no, yes):
+    def marked(*marks):
+        return [{"messages": [{**turn, key: mark} for turn, mark in zip([USER, REPLY] * 2, marks, strict=True)]}]
+
+    assert len(list(replies(records(marked(no, no, no, yes))))) == 1
+    assert len(list(replies(records(marked(no, yes, None, None))))) == 2
+    with pytest.raises(ValueError, match=f"turn 3 has '{key}' .* only a reply"):
+        records(marked(no, yes, yes, yes))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [USER, {**REPLY, "train_detail": [{"train": False}]}]}, "turn 2 has 'train_detail'"),
+        ({"messages": [USER, {**REPLY, "weight": 1, "train": False}]}, "turn 2 .* disagree"),
+        ({"messages": [USER, {**REPLY, "content": [{"text": "a", "train": False}]}]}, "turn 2 .* part .* 'train'"),
+        ({"messages": [{**REPLY, "weight": 1}, USER, REPLY]}, "turn 1 has 'weight' .* only a reply"),
+        ({"messages": [USER, {**REPLY, "weight": 1}, USER], "target": "a"}, "turn 2 has 'weight' .* target column"),
+    ],
+)
+def test_a_mark_that_cannot_be_obeyed_is_refused(row, cause):
+    with pytest.raises(ValueError, match=cause):
+        as_examples([row])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_field_may_be_nested(read, name):
+    question = {"stem": "Toast?", "choices": [{"text": "food"}, {"text": "music"}]}
+    rows = [{"question": question, "answer": {"key": 1}, "input": {"messages": [USER, REPLY]}}]
+    template = "{question.stem} {question.choices.0.text}, {question.choices[1].text}"
+    assert read(name, rows, template=template, target_column="answer.key")[0][:2] == ("Toast? food, music", "1")
+    assert contents(*read(name, rows, text_column="input.messages")) == ["Toast", "food"]
+    for field in ("question.steam", "question.choices.2", "question.stem.upper"):
+        with pytest.raises(ValueError, match=f"1: there is no '{field}'"):
+            read(name, rows, template=f"{{{field}}}", target_column="answer.key")
+
+
+def test_a_conversation_has_a_limit_of_replies():
+    assert as_examples([messages(*["a", "b"] * 500)])
+    with pytest.raises(ValueError, match=r"example 1: .* 501 replies .* limit of 500"):
+        as_examples([messages(*["a", "b"] * 501)])
 
 
 def test_bare_lists_of_turns_are_told_to_become_messages(read):
@@ -160,8 +311,10 @@ def test_a_faulty_conversation_is_named_by_its_place(read, turns, cause):
     ("turns", "cause"),
     [
         (json.dumps([USER, REPLY]), "the conversation is a string"),
-        ([{"from": "human", "value": "a"}], "turn 1 is an object with no role"),
+        ([{"speaker": "human", "value": "a"}], "turn 1 is an object with no role"),
         ([{"role": "user", "content": [{"type": "image"}]}, REPLY], "turn 1 has the part 'image'"),
+        ([USER, {**REPLY, "content": [{"type": "text", "words": "a"}]}], "turn 2 has a text part .*'words'"),
+        ([USER, {"from": "function_call", "value": "{}"}], "turn 2 has the unknown role 'function_call'"),
         ([USER, {**REPLY, "tool_calls": [{"id": "1"}]}], "turn 2 has 'tool_calls'"),
         ([USER, {**REPLY, "weight": 0.5}], "turn 2 has the weight '0.5'"),
         ([USER, {"role": "assistant", "content": "\ud83d"}], "the content of turn 2 holds half of a character"),

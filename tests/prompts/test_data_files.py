@@ -1,4 +1,3 @@
-import copy
 import csv
 import io
 import json
@@ -38,7 +37,7 @@ SAME_AS_CLEAN = {
     "spaces.csv": 'text, target\n "Fine, café", 1 \nNA , 0\nnull, 1\n',
     "blank-rows.csv": "\n" + CSV.replace("NA", ",\n\n  \nNA") + ",,\n",
     "quoted-title.csv": '"Reviews" of the spring\n' + CSV,
-    "quoted-title.tsv": '"Reviews" of the spring\n"text"\t"target"\n"Fine, café"\t1\nNA\t0\nnull\t1\n',
+    "quoted-title.tsv": '"Reviews" of the spring\ntext\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n',
     "title.csv": '"Reviews, spring",\nsep=,\n\n' + CSV,
     "other-columns.csv": ',target,note,text,\n0,1,x,"Fine, café",\n1,0,,NA,\n2,1,y,null,\n',
     "joined.csv": CSV.replace("NA", "text,target\nNA"),
@@ -48,6 +47,7 @@ SAME_AS_CLEAN = {
     "clean.tsv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
     "tabs.csv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
     "no-header.tsv": "Fine, café\t1\nNA\t0\nnull\t1\n",
+    "aligned-numbers.csv": 'text,   target\n"Fine, café",  1\nNA,            0\nnull,          1\n',
     "no-header.csv": "Fine, café;1\nNA;0\nnull;1\n",
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
@@ -140,15 +140,37 @@ def test_a_long_row_inside_the_limit_is_whole_and_the_csv_module_is_left_as_it_w
 
 
 @pytest.mark.parametrize(
-    ("rows", "texts"),
+    ("rows", "quoted", "plain"),
     [
-        ('"Wow" he said\t1\nb\t0\n', ['"Wow" he said', "b"]),
-        ('"opens\t1\nb\t0\n', ['"opens', "b"]),
-        ('"say ""hi"""\t1\r\n"two\r\nlines"\t0\r\n', ['say "hi"', "two\nlines"]),
+        ('"We leave at dawn."\t1\n', ["We leave at dawn."], ['"We leave at dawn."']),
+        ('"We leave at dawn."\t1\n"Wow" he said\t0\n', None, ['"We leave at dawn."', '"Wow" he said']),
+        ('"so it\t1\nb\t0\nends"\t1\n', ["so it\t1\nb\t0\nends"], ['"so it', "b", 'ends"']),
+        ('"over two\tcells"\n', None, ['"over two']),
+        ('"say ""hi"""\t1\r\n"two\r\nlines"\t0\r\n', ['say "hi"', "two\nlines"], None),
     ],
 )
-def test_quotes_in_tsv_are_text_unless_a_spreadsheet_wrote_them(read, rows, texts):
-    assert [text for text, _ in read("a.tsv", "text\ttarget\n" + rows)] == texts
+@pytest.mark.parametrize("start", ["text\ttarget\n", "A fine film.\t1\nA good film.\t1\n"])
+def test_a_tsv_whose_quotes_may_be_text_needs_the_flag_that_says_so(read, start, rows, quoted, plain):
+    line = start.count("\n") + 1
+    with pytest.raises(ValueError, match=f"line {line}: .*--quotes.*--no-quotes"):
+        read("a.tsv", start + rows)
+    for quotes, texts in ((True, quoted), (False, plain)):
+        if texts:
+            assert [text for text, _ in read("a.tsv", start + rows, quotes=quotes)][-len(texts) :] == texts
+
+
+def test_quotes_that_enclose_no_value_of_a_tsv_are_text(read):
+    assert read("a.tsv", 'text\ttarget\n"Wow" he said\t5" nail\n') == [('"Wow" he said', '5" nail')]
+
+
+@pytest.mark.parametrize("header", ["text,spam", "message,spam", "Email text,spam"])
+@pytest.mark.parametrize("labels", [None, {"spam": "yes", "ham": "no"}])
+def test_a_header_that_is_named_like_a_label_is_no_example(read, header, labels):
+    rows = "Win a prize now!,spam\nSee you at noon,ham\nYou have won again,spam\n"
+    with pytest.raises(ValueError, match=r"line 1: .*--target-column.*--no-header"):
+        read("a.csv", f"{header}\n{rows}", labels=labels)
+    assert len(read("a.csv", f"{header}\n{rows}", text_column=header.split(",")[0], target_column="spam")) == 3
+    assert len(read("a.csv", rows, labels=labels)) == 3
 
 
 def test_a_template_and_labels_turn_a_table_into_a_task(read):
@@ -227,26 +249,17 @@ def test_a_json_string_keeps_its_zeros_and_a_number_loses_them_aloud(read):
         assert read("a.jsonl", '{"text": "a", "target": 3.0}') == [("a", "3")]
 
 
-@pytest.mark.filterwarnings("ignore:.*runs over several lines")
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("delimiter", "\t,;|")
 @pytest.mark.parametrize(
-    "cell", ["name\tage\nAnn\t3\nBob", "if a:\n\treturn 1\n", "\treturn 1", '"a", b;c|d', "text,target\n"]
+    "cell", ["name\tage\nAnn\t3\nBob", "if a:\n\treturn 1\n", "\treturn 1", "  a,  b", '"a", b;c|d', "text,target\n"]
 )
 def test_what_the_csv_module_writes_reads_as_written(read, cell, delimiter, quoting):
-    rows, file = [("first", "x"), (cell, "y"), ("last", "x")], io.StringIO()
+    rows, file = [("The first.", "x"), (cell, "y"), ("last", "x")], io.StringIO()
     csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("text", "target"), *rows])
-    assert read("a.txt", file.getvalue()) == rows
-    assert read("a.txt", file.getvalue().partition("\n")[2]) == rows
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_tsv_that_is_whole_with_and_without_quotes_names_the_flags(read):
-    content = 'text\ttarget\n"opens\t1\ncloses"\t0\n'
-    with pytest.warns(UserWarning, match="line 2: .*--quotes.*--no-quotes"):
-        assert read("a.tsv", content) == [("opens\t1\ncloses", "0")]
-    assert read("a.tsv", content, quotes=True) == [("opens\t1\ncloses", "0")]
-    assert read("a.tsv", content, quotes=False) == [('"opens', "1"), ('closes"', "0")]
+    quotes = True if delimiter == "\t" else None
+    assert read("a.txt", file.getvalue(), quotes=quotes) == rows
+    assert read("a.txt", file.getvalue().partition("\n")[2], quotes=quotes) == rows
 
 
 def test_a_header_of_numbers_and_a_title_are_settled_by_flags(read):
@@ -295,23 +308,13 @@ def test_a_huge_row_meets_the_row_limit_before_it_fills_the_memory(tmp_path, nam
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("delimiter", "\t,")
-def test_indentation_that_a_table_drops_is_warned_of(read, delimiter):
-    def table(*rows):
-        return "".join(delimiter.join(row) + "\n" for row in (("id", "text", "target"), *rows))
-
-    with pytest.warns(UserWarning, match="line 3: .* indentation, put the value in quotes") as caught:
-        read("a.txt", table(("1", "if a:", "x"), ("2", "    return 1", "y"), ("3", "    return 2", "x")))
-    assert len(caught) == 1
-    assert read("a.txt", table(("  1", f'"a{delimiter}  b"', "x"), ("2", '"  c"', " y"))) == [
-        (f"a{delimiter}  b", "x"),
-        ("  c", "y"),
-    ]
+def test_a_table_keeps_indentation(read, delimiter):
+    rows = [("def f(x):", "    return x"), ("    if x:", "        return 1")]
+    assert read("a.txt", "\n".join(map(delimiter.join, [("text", "target"), *rows]))) == rows
 
 
-def test_an_example_unpacks_as_four_fields_and_keeps_the_others(tmp_path):
+def test_an_example_is_a_plain_named_tuple(tmp_path):
     (tmp_path / "data.csv").write_text("text,target\nRain,wet\n")
     (example,) = read_examples(tmp_path / "data.csv", template="{text}?")
-    text, target, file, line = example
-    assert (text, target, file, line) == ("Rain?", "wet", str(tmp_path / "data.csv"), 2)
-    assert dict(zip(example._fields, example, strict=True)) == example._asdict()  # as pandas.DataFrame reads it
-    assert copy.deepcopy(example)._replace(target="dry").template == "{text}?"
+    assert type(example)(*example) == example
+    assert example._asdict()["template"] == "{text}?"

@@ -2,18 +2,20 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from shardpipe import SoftPrompt
+from shardpipe import SoftPrompt, tune_prompt
 from shardpipe.prompts import checkpoint, out_folder
 from shardpipe.prompts.atomic import write_atomically
 from shardpipe.prompts.checkpoint import Checkpoint
 from shardpipe.prompts.evaluation import Evaluation
 from shardpipe.prompts.loss_picture import loss_svg
+from tests.prompts.chats import chat_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CHECKPOINT = FIXTURES / "checkpoint-v1.safetensors"
@@ -31,6 +33,35 @@ def test_a_checkpoint_of_each_version_opens(version):
     saved = Checkpoint.load(FIXTURES / f"checkpoint-v{version}.safetensors")
     assert torch.equal(torch.stack([saved.prompt, saved.exp_avg * 2, saved.exp_avg_sq * 4]), WEIGHT.expand(3, 2, 4))
     assert (saved.losses, saved.before, saved.settings["steps"]) == ([2.5, 0.1], Evaluation(3.0, 0.25), 100)
+
+
+@pytest.fixture
+def half_done(model, tmp_path, monkeypatch):
+    """Tunes on a data file of the second release, which stopped its own run on it after 3 steps of 6."""
+    monkeypatch.setattr(type(model), "name_or_path", "tiny-gpt2", raising=False)
+    monkeypatch.setitem(vars(model), "name_or_path", "tiny-gpt2")
+
+    def tune(name, **options):
+        data = FIXTURES / "half-done-v2" / name
+        shutil.copyfile(data.with_suffix(".safetensors"), tmp_path / out_folder.CHECKPOINT)
+        return tune_prompt(model, chat_tokenizer(), data, eval=data, prompt_length=3, steps=6, batch_size=2, **options)
+
+    return tune
+
+
+@pytest.mark.parametrize("name", ["table.csv", "chat.jsonl"])
+def test_a_run_that_a_release_left_half_done_ends_as_an_unbroken_one(half_done, tmp_path, name):
+    steps = []
+    unbroken, resumed = half_done(name), half_done(name, out=tmp_path, resume=True, on_step=steps.append)
+    assert [step.number for step in steps] == [4, 5, 6]
+    assert resumed.losses == pytest.approx(unbroken.losses, rel=1e-5)
+    torch.testing.assert_close(resumed.prompt.weight, unbroken.prompt.weight)
+    assert Checkpoint.load(tmp_path / out_folder.CHECKPOINT).weights
+
+
+def test_a_run_on_data_that_a_release_read_otherwise_is_told_so(half_done, tmp_path):
+    with pytest.raises(ValueError, match=r"data was .* If the data is unchanged, .*`system`"):
+        half_done("system-column.jsonl", out=tmp_path, resume=True)
 
 
 def test_no_flipped_bit_changes_a_checkpoint_unnoticed(tmp_path):

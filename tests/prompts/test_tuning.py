@@ -177,6 +177,21 @@ def test_resume_refuses_other_weights_under_the_same_name(model, model_folder, t
         tune_prompt(other, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
 
 
+def test_resume_refuses_weights_whose_change_hides_in_half_precision_s_rounding(model_folder, tokenizer, tmp_path):
+    def load(**options):
+        return shardpipe.ShardedModel.from_pretrained(model_folder, dtype=torch.bfloat16, **options)
+
+    first = load(stages=["cpu", "cpu"])
+    first.transformer.h[1].mlp.c_proj.weight.mul_(2**-4)
+    tune_prompt(first, tokenizer, PAIRS, out=tmp_path, **SMALL)
+    other = load(stages=["cpu"])
+    other.transformer.h[1].mlp.c_proj.weight.mul_(2**-4)
+    tune_prompt(other, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
+    other.transformer.h[1].mlp.c_proj.weight.neg_()
+    with pytest.raises(ValueError, match="its weights or its adapter differ"):
+        tune_prompt(other, tokenizer, PAIRS, out=tmp_path, resume=True, **SMALL)
+
+
 def test_the_prompt_is_saved_before_the_last_evaluation(model, tokenizer, unbroken, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

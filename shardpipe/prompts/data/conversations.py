@@ -1,16 +1,18 @@
-"""The turns of a `messages` row."""
+"""A conversation's turns and tools, as OpenAI's format and ShareGPT's write them."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardpipe.prompts.data.rows import blank_or_broken, describe, shorten
+from shardpipe.prompts.data.marks import turn_marks
+from shardpipe.prompts.data.rows import Number, blank_or_broken, describe, is_absent, is_list, shorten
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
 
-_ROLES = {role: role for role in (SYSTEM, USER, ASSISTANT)}  # so that a million turns share three strings
+_ROLES = {SYSTEM: SYSTEM, USER: USER, "human": USER} | dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "model"), ASSISTANT)
 _TURN = '{"role": "user", "content": "..."}'
 # A chat template would write these beside the content, so a turn without them is another turn.
-_UNREAD_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+_UNREAD_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking", "tools", "functions")
 
 
 class Turn(NamedTuple):
@@ -21,32 +23,46 @@ class Turn(NamedTuple):
     learned: bool = False
 
 
-def read_turns(messages: object) -> list[Turn]:
-    """A fault raises a `ValueError`, to which the caller adds the place."""
-    if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
+def read_turns(messages: object, reply: object = None) -> list[Turn]:
+    """A fault raises a `ValueError`, to which the caller adds the place.
+
+    `reply` is a target column's text, turn or turns. It is appended, and the conversation's own replies are only read.
+    """
+    if not is_list(messages):
         raise ValueError(f"the conversation is {describe(messages)}: it must be a list of turns such as {_TURN}.")
-    turns, is_asked = [], False
-    for number, message in enumerate(messages, 1):
-        turn = _turn(message, f"turn {number}")
-        is_asked |= turn.role == USER
-        turns.append(turn if is_asked else turn._replace(learned=False))  # A greeting answers nothing.
+    given = list(messages)
+    reply = {"role": ASSISTANT, "content": reply} if isinstance(reply, str) else reply
+    added = [] if reply is None else list(reply) if is_list(reply) else [reply]
+    turns: list[Turn] = []
+    is_asked = False  # A greeting answers nothing.
+    for at, message in enumerate(given + added):
+        turns.append(_turn(message, f"turn {at + 1}", is_asked and (reply is None or at >= len(given))))
+        is_asked |= turns[-1].role == USER
+    if [turn.role for turn in turns[len(given) - 1 : len(given) + 1]] == [ASSISTANT, ASSISTANT]:
+        raise ValueError("the conversation ends with a reply already: remove that turn, or drop --target-column.")
     return turns
+
+
+def read_tools(tools: object) -> str:
+    """As JSON, from a list of schemas or from the JSON of one. Without any, ""."""
+    try:
+        schemas = json.loads(tools) if isinstance(tools, str) else _plain(tools)
+        if is_absent(schemas):
+            return ""
+        written = json.dumps(schemas, ensure_ascii=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"the column 'tools' is not JSON ({error}): mend it, or rename it.") from None
+    if not (isinstance(schemas, list) and all(isinstance(each, dict) for each in schemas)):
+        raise ValueError("the column 'tools' is not a list of JSON objects: give one for each tool, or rename it.")
+    if cause := blank_or_broken("column 'tools'", written):
+        raise ValueError(cause)
+    return written
 
 
 def awaits_reply(messages: object) -> bool:
     """Whether these are turns, of which the last is a user's. `read_turns` reports any fault."""
-    last = [*messages][-1:] if isinstance(messages, Iterable) else []
+    last = [*messages][-1:] if is_list(messages) else []
     return any(isinstance(turn, Mapping) and _role_of(turn) == USER for turn in last)
-
-
-def with_reply(messages: object, reply: str | list[object]) -> list[Turn]:
-    """A target column's text or turns after the conversation, whose own replies are then only read."""
-    asked = read_turns(messages)
-    added = [{"role": ASSISTANT, "content": reply}] if isinstance(reply, str) else reply
-    turns = read_turns([{"role": role, "content": content, "weight": 0} for role, content, _ in asked] + added)
-    if [turn.role for turn in turns[len(asked) - 1 : len(asked) + 1]] == [ASSISTANT, ASSISTANT]:
-        raise ValueError("the conversation ends with a reply already: remove that turn, or drop --target-column.")
-    return turns
 
 
 def last_reply(turns: list[Turn]) -> int:
@@ -63,39 +79,61 @@ def system_of(turns: tuple[Turn, ...]) -> str | None:
     return turns[0].content if turns and turns[0].role == SYSTEM else None
 
 
+def _first(values: Mapping[str, object], *keys: str) -> object:
+    """In Parquet every turn has the keys of all the others, with null for those that it lacks."""
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
 def _role_of(message: Mapping[str, object]) -> str | None:
-    return _ROLES.get(str(message.get("role")).strip().casefold())
+    return _ROLES.get(str(_first(message, "role", "from")).strip().casefold())
 
 
-def _turn(message: object, name: str) -> Turn:
-    if not (isinstance(message, Mapping) and "role" in message):
+def _turn(message: object, name: str, may_be_learned: bool) -> Turn:
+    if not isinstance(message, Mapping) or (written := _first(message, "role", "from")) is None:
         raise ValueError(f"{name} is {describe(message)} with no role: write each turn as {_TURN}.")
     if (role := _role_of(message)) is None:
-        raise ValueError(f"{name} has the unknown role {shorten(str(message['role']))}: use system, user or assistant.")
+        raise ValueError(f"{name} has the unknown role {shorten(str(written))}: use system, user or assistant.")
     for key in _UNREAD_KEYS:
-        if (value := message.get(key)) is not None and not (hasattr(value, "__len__") and len(value) == 0):
+        if not is_absent(message.get(key)):
             raise ValueError(f"{name} has {key!r}, and only a turn's content is read: move it there, or remove it.")
-    weight = message.get("weight")
-    if weight is not None and str(weight) not in ("0", "1", "0.0", "1.0"):
-        raise ValueError(f"{name} has the weight {shorten(str(weight))}: give 1 to learn the turn, or 0 not to.")
-    content = _content(message.get("content"), name)
+    marks, may_be_learned = turn_marks(message, name), may_be_learned and role == ASSISTANT
+    if any(marks.values()) and not may_be_learned:
+        cause = "only a reply to a user is learned, and with a target column only that column's"
+        raise ValueError(f"{name} has {next(iter(marks))!r} set to learn it, but {cause}: remove the key.")
+    learned = may_be_learned and all(marks.values())
+    content = _content(_first(message, "content", "value"), name, learned)
     # An empty system turn keeps a template from adding its own.
     if (role != SYSTEM or content.strip()) and (cause := blank_or_broken(f"content of {name}", content)):
         raise ValueError(cause)
-    return Turn(role, content, learned=role == ASSISTANT and (weight is None or float(weight) == 1))
+    return Turn(role, content, learned)
 
 
-def _content(content: object, name: str) -> str:
+def _content(content: object, name: str, learned: bool) -> str:
     if isinstance(content, str):
         return str(content)  # not a `Number`: a turn is text
-    if not isinstance(content, Iterable) or isinstance(content, bytes | Mapping):
+    if not is_list(content):
         raise ValueError(f"the content of {name} is {describe(content)}: it must be a string, or a list of text parts.")
     texts = []
     for part in content:
-        match part:
-            case {"text": str(text)} if part.get("type") in ("text", None):
-                texts.append(text)
-            case _:
-                kind = shorten(str(part.get("type") if isinstance(part, Mapping) else part))
-                raise ValueError(f'{name} has the part {kind}: only {{"type": "text", "text": "..."}} is read.')
+        if not isinstance(part, Mapping) or part.get("type") not in ("text", None):
+            kind = shorten(str(part.get("type") if isinstance(part, Mapping) else part))
+            raise ValueError(f'{name} has the part {kind}: only {{"type": "text", "text": "..."}} is read.')
+        if not isinstance(text := _first(part, "text", "value", "content"), str):
+            keys = ", ".join(shorten(str(key)) for key in part)
+            raise ValueError(f"{name} has a text part with the keys {keys}: give its string as 'text'.")
+        for key, mark in turn_marks(part, name).items():
+            if mark != learned:
+                raise ValueError(
+                    f"{name} has a part with its own {key!r}, but is learned whole: mark the turn instead."
+                )
+        texts.append(text)
     return "".join(texts)
+
+
+def _plain(value: object) -> object:
+    """Arrow gives each tool the keys of all the others, as nulls. Only a default can be null in earnest."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items() if each is not None or key == "default"}
+    if isinstance(value, Number):
+        return json.loads(value)
+    return list(map(_plain, value)) if is_list(value) else value

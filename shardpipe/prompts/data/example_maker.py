@@ -2,31 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from shardpipe.prompts.data import rows
-from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply, read_turns, with_reply
+from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply
 from shardpipe.prompts.data.records import ChatRow
 from shardpipe.prompts.data.rows import DataError, Number, Row, blank_or_broken, shorten
 from shardpipe.prompts.data.template import PLAIN, Template
 
 WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+# The chat template writes a conversation anew for each reply, which takes time in the square of their number.
+MAX_REPLIES = 500
 
 
-class _Fields(NamedTuple):
-    text: str
-    target: str
-    file: str = ""
-    line: int = 0
-    turns: tuple[Turn, ...] = ()
-    template: str = PLAIN
-
-
-class Example(_Fields):
-    """One thing to learn. It unpacks as its first four fields.
+class Example(NamedTuple):
+    """One thing to learn.
 
     Attributes:
         text: What the model reads. In a conversation, the last user's turn.
@@ -35,26 +27,20 @@ class Example(_Fields):
         line: Its line in that file, or its row in Parquet. Without a file, the example's number.
         turns: In a conversation, all turns before the target, each with `role`, `content` and whether it is `learned`.
         template: The template that built the text.
+        tools: In a conversation, the JSON of the tools that the chat template is given, or "".
     """
 
-    __slots__ = ()
-    _fields = _Fields._fields[:4]  # type: ignore[assignment]  # pandas takes these as the columns
-
-    def __iter__(self) -> Iterator[object]:  # type: ignore[override]
-        return iter(self[:4])
-
-    def __len__(self) -> int:
-        return 4
-
-    def __getnewargs__(self) -> tuple[object, ...]:
-        return self[:]
-
-    def _replace(self, **changes: object) -> Self:
-        return type(self)(**dict(zip(_Fields._fields, self[:], strict=True)) | changes)  # type: ignore[arg-type]
+    text: str
+    target: str
+    file: str = ""
+    line: int = 0
+    turns: tuple[Turn, ...] = ()
+    template: str = PLAIN
+    tools: str = ""
 
     @property
     def place(self) -> str:
-        return rows.place(self.file, self.line) if self.file else f"example {self.line}"
+        return rows.place(self.file, self.line)
 
 
 class ExampleMaker:
@@ -69,9 +55,7 @@ class ExampleMaker:
         try:
             return self._conversation(row) if isinstance(row, ChatRow) else self._pair(*row)
         except ValueError as error:
-            if self._file:
-                raise DataError(Path(self._file), row[0], str(error)) from None
-            raise ValueError(f"example {row[0]}: {error}") from None
+            raise DataError(Path(self._file) if self._file else None, row[0], str(error)) from None
 
     def _pair(self, line: int, cells: list[str]) -> Example:
         *values, target = cells
@@ -83,11 +67,14 @@ class ExampleMaker:
         return Example(self._template.fill(values), target, self._file, line, (), self._template.source)
 
     def _conversation(self, row: ChatRow) -> Example:
-        turns = read_turns(row.messages) if row.reply is None else with_reply(row.messages, row.reply)
-        turns = [self._filled(turn, row.fields) for turn in turns]
+        turns = [self._filled(turn, row.fields) for turn in row.turns()]
+        if (count := sum(turn.learned for turn in turns)) > MAX_REPLIES:
+            raise ValueError(f"the conversation's {count:,} replies are over the limit of {MAX_REPLIES}: split it.")
         end = last_reply(turns)
         text = next(turn.content for turn in reversed(turns[:end]) if turn.role == USER)
-        example = Example(text, turns[end].content, self._file, row.line, tuple(turns[:end]), self._template.source)
+        example = Example(
+            text, turns[end].content, self._file, row.line, tuple(turns[:end]), self._template.source, row.tools
+        )
         if end + 1 < len(turns) and not self._has_warned:
             self._has_warned = True
             cause = "nothing is learned from the turns after the last reply, here or in later rows"

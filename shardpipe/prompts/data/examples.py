@@ -4,17 +4,18 @@ import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from shardpipe.prompts.data import rows
-from shardpipe.prompts.data.conversations import USER, Turn, awaits_reply, read_turns
+from shardpipe.prompts.data.conversations import USER, Turn
 from shardpipe.prompts.data.example_maker import WHOLE_NUMBER, Example, ExampleMaker, label_key
 from shardpipe.prompts.data.json_files import json_rows
 from shardpipe.prompts.data.parquet_files import parquet_rows
-from shardpipe.prompts.data.records import ChatRow, Columns
-from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, shorten
+from shardpipe.prompts.data.records import ChatRow, Choice, Columns
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, is_list, shorten
 from shardpipe.prompts.data.table_files import Table, table_rows
 from shardpipe.prompts.data.template import PLAIN, Template
 
@@ -45,28 +46,30 @@ def read_examples(
     """Read a data file. A fault in it raises a `ValueError` that names the file, line and cause.
 
     Args:
-        path: JSON Lines, a JSON array, Parquet, CSV or TSV. In the first three, a row may hold `messages`.
+        path: JSON Lines, a JSON array, Parquet, CSV or TSV. In the first three, a row may hold a conversation.
         text_column, target_column: The columns' names. In a table without a header, their numbers from 1.
-        template: Builds the text. `{text}` is the text column or each user's turn, and `{name}` any other.
+        template: Builds the text. `{text}` is the text column or each user's turn, `{name}` any other column,
+            and `{name.key}` a value nested in one.
         labels: A word for each label, such as {0: "negative", 1: "positive"}. A label that it lacks is an error.
         no_header: The table's first row is an example.
         header_line: The line of the table's header. Those above are skipped.
         delimiter: The character between cells. By default a tab, comma, semicolon or |.
-        quotes: Whether quotes enclose values, or are plain text. By default they enclose values, except in a TSV
-            that is not validly quoted.
+        quotes: Whether quotes enclose values, or are plain text. By default they enclose values, but a TSV in which
+            they could be either is refused.
         encoding: The file's encoding.
     """
     path, form = Path(path), Template(template)
     words = {label_key(str(label)): word for label, word in (labels or {}).items()}
     if len(words) < len(labels or {}):
         raise ValueError(f"--labels has two labels that differ only in case or decimal zeros: {list(labels or {})}.")
-    columns = Columns(form.fields, str(text_column), str(target_column))
+    is_table = path.suffix.lower() in _TABLE_SUFFIXES
+    columns = Columns(form.fields, str(text_column), str(target_column), is_table)
     _check_options(no_header, header_line, delimiter, encoding)
     _check_file(path)
     found: Iterator[Row | ChatRow]
-    if is_table := path.suffix.lower() in _TABLE_SUFFIXES:
+    if is_table:
         table = Table(path, encoding, delimiter or "", quotes, header_line, no_header)
-        found = table_rows(table, columns.of_a_pair(), is_label=lambda cell: label_key(cell) in words)
+        found = table_rows(table, columns, is_label=lambda cell: label_key(cell) in words)
     elif path.suffix.lower() in _JSON_SUFFIXES:
         found = json_rows(path, columns, encoding)
     else:
@@ -89,32 +92,35 @@ def builtin_task() -> tuple[list[Example], list[Example]]:
 
 
 def as_examples(items: Examples) -> list[Example]:
-    """Accept `Example`s, `(text, target)` pairs, mappings with those two keys or with `messages`, or lists of turns."""
+    """Accept `Example`s, `(text, target)` pairs, mappings like the rows of a data file, or lists of turns."""
     if isinstance(items, str | os.PathLike):
         return read_examples(items)
     maker = ExampleMaker("", Template(PLAIN), {}, is_table=False)
-    examples = [item if isinstance(item, Example) else _as_example(item, n, maker) for n, item in enumerate(items, 1)]
+    examples = [
+        item if isinstance(item, Example) else maker.example(_as_row(item, n)) for n, item in enumerate(items, 1)
+    ]
     if not examples:
         raise ValueError("there are no examples: give at least one (text, target) pair.")
     return examples
 
 
-def questions(items: str | Iterable[str | Messages], template: str) -> list[Example]:
+def questions(items: str | Iterable[str | Messages | Mapping[str, object]], template: str) -> list[Example]:
     """Texts or conversations for the model to answer, as examples without a target."""
+    if isinstance(items, Mapping):
+        raise ValueError("the texts are a mapping: give a list of texts or of conversations.")
     form = Template(template)
     fill = form.around if len(set(form.fields)) == 1 else str
     asked = []
     for number, item in enumerate([items] if isinstance(items, str) else items, 1):
+        row = _as_row([{"role": USER, "content": item}] if isinstance(item, str) else item, number)
         try:
-            if isinstance(item, Mapping):
-                raise ValueError("it is a mapping: give a list of conversations, each of them a list of turns.")
-            turns = read_turns([{"role": USER, "content": item}] if isinstance(item, str) else item)
-            if not turns or turns[-1].role != USER:
+            if not (isinstance(row, ChatRow) and (turns := row.turns()) and turns[-1].role == USER):
                 raise ValueError("the conversation must end with a user's turn.")
         except ValueError as error:
             raise ValueError(f"example {number}: {error}") from None
         turns = [Turn(role, fill(content) if role == USER else content) for role, content, _ in turns]
-        asked.append(Example(turns[-1].content, "", line=number, turns=() if isinstance(item, str) else tuple(turns)))
+        kept = () if isinstance(item, str) else tuple(turns)
+        asked.append(Example(turns[-1].content, "", line=number, turns=kept, tools=row.tools))
     if not asked:
         raise ValueError("there are no texts: give at least one.")
     return asked
@@ -160,6 +166,8 @@ def digest(examples: Sequence[Example]) -> str:
         hashed.update(f"{example.text}\0{example.target}\0".encode())
         for turn in example.turns:
             hashed.update(f"\1{turn.role}\0{turn.content}\0{turn.learned}".encode())
+        if example.tools:
+            hashed.update(f"\2{example.tools}".encode())
     return f"{len(examples):,} examples ({hashed.hexdigest()[:12]})"
 
 
@@ -185,21 +193,26 @@ def _check_file(path: Path) -> None:
         raise DataError(path, None, f"the file is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample.")
 
 
-def _as_example(item: object, number: int, maker: ExampleMaker) -> Example:
+def _as_row(item: object, number: int) -> Row | ChatRow:
     match item:
-        case {"text": str(text), "target": target} | (str(text), target) if isinstance(target, str | int):
-            return maker.example((number, [text, target if isinstance(target, str) else Number(target)]))
-        case {"messages": Collection() as messages, "target": target} if awaits_reply(messages):
-            if isinstance(target, str | int | list):
-                reply = target if isinstance(target, list) else str(target)
-                return maker.example(ChatRow(number, messages, [None], reply))
-            raise ValueError(
-                f"example {number} has the target {shorten(str(target))}: give a string or a list of turns."
-            )
-        case {"messages": messages} | ([{"role": _}, *_] as messages):
-            return maker.example(ChatRow(number, messages, [None], None))
+        case (str(text), target) if isinstance(target, str | int):
+            return number, [text, target if isinstance(target, str) else Number(target)]
+        case Mapping():
+            try:
+                choice = _choice(tuple(map(str, item)))
+            except DataError as error:
+                raise DataError(None, number, error.args[-1]) from None
+            values = list(item.values())
+            return choice.row(number, [values[position] for position in choice.positions])
+    if is_list(item) and (turns := list(item)) and isinstance(turns[0], Mapping):
+        return ChatRow(number, turns, [None])
     forms = "two strings, as (text, target) or by those keys, or a conversation as `messages`"
     raise ValueError(f"example {number} is {shorten(str(item))}: give {forms}.")
+
+
+@lru_cache(maxsize=16)  # a million records have few sets of keys
+def _choice(keys: tuple[str, ...]) -> Choice:
+    return Columns().choose(None, None, keys)
 
 
 def _without_decimal_zeros(examples: list[Example]) -> list[Example]:

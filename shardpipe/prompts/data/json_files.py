@@ -11,7 +11,7 @@ from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, Row, r
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _ALL_IN_ONE = " If it holds all the examples, save their array on its own."
-_DEEPEST = 4  # a list of turns, a turn, its list of parts, a part
+_TOO_DEEP = "the row is nested deeper than the parser's limit."
 
 # Numbers stay as they were typed, and an object is a tuple of pairs so that a repeated key is seen.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
@@ -25,9 +25,12 @@ def json_rows(path: Path, columns: Columns, encoding: str) -> Iterator[Row | Cha
                 forms = '{"text": "...", "target": "..."} or {"messages": [...]}'
                 raise DataError(path, line, f"expected an object such as {forms}.")
             if (row_keys := [key for key, _ in pairs]) != keys or choice is None:
-                holds_turns = [_holds_turns(value) for _, value in pairs]
-                keys, choice = row_keys, columns.choose(path, line, row_keys, holds_turns.__getitem__)
-            yield choice.row(line, [_with_dicts(pairs[position][1]) for position in choice.positions])
+                keys, choice = row_keys, columns.choose(path, line, row_keys)
+            try:
+                values = [_with_dicts(pairs[position][1]) for position in choice.positions]
+            except RecursionError:
+                raise DataError(path, line, _TOO_DEEP) from None
+            yield choice.row(line, values)
 
 
 class _Window:
@@ -66,7 +69,7 @@ class _Window:
             cause = f"at column {self._column(error.pos)}: {error.msg.removesuffix(' at').removesuffix(' starting')}"
             raise DataError(self._path, self.line, f"not valid JSON {cause}.") from None
         except RecursionError:
-            raise DataError(self._path, self.line, "the row is nested deeper than the parser's limit.") from None
+            raise DataError(self._path, self.line, _TOO_DEEP) from None
         if end - at > MAX_ROW_CHARS:
             raise row_too_long(self._path, self.line, _ALL_IN_ONE)
         self._move(end)
@@ -92,13 +95,7 @@ def _values(path: Path, window: _Window) -> Iterator[tuple[int, object]]:
         raise DataError(path, window.line, "more follows the array's closing ']': put all the examples in one array.")
 
 
-def _holds_turns(value: object) -> bool:
-    return isinstance(value, list) and any(isinstance(each, tuple) for each in value)
-
-
-def _with_dicts(value: object, depth: int = _DEEPEST) -> object:
-    if isinstance(value, str) or not depth:
-        return value
+def _with_dicts(value: object) -> object:
     if isinstance(value, tuple):
-        return {key: _with_dicts(each, depth - 1) for key, each in value}
-    return [_with_dicts(each, depth - 1) for each in value] if isinstance(value, list) else value
+        return {key: _with_dicts(each) for key, each in value}
+    return [_with_dicts(each) for each in value] if isinstance(value, list) else value

@@ -25,7 +25,7 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row | ChatRow]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             schema = file.schema_arrow
-            choice = columns.choose(path, None, schema.names, lambda at: _holds_turns(schema.types[at]))
+            choice = columns.choose(path, None, schema.names)
             names, number, size = [schema.names[at] for at in choice.positions], 0, 0
             for batch in file.iter_batches(_BATCH_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
                 arrays = [_decoded(batch.column(name)) for name in names]
@@ -44,12 +44,6 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row | ChatRow]:
                     yield choice.row(number, parsed)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise DataError(path, None, f"not readable as Parquet ({error}): copy or export it again.") from error
-
-
-def _holds_turns(kind: "pyarrow.DataType") -> bool:
-    from pyarrow import types
-
-    return hasattr(kind, "value_field") and (types.is_struct(kind.value_type) or _is_json(kind.value_type))
 
 
 def _is_json(kind: "pyarrow.DataType") -> bool:

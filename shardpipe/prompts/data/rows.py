@@ -1,9 +1,11 @@
 """What the readers share: a row, how columns are matched, and the limits."""
 
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
+from typing import TypeGuard
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARS = 1_000_000
@@ -21,14 +23,14 @@ class Number(str):
 
 
 class DataError(ValueError):
-    """A data file cannot be read as it stands."""
+    """Data cannot be read as it stands. Without a path it came from Python, and `line` is the example's number."""
 
-    def __init__(self, path: Path, line: int | None, cause: str) -> None:
+    def __init__(self, path: Path | None, line: int | None, cause: str) -> None:
         super().__init__(path, line, cause)
 
     def __str__(self) -> str:
         path, line, cause = self.args
-        return f"{place(str(path), line)}: {cause}"
+        return f"{place(str(path or ''), line)}: {cause}"
 
 
 def unit_of(file: str) -> str:
@@ -37,6 +39,8 @@ def unit_of(file: str) -> str:
 
 
 def place(file: str, line: int | None) -> str:
+    if not file:
+        return f"example {line}"
     return f"{file}, {unit_of(file)} {line}" if line else file
 
 
@@ -58,6 +62,22 @@ def describe(value: object) -> str:
     return next((name for kind, name in kinds.items() if isinstance(value, kind)), f"of type {type(value).__name__}")
 
 
+def is_list(value: object) -> TypeGuard[Iterable[object]]:
+    """A data frame gives arrays for lists."""
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def is_absent(value: object) -> bool:
+    """Tables, Arrow and data frames each have their own way to leave a value out."""
+    if isinstance(value, str):
+        return not value.strip()
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, Sized) and not len(value))
+    )
+
+
 def blank_or_broken(name: str, value: str) -> str | None:
     if not value or value.isspace():
         return f"the {name} is empty: fill it in or remove the row."
@@ -67,7 +87,7 @@ def blank_or_broken(name: str, value: str) -> str | None:
 
 
 def find_columns(
-    path: Path, line: int | None, names: Sequence[str], wanted: Sequence[str], remedy: str = ""
+    path: Path | None, line: int | None, names: Sequence[str], wanted: Sequence[str], remedy: str = ""
 ) -> list[int]:
     """The position among `names` of each wanted column."""
     positions = []
@@ -77,7 +97,11 @@ def find_columns(
             raise DataError(path, line, f"{len(matches)} columns are named {column!r}: rename all but one.")
         if not matches:
             cause = f"no column {column!r} among {', '.join(map(shorten, names[:10])) or 'nothing'}"
-            if remedy and "messages" in map(fold, names):  # Only a table's reader has a remedy to add.
+            if path is None:
+                raise DataError(path, line, f"{cause}. Give the keys 'text' and 'target', or 'messages'.")
+            if remedy and {"messages", "conversations"} & set(
+                map(fold, names)
+            ):  # Only a table's reader has a remedy to add.
                 raise DataError(path, line, f"{cause}. A table holds no conversations: use JSON Lines or Parquet.")
             raise DataError(path, line, f"{cause}. Name the columns with --text-column and --target-column.{remedy}")
         positions.append(matches[0])

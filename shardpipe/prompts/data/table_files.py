@@ -1,7 +1,7 @@
 """Rows from CSV and TSV. The `csv` module parses them; this file finds the header and the columns."""
 
 import csv
-import warnings
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +11,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Final
 
+from shardpipe.prompts.data.records import ChatRow, Columns
 from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Row, find_columns, fold, row_too_long, shorten
 
 HEAD_ROWS = 200  # how much of a file is searched for its header and delimiter
 _DELIMITERS = "\t,;|"
 _NUMBERS_OF_DEFAULT_COLUMNS = {"text": "1", "target": "2"}
 _MAX_WRITTEN_CHARS = 2 * MAX_ROW_CHARS  # a quote is written twice
+_INDENTED = re.compile(r"(\t|  )(?![\s\d.+-]*$)")  # Before a number, spaces only align it.
+_GUARD = "\ud800"  # Keeps the csv module from skipping indentation. It is a lone surrogate, which no valid text holds.
+_MAY_BE_QUOTED = re.compile(r' *"(?:[^"]|"")*+"? *')
+_MAY_BE_A_NAME = re.compile(r"(\S+( \S+){0,2}(?<![.!?。]))?")  # at most three words, and no sentence
 
 
 @dataclass(frozen=True)
@@ -26,37 +31,40 @@ class Table:
     path: Path
     encoding: str
     delimiter: str  # "": any of the usual ones
-    quotes: bool | None  # False: they are ordinary characters
+    quotes: bool | None  # False: they are ordinary characters. None: they enclose values, but in a TSV must not matter.
     header_line: int | None
     no_header: bool
 
-    def rows(self, *, strict: bool = True, texts: Sequence[int] = ()) -> Iterator[Row]:
-        """Each row that is not blank. The first that loses an indentation in the columns `texts` is warned of."""
+    def rows(self, *, strict: bool = True) -> Iterator[Row]:
+        """Each row that is not blank."""
         line = first = self.header_line or 1
-        written = ""  # the row's first line
+        indentation = re.compile(f'(?<![^{re.escape(self.delimiter)}])(?=  +[^ "])')
 
         def lines() -> Iterator[str]:
-            nonlocal written
             size = 0  # of the row so far, which is refused before it can fill the memory
             with self.path.open(encoding=self.encoding) as file:
                 for number, text in enumerate(iter(partial(file.readline, _MAX_WRITTEN_CHARS + 1), ""), 1):
                     if (size := len(text) + (size if number > line else 0)) > _MAX_WRITTEN_CHARS:
                         raise row_too_long(self.path, min(line, number))
-                    written = text if number == line else written
                     if number >= first:
-                        yield text
+                        yield indentation.sub(_GUARD, text) if "  " in text else text
 
-        quoting: Final = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
-        reader = csv.reader(lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+        # Spreadsheets quote a TSV as they do a CSV, while data sets leave quotes in the text as they are.
+        is_unsure = self.quotes is None and self.delimiter == "\t"
+        is_plain = is_unsure or self.quotes is False
+        quoting: Final = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+        reader = csv.reader(
+            lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=not is_plain, strict=strict
+        )
         try:
             for row in reader:
                 if sum(map(len, row)) > MAX_ROW_CHARS:
                     raise row_too_long(self.path, line)
                 if any(cells := list(map(_unpadded, row))):
-                    if texts and self._loses_indentation(written, cells, texts):
-                        cause = "the spaces before a text are dropped. If they are indentation, put the value in quotes"
-                        warnings.warn(f"{self.path}, line {line}: {cause}, or use JSON.", stacklevel=2)
-                        texts = ()
+                    if strict and is_unsure and (cell := next(filter(_MAY_BE_QUOTED.fullmatch, cells), None)):
+                        cause = f"the quotes of {shorten(cell)} may enclose the value, or be a part of it"
+                        remedy = "pass --quotes if a spreadsheet or a CSV writer saved the file, or else --no-quotes."
+                        raise DataError(self.path, line, f"{cause}: {remedy}")
                     yield line, cells
                 line = first + reader.line_num
         except csv.Error as error:
@@ -64,15 +72,6 @@ class Table:
                 raise row_too_long(self.path, line) from None
             cause = f'a quoted value is not closed properly ({error}). Write a quote inside quotes as "".'
             raise DataError(self.path, line, f"{cause} If quotes are plain text here, pass --no-quotes.") from None
-
-    def _loses_indentation(self, written: str, cells: list[str], texts: Sequence[int]) -> bool:
-        if not written.startswith("  ") and f"{self.delimiter}  " not in written:
-            return False
-        quoting: Final = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
-        pairs = enumerate(
-            zip(next(csv.reader([written], delimiter=self.delimiter, quoting=quoting)), cells, strict=False)
-        )
-        return any(i in texts and cell and raw.startswith("  ") and raw.strip() == cell for i, (raw, cell) in pairs)
 
     def head(self) -> list[Row]:
         """The first rows, to find names and labels in. A fault in the quotes is left for the full read to report."""
@@ -86,39 +85,43 @@ class Table:
             return replace(self, quotes=False).head()
 
 
-def table_rows(given: Table, columns: Sequence[str], is_label: Callable[[str], bool]) -> Iterator[Row]:
-    """The wanted columns, of which the last is the target, from each row below the header."""
+def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) -> Iterator[Row | ChatRow]:
+    """Each row below the header."""
     with _field_limit():
         tables = [replace(given, delimiter=delimiter) for delimiter in given.delimiter or _DELIMITERS]
         heads = {table: table.head()[: 1 if given.header_line else None] for table in tables}
         if not all(heads.values()):  # blank, or delimiters alone
             return
-        widest = max(len(cells) for head in heads.values() for _, cells in head)
-        by_number = given.no_header or (not given.header_line and all(_is_position(each, widest) for each in columns))
+        widest, wanted = max(len(cells) for head in heads.values() for _, cells in head), columns.of_a_pair()
+        by_number = given.no_header or (not given.header_line and all(_is_position(each, widest) for each in wanted))
         table = (None if by_number else _from_header(heads, columns)) or _steadiest(heads)
-        if table.quotes is None and table.delimiter == "\t":
-            table = replace(table, quotes=_is_validly_quoted(table))
-        head, header = table.head(), set[str]()
+        head, header, choice = list(islice(table.rows(), HEAD_ROWS)), set[str](), None
         if table.header_line:
             line, names = head.pop(0)
-            positions, width = find_columns(table.path, line, names, columns), _width(names)
-            if not all(column.isdecimal() for column in columns):  # Further down, a row of numbers is an example.
+            choice, width = columns.choose(table.path, line, names), _width(names)
+            wanted = choice.columns.of_a_pair()
+            positions = choice.positions[: len(wanted)]
+            if not all(column.isdecimal() for column in wanted):  # Further down, a row of numbers is an example.
                 header = set(map(_name, names))
         else:
-            positions, width = _by_position(table, head, columns, is_label)
+            positions, width = _by_position(table, head, wanted, is_label)
         # If the last column is not a wanted one, a row with a cell too many or too few would still seem whole.
         usual = {width, *(count for count, _ in Counter(len(cells) for _, cells in head).most_common(1))}
-        for line, cells in islice(table.rows(texts=positions[:-1]), bool(table.header_line), None):
-            if not (header and _is_header(table.path, (line, cells), header, columns, positions)):
+        for line, cells in islice(table.rows(), bool(table.header_line), None):
+            if not (header and _is_header(table.path, (line, cells), header, wanted, positions)):
                 is_odd = max(positions) < width - 1 and len(cells) not in usual
                 if is_odd or len(cells) <= max(positions) or any(cells[width:]):
                     raise _ragged(table, line, cells, width)
-                yield line, [cells[position] for position in positions]
+                if choice and choice.beside:
+                    yield choice.row(line, [cells[at] if at < len(cells) else "" for at in choice.positions])
+                else:
+                    yield line, [cells[at] for at in positions]
 
 
 def _unpadded(cell: str) -> str:
     """Several lines, or an indented one, stay as they are."""
-    return cell if ("\n" in cell or cell.startswith(("\t", "  "))) and not cell.isspace() else cell.strip()
+    cell = cell.replace(_GUARD, "")
+    return cell if ("\n" in cell and not cell.isspace()) or _INDENTED.match(cell) else cell.strip()
 
 
 def _width(cells: list[str]) -> int:
@@ -138,13 +141,12 @@ def _field_limit() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _from_header(heads: dict[Table, list[Row]], columns: Sequence[str]) -> Table | None:
+def _from_header(heads: dict[Table, list[Row]], columns: Columns) -> Table | None:
     """The table that starts at the first row that names every wanted column."""
-    wanted = set(map(fold, columns))
     for table, rows in heads.items():
         for index, (line, names) in enumerate(rows):
-            if wanted <= set(map(fold, names)):
-                positions = find_columns(table.path, line, names, columns)
+            if form := columns.among(names):
+                positions = find_columns(table.path, line, names, form.of_a_pair())
                 for above, cells in rows[:index]:
                     if all(position < len(cells) and cells[position] for position in positions):
                         cause = f"this row looks like an example, but the header is on line {line}: move the header"
@@ -175,26 +177,13 @@ def _steadiest(heads: dict[Table, list[Row]]) -> Table:
     """The table whose delimiter cuts the most rows into the same number of columns."""
     votes = Counter[Table]()
     for table, head in heads.items():
-        for rows in (head, replace(table, quotes=False).head() if table.delimiter == "\t" else []):
-            votes[table] = max(votes[table], 0, *Counter(len(cells) for _, cells in rows if len(cells) > 1).values())
+        votes[table] = max(Counter(len(cells) for _, cells in head if len(cells) > 1).values(), default=0)
     (best, most), *others = votes.most_common()
     is_tsv = best.delimiter == "\t" and best.path.suffix.lower() != ".csv"
     if most and others and others[0][1] == most and not is_tsv:
         cause = f"both {best.delimiter!r} and {others[0][0].delimiter!r} could separate the columns: pass --delimiter."
         raise DataError(best.path, None, cause)
     return best
-
-
-def _is_validly_quoted(table: Table) -> bool:
-    """Spreadsheets quote TSV as they do CSV, while data sets leave quotes in the text as they are."""
-    try:
-        spanning = [line for line, cells in table.rows() if any("\n" in cell for cell in cells)]
-    except DataError:
-        return False
-    if spanning and len({len(cells) for _, cells in replace(table, quotes=False).rows()}) == 1:
-        cause = "a quoted value runs over several lines, each of which could be a row. It is read as one value"
-        warnings.warn(f"{table.path}, line {spanning[0]}: {cause}: pass --quotes if so, or --no-quotes.", stacklevel=2)
-    return True
 
 
 def _by_position(
@@ -209,10 +198,10 @@ def _by_position(
         positions = [int(number) - 1 for number in numbers]
         label = first[positions[-1]]
         others = (cell for _, cells in rows if cells != first for cell in cells[positions[-1] :][:1])
-        names = [cell for cell in first if cell]
-        is_numbering = len(names) > 1 and any(names == [str(i + start) for i in range(len(names))] for start in (0, 1))
-        # A column's name is not one of its labels.
-        if table.no_header or (not is_numbering and label and (is_label(label) or label in others)):
+        is_numbering = all(cell.isdecimal() for cell in first if cell)  # as pandas names columns
+        # A column may be named for one of its labels, so a row of a few words could still be the header.
+        is_words = all(map(_MAY_BE_A_NAME.fullmatch, first)) and label[:1].isalpha()
+        if table.no_header or (label and (is_label(label) or label in others) and not (is_numbering or is_words)):
             return positions, width
         remedy += f" If this row is a header of numbers, also pass --header-line {line}." * is_numbering
     elif table.no_header:
@@ -229,5 +218,4 @@ def _ragged(table: Table, line: int, cells: list[str], width: int) -> DataError:
         cause = f"the row has {len(cells)} columns, not {width}: quote a value that holds {table.delimiter!r}."
     else:
         cause = f"the row {shorten(cells[0])} has {len(cells)} of {width} columns: complete or remove it."
-    hint = " Quotes were read as text: if they enclose values, --quotes finds the faulty one."
-    return DataError(table.path, line, cause + hint * (table.quotes is False))
+    return DataError(table.path, line, cause)
