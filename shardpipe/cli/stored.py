@@ -28,7 +28,9 @@ def stored_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     from transformers.utils import cached_file
 
     own = os.path.expanduser(name)
-    source, revision = (own, None) if cached_file(own, "tokenizer_config.json", **_NONE_IF_ABSENT) else _base_model(own)
+    source, revision = _base_model(own)
+    if source != own and cached_file(own, "tokenizer_config.json", **_NONE_IF_ABSENT):
+        source, revision = own, None
     absent = f"{source} has no tokenizer: save one there with tokenizer.save_pretrained."
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)

@@ -145,7 +145,8 @@ class SoftPrompt(nn.Module):
         Args:
             tokenizer: The model's tokenizer.
             texts: A text, or a list of texts and of conversations that end with a user's turn. The layout's template is
-                filled with each, unless it has several fields. The rows are padded on the left.
+                filled with each, unless it has several fields. The rows are padded on the left. A conversation may
+                be a mapping with `messages`, `system` and `tools`.
         """
         from shardpipe.prompts.encoding import Encoder, collate_contexts  # These take seconds to import.
 

@@ -47,7 +47,7 @@ SAME_AS_CLEAN = {
     "clean.tsv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
     "tabs.csv": "text\ttarget\nFine, café\t1\nNA\t0\nnull\t1\n",
     "no-header.tsv": "Fine, café\t1\nNA\t0\nnull\t1\n",
-    "aligned-numbers.csv": 'text,   target\n"Fine, café",  1\nNA,            0\nnull,          1\n',
+    "aligned-numbers.csv": 'text,target\n"Fine, café",  1\nNA,            0\nnull,          1\n',
     "no-header.csv": "Fine, café;1\nNA;0\nnull;1\n",
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
@@ -311,6 +311,10 @@ def test_a_huge_row_meets_the_row_limit_before_it_fills_the_memory(tmp_path, nam
 def test_a_table_keeps_indentation(read, delimiter):
     rows = [("def f(x):", "    return x"), ("    if x:", "        return 1")]
     assert read("a.txt", "\n".join(map(delimiter.join, [("text", "target"), *rows]))) == rows
+
+
+def test_spaces_that_align_a_table_under_its_header_are_no_indentation(read):
+    assert read("a.csv", 'text,   target\nToast,  food\nif a:,  "  b"\n') == [("Toast", "food"), ("if a:", "  b")]
 
 
 def test_an_example_is_a_plain_named_tuple(tmp_path):

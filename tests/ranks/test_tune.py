@@ -5,10 +5,11 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardpipe import ShardedModel, SoftPrompt, tune_prompt
 from shardpipe.prompts.checkpoint import Checkpoint
+from shardpipe.prompts.weights_digest import weights_digest
 from tests.oracle import assert_close
 from tests.prompts.tiny_lm import PAIRS, save_tiny_lm
 from tests.ranks import scenarios
@@ -23,7 +24,8 @@ def folder(tmp_path_factory):
 def test_after_a_rank_is_killed_a_run_resumes_to_the_prompt_of_an_unbroken_one(folder, tmp_path, tmp_path_factory):
     with Ranks(2, tmp_path_factory.mktemp("store")) as ranks:
         assert ranks.run(scenarios.tune, folder, (2,), tmp_path / "killed", False, 5) == ["stopped", None]
-    assert len(Checkpoint.load(tmp_path / "killed" / "checkpoint.safetensors").losses) == 4
+    saved = Checkpoint.load(tmp_path / "killed" / "checkpoint.safetensors")
+    assert (len(saved.losses), saved.weights) == (4, weights_digest(AutoModelForCausalLM.from_pretrained(folder)))
     with Ranks(2, tmp_path_factory.mktemp("store")) as ranks:
         resumed = ranks.run(scenarios.tune, folder, (2,), tmp_path / "killed", True)
         unbroken = ranks.run(scenarios.tune, folder, (2,), tmp_path / "unbroken")

@@ -98,8 +98,8 @@ def _turn(message: object, name: str, may_be_learned: bool) -> Turn:
             raise ValueError(f"{name} has {key!r}, and only a turn's content is read: move it there, or remove it.")
     marks, may_be_learned = turn_marks(message, name), may_be_learned and role == ASSISTANT
     if any(marks.values()) and not may_be_learned:
-        cause = "only a reply to a user is learned, and with a target column only that column's"
-        raise ValueError(f"{name} has {next(iter(marks))!r} set to learn it, but {cause}: remove the key.")
+        rule = "only a reply to a user is learned, and with a target column only that column's"
+        raise ValueError(f"{name} has {next(iter(marks))!r} set to learn it, but {rule}: remove the key.")
     learned = may_be_learned and all(marks.values())
     content = _content(_first(message, "content", "value"), name, learned)
     # An empty system turn keeps a template from adding its own.

@@ -34,11 +34,11 @@ class Table:
     quotes: bool | None  # False: they are ordinary characters. None: they enclose values, but in a TSV must not matter.
     header_line: int | None
     no_header: bool
+    is_aligned: bool = False  # Spaces before a cell line up the columns, and are no indentation.
 
     def rows(self, *, strict: bool = True) -> Iterator[Row]:
         """Each row that is not blank."""
         line = first = self.header_line or 1
-        indentation = re.compile(f'(?<![^{re.escape(self.delimiter)}])(?=  +[^ "])')
 
         def lines() -> Iterator[str]:
             size = 0  # of the row so far, which is refused before it can fill the memory
@@ -47,15 +47,15 @@ class Table:
                     if (size := len(text) + (size if number > line else 0)) > _MAX_WRITTEN_CHARS:
                         raise row_too_long(self.path, min(line, number))
                     if number >= first:
-                        yield indentation.sub(_GUARD, text) if "  " in text else text
+                        yield indentation.sub(_GUARD, text) if "  " in text and not self.is_aligned else text
 
         # Spreadsheets quote a TSV as they do a CSV, while data sets leave quotes in the text as they are.
         is_unsure = self.quotes is None and self.delimiter == "\t"
         is_plain = is_unsure or self.quotes is False
         quoting: Final = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
-        reader = csv.reader(
-            lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=not is_plain, strict=strict
-        )
+        start = "[^ ]" if is_plain else '[^ "]'
+        indentation = re.compile(f"(?<![^{re.escape(self.delimiter)}])(?=  +{start})")
+        reader = csv.reader(lines(), delimiter=self.delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
         try:
             for row in reader:
                 if sum(map(len, row)) > MAX_ROW_CHARS:
@@ -99,6 +99,7 @@ def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) 
         if table.header_line:
             line, names = head.pop(0)
             choice, width = columns.choose(table.path, line, names), _width(names)
+            table = replace(table, is_aligned=any(name.startswith("  ") for name in names))
             wanted = choice.columns.of_a_pair()
             positions = choice.positions[: len(wanted)]
             if not all(column.isdecimal() for column in wanted):  # Further down, a row of numbers is an example.
