@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict
 
@@ -137,13 +137,16 @@ class SoftPrompt(nn.Module):
         folder.mkdir(parents=True, exist_ok=True)
         replace_results(folder, prompt_files(self), among=SOFT_PROMPT_FILES)
 
-    def inputs(self, tokenizer: "PreTrainedTokenizerBase", texts: str | Iterable[str | Messages]) -> PromptInputs:
+    def inputs(
+        self, tokenizer: "PreTrainedTokenizerBase", texts: str | Iterable[str | Messages | Mapping[str, object]]
+    ) -> PromptInputs:
         """The keywords for `model.generate` that put this prompt and the texts as they stood in tuning.
 
         Args:
             tokenizer: The model's tokenizer.
             texts: A text, or a list of texts and of conversations that end with a user's turn. The layout's template is
-                filled with each, unless it has several fields. The rows are padded on the left.
+                filled with each, unless it has several fields. The rows are padded on the left. A conversation may
+                be a mapping with `messages`, `system` and `tools`.
         """
         from shardpipe.prompts.encoding import Encoder, collate_contexts  # These take seconds to import.
 
