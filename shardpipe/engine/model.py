@@ -13,8 +13,8 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
+from shardpipe.engine.causal_lm.decoding.loop import generate_keywords
 from shardpipe.engine.causal_lm.decoding.start import Generation
-from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.local import LocalRunner
 from shardpipe.engine.causal_lm.reading import as_tensors
 from shardpipe.engine.fast_paths import FastPaths
@@ -148,7 +148,7 @@ class ShardedModel(InspectableModel):
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         prompt_embeds: Tensor | nn.Module | None = None,
-        prompt_at: int | Tensor = 0,
+        prompt_at: int | Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         return_logits: bool | None = None,
         num_items_in_batch: float | Tensor | None = None,
@@ -169,7 +169,8 @@ class ShardedModel(InspectableModel):
                 precedes it.
             prompt_embeds: A soft prompt for every row: a `SoftPrompt` or a `[length, hidden]` tensor.
             prompt_at: An int or a `[rows]` tensor: how many of the row's own tokens come before the prompt.
-            logits_to_keep: A count of last columns, or a tensor of columns. 0 keeps all.
+                By default 0. A `SoftPrompt` that was tuned at another place needs it.
+            logits_to_keep: A count of last columns, or a tensor of columns. 0 keeps all, and 1 each row's last token.
             return_logits: If False, a call with labels fuses the head with the loss, and `logits` is None.
             num_items_in_batch: The loss's divisor. By default the number of labelled tokens.
             micro_batch_size: For this call. It also lets plain hooks fire for each micro-batch.
@@ -236,19 +237,19 @@ class ShardedModel(InspectableModel):
     def generate(
         self,
         input_ids: Tensor | None = None,
-        *,
+        *hf_generate_args: object,
         prompt_embeds: Tensor | nn.Module | None = None,
-        prompt_at: int | Tensor = 0,
+        prompt_at: int | Tensor | None = None,
         **hf_generate_kwargs: object,
     ) -> Tensor | ModelOutput:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt.
 
         Args:
             input_ids, prompt_embeds, prompt_at: As for `forward`.
+            *hf_generate_args: For transformers' `generate`, which takes `generation_config` next.
             **hf_generate_kwargs: For transformers' `generate`, such as `attention_mask` and `max_new_tokens`.
         """
-        given = hf_generate_kwargs.pop("inputs", input_ids)
-        keywords: Inputs = as_tensors(hf_generate_kwargs | {"input_ids": given})
+        keywords = as_tensors(generate_keywords(input_ids, hf_generate_args, hf_generate_kwargs))
         asked = Generation(keywords.pop("input_ids"), prompt_embeds, prompt_at, self._output_device, keywords)
         return of_language_model(self._runner).generate(asked)
 

@@ -6,8 +6,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
+from shardpipe.engine.causal_lm.caches import cache_in
+from tests.generating import scaled_rope
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -18,7 +21,7 @@ from tests.oracle import (
     sharded_pair,
     take_gradients,
 )
-from tests.tiny_models import tiny_model
+from tests.tiny_models import skip_if_absent, tiny_model
 
 
 def test_a_mask_with_holes_warns_once():
@@ -138,3 +141,89 @@ def test_rows_still_run_together_after_the_weights_have_changed():
     sharded, _ = sharded_pair("gpt2")
     sharded.transformer.ln_f.weight.data.mul_(1.5)
     assert len(sharded(**make_batch(), output_hidden_states=True, use_cache=True).hidden_states[0]) == 5
+
+
+def continued(model_type, side="right", **config):
+    """The models, all of their batch, and a cache of all but its last column."""
+    skip_if_absent(model_type)
+    sharded, unsplit = sharded_pair(model_type, config=config)
+    batch = make_batch((9, 4), side)
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    cache = cache_in(sharded(ids, mask, use_cache=True))
+    whole = {"input_ids": functional.pad(ids, (0, 1), value=7), "attention_mask": functional.pad(mask, (0, 1), value=1)}
+    return sharded, unsplit, whole, cache
+
+
+@pytest.mark.parametrize(
+    ("model_type", "side", "config"),
+    [("llama", "right", {}), ("mistral", "right", {"sliding_window": 10}), ("qwen3_next", "left", {})],
+)
+def test_a_cache_of_padded_rows_goes_on(model_type, side, config):
+    sharded, unsplit, whole, cache = continued(model_type, side, **config)
+    out = sharded(whole["input_ids"][:, -1:], whole["attention_mask"], past_key_values=cache)
+    assert_close(out.logits, rows_alone(unsplit, **whole).logits[:, -1:])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"), [("qwen3_next", {}), ("lfm2", {}), ("mamba", {}), ("mistral", {"sliding_window": 8})]
+)
+def test_a_cache_does_not_go_on_past_padding_that_the_model_counts(model_type, config):
+    sharded, _, whole, cache = continued(model_type, **config)
+    for mask in (whole["attention_mask"], None):
+        with pytest.raises(ValueError, match="pad on the left"):
+            sharded(whole["input_ids"][:, -1:], mask, past_key_values=cache)
+    with pytest.raises(ValueError, match="pad on the left"):
+        sharded.generate(**whole, past_key_values=cache, max_new_tokens=1)
+
+
+DOCUMENTS = torch.tensor([[*range(7), *range(5)]])
+
+
+@pytest.fixture
+def direct_path(fallback_is_an_error):
+    warnings.simplefilter("ignore", DirectPathWarning)
+
+
+@pytest.mark.usefixtures("direct_path")
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
+@pytest.mark.parametrize("pads", [None, (0, 0), (2, 0), (0, 2)], ids=str)
+def test_packed_documents_do_not_see_each_other(model_type, pads):
+    sharded, unsplit = sharded_pair(model_type)
+    ids = make_batch((12, 12))["input_ids"]
+    expected = torch.cat([unsplit(part).logits for part in ids.split(7, 1)], 1)
+    mask = None if pads is None else functional.pad(torch.ones_like(ids), pads)
+    pads = pads or (0, 0)
+    out = sharded(functional.pad(ids, pads), mask, position_ids=functional.pad(DOCUMENTS, pads))
+    assert_close(out.logits, functional.pad(expected, (0, 0, *pads)))
+
+
+@pytest.mark.usefixtures("direct_path")
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2", "bamba", "recurrent_gemma", "bloom"])
+def test_packed_documents_are_refused_where_they_would_see_each_other(model_type):
+    skip_if_absent(model_type)
+    sharded, ids = sharded_pair(model_type)[0], make_batch((12,))["input_ids"]
+    for call in (sharded, sharded.score, sharded.forward_backward, sharded.base_model):
+        with pytest.raises(ValueError, match="each document a row"):
+            call(ids, position_ids=DOCUMENTS, labels=ids)
+
+
+@pytest.mark.usefixtures("direct_path")
+def test_a_mask_of_your_own_separates_documents_only_in_attention():
+    ids = make_batch((12,))["input_ids"]
+    mask = torch.block_diag(torch.ones(7, 7), torch.ones(5, 5)).tril().bool()[None, None]
+    sharded, unsplit = sharded_pair("opt")
+    assert_close(sharded(ids, mask, position_ids=DOCUMENTS).logits[:, 7:], unsplit(ids[:, 7:]).logits)
+    with pytest.raises(ValueError, match="each document a row"):
+        sharded_pair("lfm2")[0](ids, mask, position_ids=DOCUMENTS)
+
+
+@pytest.mark.usefixtures("direct_path")
+def test_packed_documents_are_refused_with_a_cache_or_another_rotary_table():
+    sharded, ids = sharded_pair("llama")[0], make_batch((12,))["input_ids"]
+    for call in (partial(sharded, use_cache=True), partial(sharded.generate, max_new_tokens=1)):
+        with pytest.raises(ValueError, match="each document a row"):
+            call(ids, position_ids=DOCUMENTS)
+    model_type, config = scaled_rope("longrope")
+    positions = torch.tensor([[*range(20), *range(5)]])
+    with pytest.raises(ValueError, match="each document a row"):
+        sharded_pair(model_type, config=config)[0](make_batch((25,))["input_ids"], position_ids=positions)

@@ -1,11 +1,13 @@
 import pytest
 import torch
+from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
 from shardpipe import SoftPrompt
 from tests.generating import PROMPT_IDS, SETTINGS, WITH_LOGITS, assert_same_generation, left_padded, with_real_prompt
 from tests.looking import hook_count
-from tests.oracle import assert_close, sharded_pair
+from tests.oracle import assert_close, make_batch, rows_alone, sharded_pair
+from tests.tiny_models import skip_if_absent
 
 WAYS = {
     "greedy": {},
@@ -150,3 +152,97 @@ def test_bad_input_is_refused(models):
     for batch in (left_padded(), left_padded((7,))):
         with pytest.raises(ValueError, match="position table has 96"):
             sharded.generate(**batch, prompt_embeds=torch.zeros(86, 64), **SETTINGS)
+
+
+def test_arguments_by_position(models):
+    sharded, unsplit = models
+    ids, config = left_padded((5, 5))["input_ids"], GenerationConfig(**SETTINGS, num_beams=2)
+    arguments = (ids, config, LogitsProcessorList([lambda _, scores: scores.roll(1, 1)]))
+    assert torch.equal(sharded.generate(*arguments), unsplit.generate(*arguments))
+    with pytest.raises(TypeError, match="generation_config"):
+        sharded.generate(ids, config, generation_config=config)
+    with pytest.raises(TypeError, match="inputs"):
+        sharded.generate(ids, inputs=ids)
+
+
+def last_logits(model, input_ids, **_):
+    return model(input_ids).logits[:, -1]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_loop_of_your_own_keeps_its_mask(model_type):
+    sharded, unsplit = sharded_pair(model_type)
+    batch = left_padded()
+
+    def loop(model, input_ids, **_):
+        mask = batch["attention_mask"]
+        return (model(input_ids, mask) if model_type == "llama" else model(input_ids, None, mask)).logits[:, -1]
+
+    assert_close(
+        sharded.generate(**batch, **SETTINGS, custom_generate=loop), rows_alone(unsplit, **batch).logits[:, -1]
+    )
+
+
+def test_a_loop_of_your_own_is_refused_where_its_rows_would_be_rearranged(models):
+    sharded, batch = models[0], make_batch((5, 3))
+    del batch["labels"]
+    with pytest.raises(ValueError, match="`custom_generate` runs the model on other rows"):
+        sharded.generate(**left_padded(), **SETTINGS, custom_generate=last_logits, prompt_embeds=torch.zeros(3, 64))
+    with pytest.raises(ValueError, match="must run apart, and then `custom_generate`"):
+        sharded.generate(**batch, **SETTINGS, custom_generate=last_logits)
+
+
+@pytest.mark.parametrize("prompt", [None, torch.zeros(2, 64)], ids=["plain", "prompt"])
+def test_taps_in_a_block_that_reuses_earlier_keys(prompt):
+    skip_if_absent("gemma4_text")
+    sharded, unsplit = sharded_pair("gemma4_text")
+    batch = left_padded()
+    with sharded.intervene("layers.3", lambda x, rows: x + 1), sharded.capture("layers.2", steps=True) as acts:
+        actual = generated(sharded, batch, prompt_embeds=prompt)
+    with unsplit.model.layers[3].register_forward_hook(lambda _, a, x: x + 1):
+        assert_close(actual.logits[0], rows_alone(unsplit, **batch, prompt_embeds=prompt).logits[:, -1])
+        if prompt is None:
+            assert_same_generation(actual, generated(unsplit, batch))
+    with sharded.capture("layers.2") as whole:
+        sharded(**batch, prompt_embeds=prompt)
+    assert_close(acts.steps[0]["model.layers.2"], whole["model.layers.2"])
+
+
+@pytest.mark.filterwarnings("ignore:`prefill_chunk_size` is left out")
+@pytest.mark.parametrize(
+    "options", [{"guidance_scale": 2.0}, {"prefill_chunk_size": 4}, {"cache_implementation": "static"}], ids=str
+)
+def test_a_capture_has_the_input_and_then_one_step_for_each_new_token(models, options):
+    sharded, unsplit = models
+    batch = left_padded()
+    with sharded.intervene("h.1", lambda x, rows: -x), sharded.capture("wte", steps=True) as acts:
+        actual = generated(sharded, batch, **options)
+    with unsplit.transformer.h[1].register_forward_hook(lambda _, a, x: -x):
+        assert torch.equal(actual.sequences, generated(unsplit, batch, **options).sequences)
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 5), value=1)
+    steps = [step["transformer.wte"] for step in acts.steps]
+    assert [step.shape[1] for step in steps] == [7, 1, 1, 1, 1, 1]
+    assert_close(torch.cat(steps, 1), unsplit.transformer.wte(actual.sequences[:, :-1]) * mask[..., None])
+    assert torch.equal(acts["transformer.wte"], steps[-1])
+
+
+def test_steps_are_refused_where_one_forward_makes_several_tokens(models):
+    with models[0].capture("h.1", steps=True), pytest.raises(ValueError, match="assisted decoding"):
+        generated(models[0], left_padded((5,)), prompt_lookup_num_tokens=2)
+
+
+@pytest.mark.filterwarnings("ignore:rows of different lengths generate apart")
+@pytest.mark.parametrize("way", ["left", "right", "prompt", "no cache"])
+def test_a_capture_is_zero_once_a_row_has_ended(way):
+    sharded, _ = sharded_pair("llama")
+    batch = make_batch((7, 2, 5), "right" if way == "right" else "left")
+    del batch["labels"]
+    options = {"prompt": {"prompt_embeds": torch.ones(2, 64)}, "no cache": {"use_cache": False}}.get(way, {})
+    with sharded.capture("layers.1", steps=True) as endless:
+        new = generated(sharded, batch, **options).sequences[:, 7:]
+    with sharded.capture("layers.1", steps=True) as acts:
+        generated(sharded, batch, **options, eos_token_id=int(new[1, 1]))
+    assert len(acts.steps) == 6
+    for i, (step, whole) in enumerate(zip(acts.steps, endless.steps, strict=True)):
+        goes_on = (new[:, :i] != new[1, 1]).all(1)
+        assert_close(step["model.layers.1"], whole["model.layers.1"] * goes_on[:, None, None])

@@ -1,11 +1,17 @@
 """Each row generates what it would alone: with a prompt anywhere, in every mode, and where padding would matter."""
 
+from functools import cache
+
 import peft
 import pytest
 import torch
-from transformers import DynamicCache
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
+from transformers import DynamicCache, NoRepeatNGramLogitsProcessor, PreTrainedTokenizerFast
 
 from shardpipe import ShardedModel, SlowPathWarning
+from shardpipe.engine.causal_lm.caches import cache_in
 from tests.adapted import CONFIGS, ORDERS, tied_llama, with_noise
 from tests.generating import (
     PROMPT_IDS,
@@ -22,6 +28,11 @@ from tests.tiny_models import tiny_model
 
 AT = [3, 2, 0]  # The second row ends with the prompt.
 APART = pytest.mark.filterwarnings("ignore:rows of different lengths generate apart")
+
+
+@cache
+def llama_pair():
+    return sharded_pair("llama")
 
 
 @pytest.fixture(scope="module", params=["gpt2", "mistral"])
@@ -184,3 +195,72 @@ def test_an_adapter_for_each_row(order, beams):
         sharded = adapted(ShardedModel(tied_llama(), stages=stages))
     given = left_padded() | WITH_LOGITS | {"adapter_names": ["other", "__base__", "default"], "num_beams": beams}
     assert_same_generation(sharded.generate(**given), unsplit.generate(**given))
+
+
+PAD = 2
+PROCESSED = {
+    "repetition": {"repetition_penalty": 1.7},
+    "n-grams": {"no_repeat_ngram_size": 1},
+    "bad words": {"bad_words_ids": [[PAD, 9], [8, 10], [PAD, 8, 11]]},
+    "bias": {"sequence_bias": [[[8, 10], 3.0]]},
+    "the input's repetition": {"encoder_repetition_penalty": 1.7},
+    "the input's n-grams": {"encoder_no_repeat_ngram_size": 1},
+    "least length": {"min_length": 4},
+    "least new tokens": {"min_new_tokens": 2},
+    "first token": {"forced_bos_token_id": 20, "begin_suppress_tokens": [21]},
+    "your own": {"logits_processor": [NoRepeatNGramLogitsProcessor(1)]},
+    "beams": {"no_repeat_ngram_size": 1, "encoder_repetition_penalty": 1.7, "num_beams": 2},
+}
+
+
+@APART
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", PROCESSED)
+def test_processors_do_not_see_the_padding(name, side):
+    sharded, unsplit = llama_pair()
+    rows = [torch.tensor(row) for row in ([5, 6, 7, 30, 31], [8], [40, 41, 8])]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD, padding_side=side)
+    options = {"max_new_tokens": 3, "pad_token_id": PAD, "eos_token_id": PAD, **PROCESSED[name]}
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+    actual = torch.stack(sharded.generate(ids, attention_mask=(ids != PAD).long(), **options).scores)
+    for row, own in zip(rows, actual.unflatten(1, (3, -1)).unbind(1), strict=True):
+        expected = torch.stack(unsplit.generate(row[None], attention_mask=torch.ones(1, len(row)), **options).scores)
+        assert torch.equal(own.isinf(), expected.isinf())
+        assert_close(own.nan_to_num(neginf=0), expected.nan_to_num(neginf=0))
+
+
+@APART
+def test_a_stop_string_that_starts_in_the_input_ends_a_row_that_is_padded_on_the_right():
+    sharded, _ = llama_pair()
+    words = Tokenizer(BPE({chr(ord("a") + i): i for i in range(128)}, []))
+    words.decoder = Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    ids = torch.tensor([[5, 6, 7], [8, PAD, PAD]])
+    given = {"attention_mask": (ids != PAD).long(), "max_new_tokens": 3, "pad_token_id": PAD, "eos_token_id": PAD}
+    first = int(sharded.generate(ids, **given)[1, 3])
+    stopped = sharded.generate(ids, **given, tokenizer=tokenizer, stop_strings=tokenizer.decode([8, first]))
+    assert stopped[1, 3:].tolist() == [first, PAD, PAD]
+
+
+@APART
+def test_the_cache_of_rows_that_generated_apart_cannot_be_used():
+    sharded, batch = llama_pair()[0], make_batch((7, 2))
+    out = sharded.generate(batch["input_ids"], attention_mask=batch["attention_mask"], **WITH_LOGITS)
+    with pytest.raises(ValueError, match="generated apart"):
+        sharded(out.sequences[:, -1:], past_key_values=cache_in(out))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
+def test_a_prefix_that_is_added_after_sharding(options):
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")).eval()
+
+    sharded, unsplit = map(adapted, sharded_pair("llama"))
+    assert_rows_generate_alone(sharded, unsplit, left_padded(), **options)
+    with sharded.disable_adapter(), unsplit.disable_adapter():
+        assert_rows_generate_alone(sharded, unsplit, left_padded(), **options)
+    with pytest.raises(ValueError, match="prefix cannot go with `prefill_chunk_size`"):
+        sharded.generate(**left_padded(), **SETTINGS, prefill_chunk_size=2)
+    with pytest.raises(ValueError, match="prefix cannot go with padding"):  # Its window would count the padding.
+        adapted(sharded_pair("mistral")[0]).generate(**left_padded(), **SETTINGS)

@@ -137,6 +137,39 @@ def test_logits_to_keep_counts_the_callers_columns(gpt2, keep, side):
         assert_close(each.loss, expected.loss)
 
 
+@pytest.mark.parametrize("direct", [{}, {"use_cache": True}], ids=["pipelined", "direct"])
+def test_one_kept_column_is_each_rows_last_token(gpt2, direct):
+    sharded, unsplit = gpt2
+    batch = {**make_batch(extra_pads=1), "labels": None, "prompt_embeds": make_prompt(unsplit)}
+    expected = rows_alone(unsplit, **batch).logits[torch.arange(5), batch["attention_mask"].sum(1) - 1]
+    assert_close(sharded(**batch, **direct, logits_to_keep=1).logits[:, 0], expected)
+    result = sharded.score(**batch, **direct, logits_to_keep=1, loss_fn=lambda out, rows: out.logits[:, -1, 7])
+    assert_close(result.row_losses, expected[:, 7])
+
+
+def test_a_loss_fn_is_refused_a_row_that_has_no_token_in_the_last_columns(gpt2):
+    with pytest.raises(ValueError, match="row 1 has only padding in the last 4 columns"):
+        gpt2[0].score(**make_batch(), logits_to_keep=4, loss_fn=lambda out, rows: out.logits[:, -1, 7])
+
+
+def test_kept_columns_for_each_row_are_refused(gpt2):
+    with pytest.raises(ValueError, match=r"shape \(5, 2\), but all rows keep the same columns"):
+        gpt2[0](**make_batch(), logits_to_keep=torch.zeros(5, 2, dtype=torch.long))
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 3, 12)])
+def test_a_prompt_after_every_label_has_a_gradient_of_zero(lengths):
+    sharded, unsplit = sharded_pair("gpt2")
+    sharded.requires_grad_(False)
+    batch, prompt = make_batch(lengths), make_prompt(unsplit)
+    given = batch | {"prompt_embeds": prompt, "prompt_at": torch.tensor(lengths)}
+    assert_close(sharded.forward_backward(**given).loss, rows_alone(unsplit, **batch).loss)
+    assert torch.equal(prompt.grad, torch.zeros_like(prompt))
+    for return_logits in (True, False):
+        (gradient,) = torch.autograd.grad(sharded(**given, return_logits=return_logits).loss, prompt)
+        assert not gradient.any()
+
+
 def test_without_logits_the_fused_loss_is_still_connected(gpt2):
     sharded, unsplit = gpt2
     prompt, weights = make_prompt(unsplit), torch.arange(5.0)

@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 
-from shardpipe import SlowPathWarning
+from shardpipe import SlowPathWarning, SoftPrompt
+from shardpipe.prompts.layout import Layout
 from tests.generating import scaled_rope
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, sharded_pair, with_embeds
 
@@ -146,3 +147,16 @@ def test_a_place_outside_its_row_is_refused(models, call):
             run(**batch | {"prompt_at": at})
     with pytest.raises(ValueError, match="no prompt to place"):
         run(**batch | {"prompt_embeds": None})
+
+
+def test_a_prompt_that_was_tuned_elsewhere_needs_its_place():
+    sharded, unsplit = sharded_pair("gpt2")
+    prompt, batch = SoftPrompt(make_prompt(unsplit), layout=Layout("after-text")), make_batch((5, 5))
+    for call in (sharded, sharded.forward_backward, sharded.score):
+        with pytest.raises(ValueError, match=r"tuned at 'after-text'.*`prompt_at`"):
+            call(**batch, prompt_embeds=prompt)
+    with pytest.raises(ValueError, match=r"tuned at 'after-text'.*`prompt_at`"):
+        sharded.generate(batch["input_ids"], prompt_embeds=prompt, max_new_tokens=1)
+    for at in (0, 3):
+        expected = rows_alone(unsplit, **batch, prompt_embeds=prompt.weight, prompt_at=at)
+        assert_close(sharded(**batch, prompt_embeds=prompt, prompt_at=at).logits, expected.logits)

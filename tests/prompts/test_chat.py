@@ -198,7 +198,7 @@ def test_a_template_that_writes_the_date_keeps_the_first_day_s(model, tmp_path, 
 def test_a_placed_prompt_is_not_silently_put_at_the_start(model, chat, tmp_path):
     examples = [("good", "yes"), ("bad", "no")]
     prompt = tune_prompt(model, chat, examples, steps=1, chat=True, prompt_at="system", out=tmp_path / "out").prompt
-    with pytest.warns(UserWarning, match="tuned at 'system', and is put at the start"):
+    with pytest.raises(ValueError, match="tuned at 'system'"):
         model(torch.tensor([[3, 4]]), prompt_embeds=prompt)
     with pytest.raises(OSError, match="holds a prompt that PEFT cannot place"):
         type(model).from_pretrained(tmp_path / "out")

@@ -30,6 +30,7 @@ class Batch:
     kept: np.ndarray  # The columns whose logits are wanted.
     keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
     cache: Cache | None
+    kept_count: int = 0  # `logits_to_keep`, if it is a count.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -47,6 +48,13 @@ class Batch:
     def first(self) -> np.ndarray:
         """Each row's first real column."""
         return self.real.argmax(1)
+
+    @cached_property
+    def kept_by_row(self) -> np.ndarray:
+        """[rows, kept columns]. A count of 1 asks for the next token, which each row's last token predicts."""
+        if self.kept_count == 1:
+            return self.shape[1] - 1 - self.real[:, ::-1].argmax(1)[:, None]
+        return np.broadcast_to(self.kept, (self.shape[0], len(self.kept)))
 
     @cached_property
     def predictors(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A cache that was made under a soft prompt holds columns that the caller's mask and positions do not have."""
+"""What a cache holds that the caller's mask and positions may not show: a soft prompt's columns, and padding."""
 
 from collections.abc import Mapping
 from typing import TypeGuard
@@ -12,6 +12,7 @@ from shardpipe.engine.causal_lm.splice import Splice
 from shardpipe.partition.anatomy import CACHE_NAMES
 
 _PROMPT_LENGTH = "_shardpipe_prompt_length"  # On the cache itself, so that its copies have it too.
+_ENDS_IN_PADDING = "_shardpipe_ends_in_padding"
 
 
 def cache_in(named: Mapping[str, object]) -> object:
@@ -42,6 +43,18 @@ def held_prompt(cache: object) -> int:
 def note_prompt(cache: object, length: int) -> None:
     if isinstance(cache, Cache) and (length or hasattr(cache, _PROMPT_LENGTH)):
         setattr(cache, _PROMPT_LENGTH, length)
+
+
+def ends_in_padding(cache: object) -> bool:
+    """Whether a row's last token in `cache` is followed by padding."""
+    return getattr(cache, _ENDS_IN_PADDING, False)
+
+
+def note_padding(cache: object, real: np.ndarray) -> None:
+    """`real` is the mask of the call that has just added to `cache`."""
+    is_padded = bool((real.any(1) & ~real[:, -1]).any())
+    if isinstance(cache, Cache) and (is_padded or hasattr(cache, _ENDS_IN_PADDING)):
+        setattr(cache, _ENDS_IN_PADDING, is_padded)
 
 
 def prompt_first(real: np.ndarray, length: int) -> np.ndarray:

@@ -29,7 +29,10 @@ def needed_lengths(
     last = tokens.kept.max(1) if readout.logits or readout.loss_fn is not None else np.zeros_like(tokens.lengths)
     if reader.predicted is not None:
         last = np.maximum(last, np.where(reader.predicted >= 0, np.arange(reader.predicted.shape[1]), 0).max(1))
-    lengths = last.clip(0) + 1
+    lengths, prompt, at = last.clip(0) + 1, tokens.batch.prompt, tokens.batch.splice.at
+    if prompt is not None and prompt.requires_grad and torch.is_grad_enabled() and (lengths <= at).all():
+        row = (at - lengths).argmin()  # One of the prompt's tokens runs, so that it gets its gradient of zero.
+        lengths[row] = at[row] + 1
     return lengths if tokens.images is None else np.maximum(lengths, tokens.images.least_lengths(tokens.lengths))
 
 

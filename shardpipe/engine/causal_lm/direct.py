@@ -1,7 +1,7 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,15 @@ from shardpipe.compat.vision import (
 )
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import IGNORED, Batch, previous_real
-from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, is_unused, note_prompt
+from shardpipe.engine.causal_lm.caches import (
+    cache_in,
+    ends_in_padding,
+    held_prompt,
+    is_unused,
+    note_padding,
+    note_prompt,
+)
+from shardpipe.engine.causal_lm.documents import with_documents_apart
 from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.reading import read_integers
 from shardpipe.engine.causal_lm.splice import Splice
@@ -29,6 +37,8 @@ from shardpipe.engine.runtime.frames import Call, Frame, Stopped, upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.probing.probes import Probes
 from shardpipe.partition.rope import reset_rope
+
+_WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "attention_window_size", "attention_chunk_size")
 
 
 class DirectResult(NamedTuple):
@@ -49,6 +59,28 @@ def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, padding: 
     return not assembly.probes.keeps_rows_apart(padding)
 
 
+def counts_holes(assembly: Assembly, width: int) -> bool:
+    """Whether padding between a row's tokens changes the later ones, in rows of up to `width` columns."""
+    config = assembly.anatomy.model.config.get_text_config()
+    windows = (size for name in _WINDOWS if isinstance(size := getattr(config, name, None), int))
+    return any(0 < size < width for size in windows) or not assembly.probes.keeps_rows_apart("inner")
+
+
+def check_continued(
+    assembly: Assembly, cache: object, real: np.ndarray, width: int, *, has_cached_columns: bool
+) -> None:
+    """Refuse to go on from `cache` across padding that would change a row. `real` is the call's whole mask."""
+    if is_unused(cache):
+        return
+    if ends_in_padding(cache) and not has_cached_columns:
+        cause = "this cache holds padding after a row's tokens, and `attention_mask` has no columns for it"
+    elif (real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any() and counts_holes(assembly, width):
+        cause = "a row would go on from its cache across padding, which this model's state or sliding window counts"
+    else:
+        return
+    raise ValueError(f"{cause}: pad on the left in the call that makes the cache, or pass whole rows and no cache.")
+
+
 def row_groups(probes: Probes, counts: np.ndarray) -> list[np.ndarray]:
     """Rows that can run together once their padding is gone, given how many tokens each has."""
     rows = np.flatnonzero(counts)
@@ -61,7 +93,7 @@ class DirectRun:
     """One call. `forward` is the wrapped model, the model under a PEFT prompt, or a backbone, with its main `field`."""
 
     def __init__(self, assembly: Assembly, forward: nn.Module, call: Call, batch: Batch, field: str) -> None:
-        self._field = field
+        self._field, batch = field, with_documents_apart(assembly, batch)
         self._assembly, self._forward, self._call, self._batch = assembly, forward, call, batch
         self._anatomy, self._device = assembly.anatomy, assembly.devices[0]
         self._has_image_positions = has_image_positions(self._anatomy.model)
@@ -71,14 +103,21 @@ class DirectRun:
     def _position_limit(self) -> int | None:
         return self._anatomy.max_positions or self._anatomy.rope_limit
 
+    @cached_property
+    def _whole_mask(self) -> np.ndarray:
+        """With the columns of a cache."""
+        batch = self._batch
+        return batch.real if batch.cache is None or batch.plain_mask is None else batch.plain_mask.bool().cpu().numpy()
+
     def groups(self) -> list[np.ndarray] | None:
         """The rows that run together; None if the batch can run as it is."""
         batch = self._batch
         if batch.has_custom_mask or batch.is_packed:
             return None
-        real, is_left = batch.real, self._is_left or self._is_too_wide
-        if batch.cache is not None and batch.plain_mask is not None:
-            real = batch.plain_mask.bool().cpu().numpy()
+        real, is_left = self._whole_mask, self._is_left or self._is_too_wide
+        if batch.cache is not None:
+            width = real.shape[1]
+            check_continued(self._assembly, batch.cache, real, width, has_cached_columns=width > batch.shape[1])
             is_left |= bool((real[:, 1:] > real[:, :-1]).any())
         if not must_run_apart(self._assembly, real, batch.longest, "left" if is_left else "right"):
             return None
@@ -109,14 +148,15 @@ class DirectRun:
 
     def _whole(self, losses: Losses, labels: np.ndarray | None) -> tuple[ModelOutput, Tensor]:
         batch, splice, kept = self._batch, self._batch.splice, self._batch.kept
-        count, width = batch.shape
+        (count, width), by_row = batch.shape, batch.kept_by_row
         rows, columns = np.arange(count), np.broadcast_to(np.arange(width), batch.shape)
-        places, real = splice.places[:, kept], batch.real[:, kept]
+        places, real = np.take_along_axis(splice.places, by_row, 1), np.take_along_axis(batch.real, by_row, 1)
         is_tail = bool((places == np.arange(-len(kept), 0) + width + splice.length)[real].all())
         keep = len(kept) if is_tail and labels is None and len(kept) < width and not self._call.taps else 0
         prompt_length = splice.length or held_prompt(batch.cache)
         output = self._run_rows(rows, columns, splice, keep, is_whole=True)
         note_prompt(cache_in(output), prompt_length)
+        note_padding(cache_in(output), self._whole_mask)
         note_images(self._anatomy.model, cache_in(output))
         own = arrive(output[self._field], self._assembly.devices[-1])
         if labels is not None:
@@ -134,7 +174,7 @@ class DirectRun:
             own = arrive(own, self._assembly.devices[-1])
             if labels is not None:
                 self._add_losses(losses, own, labels, rows, columns, splice)
-            row, token, place = np.nonzero(columns[:, :, None] == kept)
+            row, token, place = np.nonzero(columns[:, :, None] == batch.kept_by_row[rows, None])
             index = upload(np.stack([row, splice.places[row, token]]), own.device)
             logits.add(rows[row] * len(kept) + place, own[(*index,)])
         return logits.whole()

@@ -1,15 +1,14 @@
 """transformers' own `generate` on the direct path, with taps and a soft prompt that it need not know about."""
 
-from collections.abc import Callable, Mapping
-from functools import partial, wraps
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.copies import shallow_copy
+from shardpipe.compat.late_cache import LateCache
 from shardpipe.compat.peft_models import is_peft
 from shardpipe.compat.vision import (
     TOKEN_TYPES,
@@ -21,21 +20,22 @@ from shardpipe.compat.vision import (
 )
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.caches import cache_in
-from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state
+from shardpipe.engine.causal_lm.decoding.apart import Prepare, StepApart, keeps_own_state, no_cache
+from shardpipe.engine.causal_lm.decoding.loop import Step, looping_copy, own_prepare, run_loop, whole_rows
+from shardpipe.engine.causal_lm.decoding.progress import Progress
 from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
-from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PromptedStep, plain_step
+from shardpipe.engine.causal_lm.decoding.step import Forward, Inputs, PlainStep, PromptedStep
+from shardpipe.engine.causal_lm.direct import counts_holes
 from shardpipe.engine.causal_lm.images import naming_rows
 from shardpipe.engine.causal_lm.runner import LanguageRunner
-from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt
-from shardpipe.engine.runtime.capture import captures_in, check_captures
+from shardpipe.engine.runtime.adapters import adapter_objection, outer_prompt, prefix_length
+from shardpipe.engine.runtime.capture import Watchers, captures_in, check_captures
 from shardpipe.engine.runtime.decisions import Decision
 from shardpipe.engine.runtime.frames import Call
 from shardpipe.engine.runtime.gates import moved
-from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.anatomy import CACHE_NAMES, Anatomy
 from shardpipe.partition.rope import reset_rope
 
-Step = Callable[[Inputs], ModelOutput]
 _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 _APART = "this model's results change with padding or other rows, or a row is padded on the right"
 
@@ -50,8 +50,12 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
         anatomy, first = assembly.anatomy, runner.devices[0]
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
         wrapper = getattr(anatomy.model.prepare_inputs_for_generation, "__self__", None)
-        prompt = runner.prompt_for(outer_prompt(wrapper, asked.prompt))
+        prefix = prefix_length(wrapper)
+        prompt = runner.prompt_for(asked.prompt if prefix else outer_prompt(wrapper, asked.prompt))
         start = read_start(assembly, ids, prompt, asked.prompt_at, keywords)
+        if prefix:
+            _check_prefix(runner, start, prefix)
+        keywords |= _options_for_taps(runner, start, watchers)
         runner.report(Decision("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
@@ -64,7 +68,7 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             row_count=rows,
             adapter_names=_take_adapter_names(runner, keywords, rows),
             output_device=asked.output_device or (first if given is None else runner.output_device(None, given)),
-            watchers=watchers,
+            progress=Progress(watchers),
             has_images=has_pixels(start.model_inputs),
             image_positions=positions,
         )
@@ -72,40 +76,46 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             reset_rope(anatomy.model)
             keywords |= {} if batch.embeds is None else {"inputs_embeds": batch.finite_embeds()}
         recall_images(anatomy.model, cache_in(keywords))
-        model = looping_copy(anatomy, *_step_and_prepare(forward, start))
+        step, prepare = _step_and_prepare(forward, start)
+        prepare = anatomy.model.prepare_inputs_for_generation if prefix else prepare
+        model = looping_copy(anatomy, step, prepare, start, forward.progress)
         vars(model)["hf_device_map"] = assembly.device_map
         with runner.explained(), naming_rows(assembly, batch, keywords):
             output = run_loop(model, ids, keywords, first)
             note_images(anatomy.model, cache_in(output if isinstance(output, Mapping) else keywords))
+            if start.is_apart and isinstance(output, ModelOutput):
+                for name in output.keys() & CACHE_NAMES:  # The loop's own was never filled.
+                    output[name] = LateCache(no_cache)
             return moved(output, forward.output_device)
 
 
-def looping_copy(anatomy: Anatomy, step: Step, prepare: Prepare) -> PreTrainedModel:
-    """A copy of the model whose `generate` calls these two in place of the model's own methods."""
-    model: PreTrainedModel = shallow_copy(anatomy.model)
-
-    @wraps(anatomy.model.forward)  # `generate` reads both signatures.
-    def forward(*ids: Tensor, **inputs: object) -> ModelOutput:
-        return step(inputs | dict(zip(["input_ids"], ids, strict=False)))
-
-    vars(model).update(
-        forward=forward,
-        prepare_inputs_for_generation=wraps(_own_prepare(anatomy))(partial(prepare)),
-        get_compiled_call=lambda _: forward,  # With a static cache it would compile, which fails across devices.
-    )
-    return model
+def _options_for_taps(runner: LanguageRunner, start: Start, watchers: Watchers) -> Inputs:
+    """Taps get the whole input in the first step, and one new token in each later one."""
+    if start.mode == GenerationMode.ASSISTED_GENERATION and any(x.options.steps for x in captures_in(watchers)):
+        raise ValueError(
+            "`capture(steps=True)` keeps a step for each new token, and assisted decoding makes several tokens in one "
+            "forward: leave out one or the other."
+        )
+    if not watchers or start.config.prefill_chunk_size is None:
+        return {}
+    runner.warn_once("`prefill_chunk_size` is left out, because `capture` and `intervene` must get whole rows.")
+    return {"prefill_chunk_size": None}
 
 
-def run_loop(
-    model: PreTrainedModel, ids: Tensor | None, keywords: Mapping[str, object], device: torch.device
-) -> Tensor | ModelOutput:
-    keywords = {name: arrive(x, device) if isinstance(x, Tensor) else x for name, x in keywords.items()}
-    return model.generate(None if ids is None else arrive(ids, device), **keywords)
-
-
-def whole_rows(input_ids: Tensor, **others: object) -> Inputs:
-    """In place of `prepare_inputs_for_generation`, for a step that keeps its own cache."""
-    return {"input_ids": input_ids, **others}
+def _check_prefix(runner: LanguageRunner, start: Start, length: int) -> None:
+    """PEFT puts a prefix into the cache, before any padding, and moves the mask and positions of a plain step."""
+    batch, refused = start.batch, [f"`{name}`" for name in start.needs_plain_loop]
+    if start.mode not in _ONE_TOKEN_A_STEP:
+        refused.append(start.mode.value.replace("_", " "))
+    if not start.config.use_cache:
+        refused.append("`use_cache=False`")
+    if batch is not None:
+        longest = length + batch.shape[1] + start.new_tokens - 1
+        is_counted = not batch.real.all() and counts_holes(runner.assembly, longest)
+        refused += ["padding in this batch, or on this model"] * (start.is_apart or is_counted)
+        refused += ["`inputs_embeds`"] * (batch.ids is None) + ["`prompt_embeds`"] * (batch.prompt is not None)
+    for name in refused:
+        raise ValueError(f"PEFT's prefix cannot go with {name}: leave it out, or use prompt tuning.")
 
 
 def prepare_after_prompt(anatomy: Anatomy, prompt_length: int) -> Prepare:
@@ -113,7 +123,7 @@ def prepare_after_prompt(anatomy: Anatomy, prompt_length: int) -> Prepare:
 
     Phi-3's drops the cache when rows grow past its short rotary table, so that all keys are made with the long one.
     """
-    prepare = _own_prepare(anatomy)
+    prepare = own_prepare(anatomy)
 
     def counting_prompt(input_ids: Tensor, **others: object) -> Inputs:
         is_cut = others.get("next_sequence_length") is not None and not others.get("is_first_iteration")
@@ -129,14 +139,6 @@ def prepare_after_prompt(anatomy: Anatomy, prompt_length: int) -> Prepare:
         return inputs
 
     return counting_prompt
-
-
-def _own_prepare(anatomy: Anatomy) -> Prepare:
-    """Never PEFT's, which would add its prompt again."""
-    model = anatomy.model
-    prepare = model.prepare_inputs_for_generation
-    is_replaced = is_peft(getattr(prepare, "__self__", None))
-    return type(model).prepare_inputs_for_generation.__get__(model) if is_replaced else prepare
 
 
 def _image_positions(anatomy: Anatomy, start: Start, keywords: Inputs) -> np.ndarray | None:
@@ -160,14 +162,14 @@ def _step_and_prepare(forward: Forward, start: Start) -> tuple[Step, Prepare]:
         return StepApart(forward, _batch_to_run_apart(forward, start), prepare), whole_rows
     if batch is not None and batch.prompt is not None:
         return PromptedStep(forward, batch.splice, batch.ids), prepare
-    return partial(plain_step, forward), _own_prepare(anatomy)
+    return PlainStep(forward, None if start.has_own_loop else start.real), own_prepare(anatomy)
 
 
 def _batch_to_run_apart(forward: Forward, start: Start) -> Batch:
     config, refused = start.config, [f"`{name}`" for name in start.needs_plain_loop]
     if start.mode not in _ONE_TOKEN_A_STEP:
         refused.append(start.mode.value.replace("_", " "))
-    if captures_in(forward.watchers) and max(config.num_beams, config.num_return_sequences) > 1:
+    if captures_in(forward.progress.watchers) and max(config.num_beams, config.num_return_sequences) > 1:
         refused.append("`capture` with beams or several samples")
     if start.batch and start.batch.embeds is not None and keeps_own_state(forward.runner.model):
         refused.append("`inputs_embeds`")

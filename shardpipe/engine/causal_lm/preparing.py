@@ -15,7 +15,7 @@ from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.declines import Watching
 from shardpipe.engine.causal_lm.direct_reasons import direct_reason, recorded_keywords
 from shardpipe.engine.causal_lm.images import PlacedImages, Unsplittable, place_images
-from shardpipe.engine.causal_lm.reading import as_tensors, read_batch
+from shardpipe.engine.causal_lm.reading import as_tensors, check_kept_tokens, read_batch
 from shardpipe.engine.causal_lm.stopping import end_forward, find_stop, whole_model_for
 from shardpipe.engine.causal_lm.work import Prepared
 from shardpipe.engine.request import Options
@@ -87,6 +87,8 @@ def _read(runner: "LanguageRunner", inputs: dict[str, object], options: Options)
     inputs = inputs | {"prompt_embeds": runner.prompt_for(inputs.get("prompt_embeds"))}
     batch = read_batch(replace(anatomy, keywords=known), **inputs)
     runner.assembly.check_prompt(batch)
+    if options.loss_fn is not None:
+        check_kept_tokens(batch)
     return batch
 
 

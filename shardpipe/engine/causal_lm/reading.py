@@ -1,7 +1,6 @@
 """One call's arguments, read to the host once and checked before any stage runs."""
 
 import difflib
-import warnings
 from typing import TypeVar, cast
 
 import numpy as np
@@ -33,7 +32,7 @@ def read_batch(
     position_ids: object = None,
     labels: object = None,
     prompt_embeds: object = None,
-    prompt_at: object = 0,
+    prompt_at: object = None,
     logits_to_keep: object = 0,
     **hf_kwargs: object,
 ) -> Batch:
@@ -63,7 +62,8 @@ def read_batch(
         _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
     kept = _read_kept(logits_to_keep, shape[1])
     embeds = inputs_embeds if isinstance(inputs_embeds, Tensor) else None
-    batch = Batch(ids, embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
+    count = logits_to_keep if isinstance(logits_to_keep, int) else 0
+    batch = Batch(ids, embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache, count)
     if prompt is not None:
         _check_prompt(anatomy, batch)
     _check_positions(anatomy, batch)
@@ -106,20 +106,19 @@ def read_prompt(anatomy: Anatomy, prompt: object) -> Tensor | None:
 
 def read_splice(at: object, real: np.ndarray, given: object, prompt: Tensor | None) -> Splice:
     """`given` is `prompt_embeds`, and `prompt` what was read from it: None also for a prompt of no tokens."""
-    counts = real.sum(1)
+    counts, tuned_at = real.sum(1), getattr(getattr(given, "layout", None), "prompt_at", "start")
+    if at is None and tuned_at != "start":
+        raise ValueError(
+            f"this prompt was tuned at {tuned_at!r}, a place that token ids do not show: pass `prompt_at`, the number "
+            "of each row's tokens that come before it. `prompt.inputs(tokenizer, texts)` works it out from texts."
+        )
+    at = 0 if at is None else at
     if isinstance(at, int | np.integer) and not isinstance(at, bool):
         places = np.full(len(real), at, dtype=object)  # Of any size, until it has been checked.
     elif isinstance(at, Tensor) and at.ndim == 0:
         places = read_integers("prompt_at", at.expand(len(real)), counts.shape)
     else:
         places = read_by_row("prompt_at", at, len(real))
-    tuned_at = getattr(getattr(given, "layout", None), "prompt_at", "start")
-    if tuned_at != "start" and not isinstance(at, Tensor) and not places.any():
-        warnings.warn(
-            f"this prompt was tuned at {tuned_at!r}, and is put at the start of each row: give its place as "
-            "`prompt_at`, or use `prompt.inputs(tokenizer, texts)`.",
-            stacklevel=2,
-        )
     if given is None and places.any():
         raise ValueError("`prompt_at` is set, but there is no prompt to place: pass `prompt_embeds` too.")
     for row in np.flatnonzero((places < 0) | (places > counts))[:1]:
@@ -218,6 +217,11 @@ def _read_ids(name: str, ids: np.ndarray, used: np.ndarray, size: int) -> np.nda
 
 
 def _read_kept(keep: object, width: int) -> np.ndarray:
+    if isinstance(keep, Tensor) and keep.ndim != 1:
+        raise ValueError(
+            f"`logits_to_keep` has shape {tuple(keep.shape)}, but all rows keep the same columns: give an int or a 1-D "
+            "tensor. For other columns in each row, keep all that any row needs, and pick each row's from the logits."
+        )
     if isinstance(keep, Tensor):
         columns = read_integers("logits_to_keep", keep, (keep.numel(),))
         if len(columns) and -width <= columns.min() and columns.max() < width:
@@ -227,6 +231,16 @@ def _read_kept(keep: object, width: int) -> np.ndarray:
     raise ValueError(
         f"`logits_to_keep` is {keep!r}: give a count of last columns, or a tensor of columns below {width}."
     )
+
+
+def check_kept_tokens(batch: Batch) -> None:
+    """A `loss_fn` would take the zeros at padding for the logits of a short row's last tokens."""
+    if batch.kept_count > 1:
+        for row in np.flatnonzero((batch.counts > 0) & ~batch.real[:, batch.kept].any(1))[:1]:
+            raise ValueError(
+                f"row {row} has only padding in the last {batch.kept_count} columns, which `logits_to_keep` gives to "
+                "`loss_fn`: pad on the left, or name the columns with a tensor."
+            )
 
 
 def _check_positions(anatomy: Anatomy, batch: Batch) -> None:

@@ -34,8 +34,8 @@ class Tokens:
     @cached_property
     def kept(self) -> np.ndarray:
         """[rows, kept columns]: the position whose logits are wanted there, or -1 at padding."""
-        batch = self.batch
-        return np.where(batch.real[:, batch.kept], batch.splice.places[:, batch.kept] - self.first, -1)
+        batch, kept = self.batch, (np.arange(len(self.first))[:, None], self.batch.kept_by_row)
+        return np.where(batch.real[kept], batch.splice.places[kept] - self.first, -1)
 
     def keys(self, *, prompt: bool, prefix: bool) -> np.ndarray:
         """For `grow`. Tokens of the prompt have keys if `prompt`, and the rows' own if `prefix`."""

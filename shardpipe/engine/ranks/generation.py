@@ -8,10 +8,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.causal_lm.batch import Batch
+from shardpipe.engine.causal_lm.decoding.loop import looping_copy, run_loop, whole_rows
+from shardpipe.engine.causal_lm.decoding.progress import Progress
 from shardpipe.engine.causal_lm.decoding.start import Generation, Start, read_start
 from shardpipe.engine.causal_lm.decoding.step import Inputs
 from shardpipe.engine.causal_lm.decoding.window import Window
-from shardpipe.engine.causal_lm.generation import looping_copy, prepare_after_prompt, run_loop, whole_rows
+from shardpipe.engine.causal_lm.generation import prepare_after_prompt
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.link import rank_links
@@ -45,8 +47,9 @@ def generate_across(runner: LanguageRunner, team: Team, asked: Generation) -> Te
         assert ids is not None
         device = runner.output_device(asked.output_device, ids)
         with team.together("generating") as ends, rank_links(team) as links, runner.explained():
-            step = _Step(runner, team, links, batch, config.use_cache, device)
-            model = looping_copy(assembly.anatomy, step, whole_rows)
+            progress = Progress(turn.watchers)
+            step = _Step(runner, team, links, batch, config.use_cache, device, progress)
+            model = looping_copy(assembly.anatomy, step, whole_rows, start, progress)
             try:  # The loop hands over whole rows: each stage keeps its own state.
                 output = run_loop(model, ids, keywords | {"use_cache": False, "synced_gpus": False}, team.device)
             except Cancelled:
@@ -83,7 +86,9 @@ class _Step:
         batch: Batch,
         use_cache: bool,
         output_device: torch.device,
+        progress: Progress,
     ) -> None:
+        self._progress = progress
         self._runner, self._links, self._batch, self._output_device = runner, links, batch, output_device
         self._assembly, self._stage, self._device = runner.assembly, team.stage, team.device
         self._legs = rank_leg_links(runner.stage_of_legs, team.stage, team.device, links)
@@ -101,8 +106,8 @@ class _Step:
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
-        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._runner.watchers) as taps:
-            call = Call(self._assembly.ties, taps=taps)
+        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._progress.acting) as taps:
+            call = Call(self._assembly.ties, taps=taps, ended=self._progress.ended)
             own_ids = ids[:, window.start :]
             for leg, links in self._legs.items():
                 if links.inputs is not None:

@@ -22,6 +22,13 @@ def has_own_prompt(model: object) -> bool:
     return model.forward != model.base_model.forward
 
 
+def prefix_length(wrapper: object) -> int:
+    """Of the keys and values that PEFT's prefix tuning puts into the cache; 0 for any other adapter or model."""
+    if is_peft(wrapper) and wrapper.active_peft_config.peft_type == "PREFIX_TUNING":
+        return wrapper.active_peft_config.num_virtual_tokens
+    return 0
+
+
 def own_prompt(model: LanguageModel) -> Tensor:
     return model.get_prompt(batch_size=1)[0]
 

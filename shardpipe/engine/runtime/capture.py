@@ -168,7 +168,7 @@ class _Capturing:
         uses = self._uses[name] = self._uses[name] + 1 if self._latest.get(name) is frame.rows else 0
         self._latest[name] = frame.rows
         self._values.expect(name)
-        self._keep(self._values, self._joiners[name, uses, False], name, columns, x)
+        self._keep(self._values, self._joiners[name, uses, False], name, columns.without_ended_rows(), x)
         if has_gradient:
             self._grads.expect(name)
             x.register_hook(partial(self._keep, self._grads, self._joiners[name, uses, True], name, columns))

@@ -1,6 +1,8 @@
 """Between a module's output for one micro-batch and whole rows in the caller's columns."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,6 +27,16 @@ class Columns:
         leading = (len(frame.rows),) if frame.columns is None else frame.shape or frame.columns.shape
         if not isinstance(x, Tensor) or x.shape[: len(leading)] != leading:
             raise ValueError(not_by_token(site))
+
+    def without_ended_rows(self) -> "Columns":
+        """In `generate`, a row that has ended is all padding."""
+        frame, ended = self.frame, self.frame.call.ended
+        if ended is None or frame.columns is None:
+            return self
+        ended = ended if len(ended) == len(self.rows) else ended[self.rows]  # Rows that run apart are only some.
+        result = copy.copy(self)
+        result.frame = replace(frame, columns=np.where(ended[:, None], -1, frame.columns))
+        return result
 
     def _index(self, x: Tensor, among: np.ndarray | None = None) -> tuple[Tensor, ...]:
         """The line and slot in `x` of each token of the rows `among`, sorted, and its row among them and column."""

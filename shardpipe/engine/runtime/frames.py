@@ -49,6 +49,7 @@ class Call:
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
     is_cancelled: bool = False
     row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
+    ended: np.ndarray | None = None  # [rows] of the loop in `generate`: True where it now feeds padding.
     # Sums over lines of several rows, which a NaN in any would spoil. None once it is too late to run the call again.
     finite_checks: list[Tensor] | None = field(default_factory=list)
 

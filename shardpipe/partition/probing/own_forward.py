@@ -33,6 +33,17 @@ def try_own_loss(bench: Bench, logits_device: torch.device) -> str | None:
     return try_loss(anatomy.model, bench.ids(LONG + PAD * len(named)), labels)
 
 
+def try_documents(bench: Bench, rows: int, by_mask: bool) -> str | None:
+    """Two documents in each row, told apart by their positions and, if `by_mask`, a 4-D mask."""
+    ids, dtype = bench.ids(*[LONG + SHORT[::-1]] * rows), bench.anatomy.dtype
+    inputs = {"input_ids": ids, "position_ids": ids.new_tensor([[*range(len(LONG)), *range(len(SHORT))]] * rows)}
+    if by_mask:
+        is_seen = torch.block_diag(*(ids.new_ones(len(row), len(row)) for row in (LONG, SHORT))).tril()
+        inputs["attention_mask"] = ((1 - is_seen.to(dtype)) * torch.finfo(dtype).min).expand(rows, 1, -1, -1)
+    agree = bench.agree(bench.whole(**inputs)[-1, len(LONG) :], bench.alone(SHORT[::-1])[0])
+    return None if agree else "the second document sees the first"
+
+
 def try_padding(bench: Bench, padding: str) -> str | None:
     pads, model = PAD * (len(LONG) - len(SHORT)), bench.anatomy.model
     if padding == "generated":
@@ -41,13 +52,14 @@ def try_padding(bench: Bench, padding: str) -> str | None:
         mask[0, : len(pads)] = 0
         alone = generated_logits(model, ids[:1, len(pads) :], mask[:1, len(pads) :])
         return None if bench.agree(generated_logits(model, ids, mask)[0], alone[0]) else "rows differ"
-    real = slice(len(pads), None) if padding == "left" else slice(len(SHORT))
-    inputs = {"input_ids": bench.ids(pads + SHORT if padding == "left" else SHORT + pads, LONG)}
+    at = {"left": 0, "inner": len(SHORT) // 2}.get(padding, len(SHORT))
+    real = [*range(at), *range(at + len(pads), len(LONG))]
+    inputs = {"input_ids": bench.ids(SHORT[:at] + pads + SHORT[at:], LONG)}
     if padding != "no":
         mask = inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         mask[0] = 0
         mask[0, real] = 1
-        if padding == "left" and "position_ids" in bench.anatomy.keywords:
+        if padding != "right" and "position_ids" in bench.anatomy.keywords:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     logits = bench.whole(**inputs)
     long, short = bench.alone(LONG, SHORT)

@@ -61,6 +61,7 @@ class Probes:
         self._anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
         self._devices = placement.devices
         self._padding: dict[str, bool] = {}
+        self._documents: dict[tuple[int, bool], bool] = {}
         self._packs: dict[int, bool] = {}
         self._images: dict[frozenset[str], ImageFindings] = {}
         self._output_sites: dict[str, OutputSites | str] = {}
@@ -141,7 +142,7 @@ class Probes:
             return 0 if self.sharing_objection else picked_tokens(bench, self._fixed_picks)
 
     def keeps_rows_apart(self, padding: str) -> bool:
-        """Whether the model's own forward gives each row's own result, with "no", "right" or "left" padding.
+        """Whether the model's own forward gives each row's own result, with "no", "right", "left" or "inner" padding.
 
         With "generated", whether its `generate` does, on rows that are padded on the left.
         """
@@ -151,6 +152,15 @@ class Probes:
             with self._bench() as bench:
                 self._padding[padding] = _attempt(own_forward.try_padding, bench, padding) is None
         return self._padding[padding] and (self._precise is None or self._precise.keeps_rows_apart(padding))
+
+    def keeps_documents_apart(self, rows: int, by_mask: bool = False) -> bool:
+        """Whether the model's own forward gives each of a row's documents the result that it has alone."""
+        if (rows, by_mask) not in self._documents:
+            with self._bench() as bench:
+                self._documents[rows, by_mask] = _attempt(own_forward.try_documents, bench, rows, by_mask) is None
+        is_precise = self._precise is None or self._precise.keeps_documents_apart(rows, by_mask)
+        keeps_state = not {Held.CONVOLVED, Held.RECURRENT}.isdisjoint(self.held)
+        return self._documents[rows, by_mask] and is_precise and not keeps_state
 
     def may_pack(self, keys: int) -> bool:
         """Whether packs are exact up to so many keys. A narrow model is asked if there is one, as it shows more."""

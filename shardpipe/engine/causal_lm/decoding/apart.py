@@ -1,10 +1,11 @@
 """Generating for rows that cannot share a forward: each group has its own, without padding, and its own cache.
 
-transformers' loop still runs once, on the whole batch, so its processors, criteria and streamers see what they expect.
+transformers' loop still runs once, on the whole batch, so your processors, criteria and streamers see what they expect.
 """
 
 import copy
 from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -27,6 +28,13 @@ Prepare = Callable[..., Inputs]  # A model's `prepare_inputs_for_generation`.
 def keeps_own_state(model: nn.Module) -> bool:
     """RecurrentGemma's modules hold a part of the cache, so groups that take turns must each send whole rows."""
     return any(hasattr(type(module), "_setup_cache") for module in model.modules())
+
+
+def no_cache() -> NoReturn:
+    raise ValueError(
+        "these rows generated apart, each group with a cache of its own, so there is none to go on from: "
+        "pass the whole text again without a cache, or pad on the left."
+    )
 
 
 class StepApart:

@@ -16,7 +16,8 @@ from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.causal_lm.caches import cache_in, held_prompt, note_prompt
 from shardpipe.engine.causal_lm.decoding.step import Inputs
-from shardpipe.engine.causal_lm.direct import must_run_apart
+from shardpipe.engine.causal_lm.direct import check_continued, must_run_apart
+from shardpipe.engine.causal_lm.documents import documents_error, has_documents
 from shardpipe.engine.causal_lm.reading import read_batch, read_prompt
 from shardpipe.partition.anatomy import Anatomy
 
@@ -30,6 +31,8 @@ class Start:
     mode: GenerationMode
     model_inputs: list[str]  # The keywords for the model's forward, but for the tokens and their mask.
     new_tokens: int  # At most.
+    has_own_loop: bool  # `custom_generate`, which may call the model on any rows.
+    real: np.ndarray | None = None  # [rows, columns]: False at padding. It has the columns of a cache too.
     is_apart: bool = False  # Rows of different lengths cannot share a forward.
 
     def among(self, names: Iterable[str]) -> list[str]:
@@ -42,6 +45,7 @@ class Start:
         config = self.config
         return [
             *self.model_inputs,
+            *(["custom_generate"] if self.has_own_loop else []),
             *self.among([*_EXTRA_OUTPUTS, "prefill_chunk_size", "token_healing"]),
             *(["cache_implementation"] if config.cache_implementation not in (None, "dynamic") else []),
             *(["guidance_scale"] if config.guidance_scale not in (None, 1) else []),
@@ -54,13 +58,13 @@ class Generation:
 
     ids: Tensor | None
     prompt: Tensor | nn.Module | None
-    prompt_at: int | Tensor
+    prompt_at: int | Tensor | None
     output_device: torch.device | None
     keywords: Inputs
 
 
 def read_start(
-    assembly: Assembly, ids: Tensor | None, prompt: object, prompt_at: int | Tensor, keywords: Mapping[str, object]
+    assembly: Assembly, ids: Tensor | None, prompt: object, prompt_at: object, keywords: Mapping[str, object]
 ) -> Start:
     anatomy = assembly.anatomy
     config, others = read_generation_config(anatomy.model, keywords)
@@ -79,7 +83,8 @@ def read_start(
     model_inputs = sorted(passed & (anatomy.keywords | {"past_key_values", "cache_params", "token_type_ids"}))
     width = 0 if tokens is None else tokens.shape[1]
     mode = config.get_generation_mode(keywords.get("assistant_model"))
-    start = Start(batch, config, mode, model_inputs, _new_tokens(anatomy, config, keywords, width))
+    new_tokens, has_own_loop = _new_tokens(anatomy, config, keywords, width), bool(keywords.get("custom_generate"))
+    start = Start(batch, config, mode, model_inputs, new_tokens, has_own_loop)
     if config.cache_implementation == "paged":
         raise ValueError('`cache_implementation="paged"` keeps its cache on one device: leave it out.')
     if batch is not None and batch.prompt is not None:
@@ -90,9 +95,17 @@ def read_start(
     if isinstance(mask, Tensor) and mask.ndim == 2:
         real = mask.bool().cpu().numpy()
     longest = real.shape[1] + (0 if batch is None else batch.prompt_length) + start.new_tokens - 1
+    _check_one_text(others.get("position_ids"), real)
+    check_continued(assembly, cache, real, longest, has_cached_columns=mask is not None and real.shape[1] > 1)
     ends_in_padding = bool((real.any(1) & ~real[:, -1]).any())
     is_apart = ends_in_padding or any(must_run_apart(assembly, real, longest, kind) for kind in ("left", "generated"))
-    return replace(start, is_apart=is_apart)
+    return replace(start, real=real, is_apart=is_apart)
+
+
+def _check_one_text(positions: object, real: np.ndarray) -> None:
+    is_by_column = isinstance(positions, Tensor) and positions.shape in (real.shape, (1, real.shape[1]))
+    if is_by_column and has_documents(np.broadcast_to(cast(Tensor, positions).cpu().numpy(), real.shape), real):
+        raise documents_error("`generate` would take the row for one text")
 
 
 def _inferred_mask(anatomy: Anatomy, config: GenerationConfig, ids: Tensor | None) -> Tensor | None:
@@ -113,13 +126,13 @@ def _new_tokens(anatomy: Anatomy, config: GenerationConfig, keywords: Mapping[st
     return config.max_length - (width if is_set else 0)
 
 
-def _check_without_batch(anatomy: Anatomy, prompt: object, prompt_at: int | Tensor, cache: object) -> None:
+def _check_without_batch(anatomy: Anatomy, prompt: object, prompt_at: object, cache: object) -> None:
     if held_prompt(cache):
         raise ValueError(
             "this cache holds a soft prompt, whose columns `generate` would take for tokens of the input: pass the "
             "whole text again with the prompt and no cache, or continue the cache with `model(...)`."
         )
-    if read_prompt(anatomy, prompt) is not None or torch.as_tensor(prompt_at).any():
+    if read_prompt(anatomy, prompt) is not None or (prompt_at is not None and torch.as_tensor(prompt_at).any()):
         raise ValueError("to generate with a soft prompt, pass `input_ids`, `prompt_embeds` and no cache of your own.")
     note_prompt(cache, 0)  # It may have held one before it was emptied.
 
@@ -130,7 +143,7 @@ def _check_prompt(anatomy: Anatomy, start: Start, batch: Batch, others: Mapping[
     if "static" in (start.config.cache_implementation or ""):
         raise ValueError("a static cache has no room for a soft prompt: use the default, dynamic cache.")
     refused = start.among(["token_healing", "assistant_early_exit", "use_mtp", "speculation_type"])
-    refused += ["guidance_scale"] if "guidance_scale" in start.needs_plain_loop else []
+    refused += [name for name in ("guidance_scale", "custom_generate") if name in start.needs_plain_loop]
     for name in refused:
         raise ValueError(f"`{name}` runs the model on other rows, which lack the soft prompt: leave out one of them.")
     images = [name for name in start.model_inputs if is_for_images(anatomy.model, name)]

@@ -13,10 +13,10 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.vision import TOKEN_TYPES
 from shardpipe.engine.causal_lm.caches import cache_in, cached_columns, is_unused, note_prompt
+from shardpipe.engine.causal_lm.decoding.progress import Progress
 from shardpipe.engine.causal_lm.decoding.window import Window
 from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.causal_lm.splice import Splice
-from shardpipe.engine.runtime.capture import Watchers
 from shardpipe.engine.runtime.frames import Call, Frame, upload
 from shardpipe.engine.runtime.transfer import arrive
 
@@ -37,7 +37,7 @@ class Forward:
     row_count: int  # The caller's.
     adapter_names: list[str] | None  # One for each of the caller's rows.
     output_device: torch.device
-    watchers: Watchers
+    progress: Progress
     has_images: bool
     image_positions: np.ndarray | None  # [axes, rows, columns] of the input with its prompt, if images move them.
 
@@ -48,20 +48,25 @@ class Forward:
     @contextmanager
     def tapped(self, count: int) -> Iterator[Call]:
         """For one step of the loop, on `count` rows."""
-        with self.runner.taps(self.call.ties, count, self.output_device, self.watchers) as taps:
-            yield replace(self.call, taps=taps)
+        with self.runner.taps(self.call.ties, count, self.output_device, self.progress.acting) as taps:
+            yield replace(self.call, taps=taps, ended=self.progress.ended)
 
     def run(self, frame: Frame, inputs: Inputs) -> ModelOutput:
         """Its logits are on the first device, where the loop keeps its ids."""
         assert frame.rows is not None
-        keep = inputs.get("logits_to_keep") or tokens_in(inputs).shape[1] * bool(self.prompt is not None)
+        width, asked = tokens_in(inputs).shape[1], inputs.get("logits_to_keep", 0)
+        keep = asked if isinstance(asked, Tensor) else slice(-(asked or width * (self.prompt is not None)), None)
         if self._is_head_tapped(frame.call):
             inputs.pop("logits_to_keep", None)  # A tap sees all of the caller's columns.
+        elif isinstance(asked, Tensor):
+            keep = slice(None)
+        elif asked and frame.call.taps:  # Given a count, Gemma 4 also drops the other columns from its last blocks.
+            inputs["logits_to_keep"] = torch.arange(-min(asked, width), 0, device="cpu")
         if self.adapter_names is not None:
             inputs["adapter_names"] = [self.adapter_names[row] for row in frame.rows]
         with frame.entered():
             output = self.runner.direct_model(**inputs)
-        output.logits = arrive(output.logits[:, -keep:], self.runner.devices[0])
+        output.logits = arrive(output.logits[:, keep], self.runner.devices[0])
         return output
 
     def _is_head_tapped(self, call: Call) -> bool:
@@ -69,14 +74,31 @@ class Forward:
         return any(set(anatomy.module(anatomy.head or "").modules()) & set(tap.modules.values()) for tap in call.taps)
 
 
-def plain_step(forward: Forward, inputs: Inputs) -> ModelOutput:
-    """Without a prompt the loop's inputs are right as they are."""
-    count, width = tokens_in(inputs).shape[:2]
-    columns, mask = np.broadcast_to(np.arange(width), (count, width)), inputs.get("attention_mask")
-    if forward.watchers and isinstance(mask, Tensor) and mask.ndim == 2:
-        columns = np.where(mask[:, -width:].bool().cpu().numpy(), columns, -1)
-    with forward.tapped(count) as call:
-        return forward.run(Frame(call, None, forward.callers_rows(count), columns, width), inputs)
+class PlainStep:
+    """Without a prompt the inputs of transformers' loop are right as they are."""
+
+    def __init__(self, forward: Forward, real: np.ndarray | None) -> None:
+        """`real` is False at the input's padding, which the 4-D mask of a static cache does not show."""
+        self._forward, self._real = forward, real
+
+    def __call__(self, inputs: Inputs) -> ModelOutput:
+        forward, (count, width), mask = self._forward, tokens_in(inputs).shape[:2], inputs.get("attention_mask")
+        rows, columns = forward.callers_rows(count), np.broadcast_to(np.arange(width), (count, width))
+        real, self._real = None if self._real is None else self._real[rows], None
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            real = mask.bool().cpu().numpy() if forward.progress.watchers else None
+            if inputs.get("position_ids") is None and self._needs_positions(mask):  # Guidance, or your own loop.
+                inputs["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -width:]
+        if real is not None and real.shape[1] >= width:
+            columns = np.where(real[:, -width:], columns, -1)
+        with forward.tapped(count) as call:
+            return forward.run(Frame(call, None, rows, columns, width), inputs)
+
+    def _needs_positions(self, mask: Tensor) -> bool:
+        """Without them the model would count padding on the left."""
+        assembly = self._forward.runner.assembly
+        takes_them = "position_ids" in assembly.anatomy.keywords and not self._forward.has_images
+        return takes_them and not mask.all() and assembly.probes.keeps_rows_apart("left")
 
 
 @dataclass
