@@ -218,11 +218,13 @@ def test_a_mask_of_your_own_separates_documents_only_in_attention():
 
 
 @pytest.mark.usefixtures("direct_path")
-def test_packed_documents_are_refused_with_a_cache_or_another_rotary_table():
+def test_packed_documents_are_refused_with_a_cache_or_where_the_rows_length_matters():
     sharded, ids = sharded_pair("llama")[0], make_batch((12,))["input_ids"]
     for call in (partial(sharded, use_cache=True), partial(sharded.generate, max_new_tokens=1)):
         with pytest.raises(ValueError, match="each document a row"):
             call(ids, position_ids=DOCUMENTS)
+    with pytest.raises(ValueError, match="each document a row"):
+        sharded_pair("llama4_text", config={"floor_scale": 12})[0](ids, position_ids=DOCUMENTS)
     model_type, config = scaled_rope("longrope")
     positions = torch.tensor([[*range(20), *range(5)]])
     with pytest.raises(ValueError, match="each document a row"):

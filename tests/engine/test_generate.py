@@ -246,3 +246,13 @@ def test_a_capture_is_zero_once_a_row_has_ended(way):
     for i, (step, whole) in enumerate(zip(acts.steps, endless.steps, strict=True)):
         goes_on = (new[:, :i] != new[1, 1]).all(1)
         assert_close(step["model.layers.1"], whole["model.layers.1"] * goes_on[:, None, None])
+
+
+def test_guidance_does_not_count_the_padding_of_its_negative_prompts(models):
+    sharded, unsplit = models
+    ids, negative = left_padded((4, 4))["input_ids"], left_padded((5, 2))
+    options = WITH_LOGITS | {"guidance_scale": 2.0, "output_scores": True}
+    given = {"negative_prompt_ids": negative["input_ids"], "negative_prompt_attention_mask": negative["attention_mask"]}
+    actual = sharded.generate(ids, **given, **options)
+    expected = unsplit.generate(ids[1:], negative_prompt_ids=negative["input_ids"][1:, -2:], **options)
+    assert_close(torch.stack(actual.scores)[:, 1:], torch.stack(expected.scores))

@@ -72,11 +72,13 @@ def test_chunks_of_the_input(models, size):
     assert_rows_generate_alone(*models, left_padded((12, 2, 5)), [9, 2, 0], {"prefill_chunk_size": size}, num_beams=2)
 
 
-def test_an_intervention_meets_each_token_once_in_chunks(models):
+def test_an_intervention_gets_the_whole_input_in_place_of_chunks(models):
     sharded, _ = models
     given = left_padded() | WITH_LOGITS | {"prompt_embeds": sharded.embed(PROMPT_IDS), "prompt_at": torch.tensor(AT)}
-    with sharded.intervene([sharded.block_names[1], *sharded.hf_device_map][:2], lambda x, rows: -2 * x):
-        assert_same_generation(sharded.generate(**given, prefill_chunk_size=2), sharded.generate(**given))
+    with sharded.intervene([sharded.block_names[1], *sharded.hf_device_map][:2], lambda x, rows: x.cumsum(1)):
+        with pytest.warns(SlowPathWarning, match="`prefill_chunk_size` is left out"):
+            actual = sharded.generate(**given, prefill_chunk_size=2)
+        assert_same_generation(actual, sharded.generate(**given))
 
 
 @pytest.mark.parametrize("at", [0, 4, 10])

@@ -222,6 +222,7 @@ def greedy(folder, shape):
     with_prompt = sharded.generate(ids, prompt_embeds=sharded.embed(start[0]), **options)
     assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
     assert_rows_generate_alone(sharded, unsplit, left_padded(), [3, 2, 0])
+    assert_rows_generate_alone(sharded, unsplit, left_padded(), no_repeat_ngram_size=1)
 
 
 def greedy_past_a_switch_of_the_rotary_table(folder, shape):

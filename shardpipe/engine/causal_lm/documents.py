@@ -51,6 +51,6 @@ def _objection(assembly: Assembly, batch: Batch) -> str | None:
         return "the experts' balancing loss would count the padding"
     if batch.longest > (anatomy.rope_limit or batch.longest):
         return "the longest document would choose this model's rotary table for all"
-    if batch.shape[1] > (getattr(anatomy.model.config.get_text_config(), "attention_chunk_size", 0) or np.inf):
-        return "this model's chunks of attention count from the start of the row"
+    if batch.shape[1] >= (getattr(anatomy.model.config.get_text_config(), "floor_scale", 0) or np.inf):
+        return "this model scales its attention by a token's column in so long a row"  # Llama 4.
     return None if keeps_apart(min(batch.shape[0], 2)) else leaks  # Flash attention looks for them only in one row.
