@@ -77,3 +77,10 @@ def test_steering_while_generating(devices):
         expected = unsplit.generate(**batch, **WITH_LOGITS)
     with sharded.intervene("h.2", lambda x, rows: x + steer.to(x.device)):
         assert_same_generation(sharded.generate(**batch, **WITH_LOGITS), expected)
+
+
+def test_processors_and_a_capture_on_padded_rows(devices):
+    sharded, unsplit = four_stages("llama", devices)
+    with sharded.capture("layers.2", steps=True) as acts:
+        assert_rows_generate_alone(sharded, unsplit, left_padded(), no_repeat_ngram_size=1, eos_token_id=2)
+    assert len(acts.steps) == SETTINGS["max_new_tokens"]

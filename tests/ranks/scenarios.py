@@ -261,7 +261,7 @@ def what_cannot_work(folder, shape):
         stop = [lambda ids, _: torch.tensor([ids.shape[1] > 13 + dist.get_rank()] * len(ids))]
         sharded.generate(batch["input_ids"], max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop)
     with pytest.raises(ValueError, match="cannot pass `position_ids`"):
-        sharded.generate(batch["input_ids"], position_ids=batch["input_ids"])
+        sharded.generate(batch["input_ids"], position_ids=batch["input_ids"].sort().values)
     with pytest.raises(ValueError, match="give that many `stages`"):
         load(folder, shape, stages=["cpu"] * 3)
 
