@@ -222,6 +222,7 @@ def greedy(folder, shape):
     with_prompt = sharded.generate(ids, prompt_embeds=sharded.embed(start[0]), **options)
     assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
     assert_rows_generate_alone(sharded, unsplit, left_padded(), [3, 2, 0])
+    assert_rows_generate_alone(sharded, unsplit, left_padded(), no_repeat_ngram_size=1)
 
 
 def greedy_past_a_switch_of_the_rotary_table(folder, shape):
@@ -260,7 +261,7 @@ def what_cannot_work(folder, shape):
         stop = [lambda ids, _: torch.tensor([ids.shape[1] > 13 + dist.get_rank()] * len(ids))]
         sharded.generate(batch["input_ids"], max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop)
     with pytest.raises(ValueError, match="cannot pass `position_ids`"):
-        sharded.generate(batch["input_ids"], position_ids=batch["input_ids"])
+        sharded.generate(batch["input_ids"], position_ids=batch["input_ids"].sort().values)
     with pytest.raises(ValueError, match="give that many `stages`"):
         load(folder, shape, stages=["cpu"] * 3)
 
