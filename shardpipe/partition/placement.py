@@ -60,6 +60,11 @@ class Placement:
         return Placement(tuple(self.devices[leg.stage] for leg in self.legs), tuple(leg.blocks for leg in self.legs))
 
     def stage_of_parts(self, anatomy: Anatomy) -> dict[str, int]:
+        if len(anatomy.blocks) != (count := sum(map(len, self.blocks))):
+            raise ValueError(
+                f"the model has {len(anatomy.blocks)} blocks now, but its stages were cut for {count}: "
+                "shard it again, with `ShardedModel(model.module)`."
+            )
         stages = dict.fromkeys(anatomy.prelude, 0)
         stages.update({anatomy.blocks[i]: stage for stage, blocks in enumerate(self.blocks) for i in blocks})
         stages.update(dict.fromkeys(anatomy.epilogue, len(self.devices) - 1))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from shardpipe import ShardedModel
-from tests.oracle import assert_close, assert_exact, cut, make_batch, sharded_pair
+from tests.oracle import assert_close, assert_exact, cut, make_batch, make_prompt, sharded_pair
 from tests.tiny_models import tiny_model
 
 
@@ -124,3 +124,33 @@ def test_transformers_checkpointing_sets_recompute(models):
     before = tiny_model("gpt2")
     before.gradient_checkpointing_enable()
     assert ShardedModel(before, stages=["cpu", "cpu"]).recompute
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_another_number_of_blocks_is_refused_until_the_model_is_sharded_again(count):
+    sharded, unsplit = sharded_pair("llama")
+    for model in (sharded.module, unsplit):
+        blocks, model.config.num_hidden_layers = model.model.layers, count
+        if count == 3:
+            del blocks[3]
+        else:
+            blocks.append(tiny_model("llama", num_hidden_layers=5).model.layers[4])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"has {count} blocks now, but its stages were cut for 4"):
+            sharded.score(**make_batch())
+    assert_exact(ShardedModel(sharded.module, stages=["cpu", "cpu"]), unsplit, make_batch())
+
+
+@pytest.mark.parametrize("change", ["replaced", "reordered", "repeated"])
+def test_blocks_may_be_replaced_and_reordered(change):
+    sharded, unsplit = sharded_pair("llama")
+    sharded.score(**make_batch())
+    for model in (sharded.module, unsplit):
+        blocks, model.config.use_cache = model.model.layers, False
+        if change == "replaced":
+            blocks[3] = tiny_model("llama", intermediate_size=48).model.layers[3]
+        elif change == "reordered":
+            blocks[0], blocks[3] = blocks[3], blocks[0]
+        else:
+            blocks[3] = blocks[0]
+    assert_exact(sharded, unsplit, make_batch() | {"prompt_embeds": make_prompt(unsplit)})
