@@ -26,6 +26,15 @@ def is_quantized(module: nn.Module) -> bool:
     return any(not x.is_floating_point() or x.itemsize == 1 or is_torchao(x) for x in weights)
 
 
+def has_packed_weight(module: nn.Module) -> bool:
+    """Of the module itself. A table of integers that is no quantizer's, such as a router's, does not count."""
+    weights = list(module.parameters(recurse=False))
+    is_narrow = (x.itemsize == 1 and x.dtype != torch.bool for x in weights)
+    is_wrapped = (is_torchao(x) or "quant_state" in vars(x) for x in weights)
+    is_in_words = linear_shape(module) and not all(x.is_floating_point() for x in own_tensors(module))  # As in GPTQ.
+    return any(is_narrow) or any(is_wrapped) or bool(is_in_words)
+
+
 def is_torchao(weight: Tensor) -> bool:
     """Such a weight has the shape and dtype of the unpacked one, and holds the packed tensors."""
     return type(weight).__module__.startswith("torchao.") and hasattr(weight, "__tensor_flatten__")
@@ -177,8 +186,17 @@ def misshapes_expert_scales(model: nn.Module) -> bool:
 
 
 def mixes_rows(module: nn.Module) -> bool:
-    """LLM.int8 computes a feature in full precision for all tokens, if it is large in any of them."""
-    return type(module).__name__ == "Linear8bitLt" and vars(module)["state"].threshold > 0
+    """Whether a linear layer's own kernel rounds each token in a way that depends on the other tokens.
+
+    LLM.int8 computes a feature in full precision for all tokens, if it is large in any of them. torchao can take one
+    scale for the whole input from its largest value.
+    """
+    if type(module).__name__ == "Linear8bitLt":
+        return bool(vars(module)["state"].threshold > 0)
+    rounding = getattr(module.weight, "act_quant_kwargs", None)
+    has_one_scale = type(getattr(rounding, "granularity", None)).__name__ == "PerTensor"
+    is_measured = getattr(module.weight, "act_quant_scale", None) is None
+    return (has_one_scale and is_measured) or getattr(rounding, "use_dynamic_per_tensor_scale", False)
 
 
 def keep_differentiable(module: nn.Module) -> None:

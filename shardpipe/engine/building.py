@@ -22,6 +22,7 @@ from shardpipe.partition.checkpoints.loading import Loading, load_model
 from shardpipe.partition.placement import Device, Placement, Stages, as_device, check_present
 from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, StepFields
 from shardpipe.partition.planning.planner import Planning, plan_for, read_offload
+from shardpipe.partition.quantized.layers import check_adapters
 from shardpipe.partition.waiting import files_of, send_away, visitors
 
 
@@ -66,6 +67,7 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         )
     if planning.get("offload") == "disk" and not files_of(model):
         raise ValueError('this model is in memory: use `offload="cpu"`, or `ShardedModel.from_pretrained` for "disk".')
+    check_adapters(model)
     drop_copied_trl_forwards(model)
     anatomy = find_anatomy(model)
     plan = plan_for(anatomy, **planning)
@@ -83,7 +85,7 @@ def load(
     loading: Loading,
     fast_paths: FastPaths,
 ) -> LocalRunner | RankRunner:
-    if isinstance(planning["stages"], Plan) and not loading.keys() & {"dtype", "torch_dtype"}:
+    if isinstance(planning["stages"], Plan) and "dtype" not in loading:
         loading = loading | {"dtype": planning["stages"].dtype}
     if mesh is not None:
         team = Team.of(mesh)

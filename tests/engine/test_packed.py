@@ -6,14 +6,14 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, TorchAoConfig
 
 from shardpipe import ShardedModel, make_plan
 from shardpipe.cli.quantize import quantization_config
 from shardpipe.compat.quantizers import misshapes_expert_scales, own_tensors, size_of
 from shardpipe.partition.quantized import formats
 from shardpipe.partition.quantized.layers import reads_weights
-from tests.oracle import assert_close, assert_exact, make_batch, make_prompt
+from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, with_embeds
 from tests.quantizing import checkpoint, config_of, file_bytes
 from tests.tiny_models import tiny_config, tiny_model
 
@@ -74,14 +74,78 @@ def test_an_adapter_trains_through_them(tmp_path, name):
     assert sum(stage.weight_bytes for stage in plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.01)
 
 
-def test_llm_int8_gives_its_own_unsplit_gradient_and_warns_of_outliers(tmp_path):
+def test_llm_int8_gives_its_own_unsplit_gradient_without_a_threshold(tmp_path):
     options, unpacked = checkpoint(tmp_path, "llm.int8")
     sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, **options)
     unsplit = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", **options).requires_grad_(False)
     assert_exact(sharded, unsplit, make_batch((7,)) | {"prompt_embeds": make_prompt(unpacked)})
     assert sum(stage.weight_bytes for stage in sharded.plan.stages) == pytest.approx(loaded_bytes(sharded), rel=0.03)
-    with pytest.warns(UserWarning, match="llm_int8_threshold=0"):
-        ShardedModel.from_pretrained(tmp_path, stages=TWO, quantization_config=BitsAndBytesConfig(load_in_8bit=True))
+
+
+@pytest.mark.parametrize("how", ["loaded", "wrapped", "wrapped after a call", "saved", "offloaded"])
+def test_with_llm_int8_an_outlier_stays_in_its_row(tmp_path, how):
+    _, unpacked = checkpoint(tmp_path / "plain", "llm.int8")
+    options = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", device_map="cpu", **options).requires_grad_(False)
+    batch = with_embeds(unpacked, make_batch((7, 7, 5)))
+    batch["inputs_embeds"].data[0, 2, 5] = 100  # After the norm it is near 8, and the threshold is 6.
+    if how == "saved":
+        stock.save_pretrained(tmp_path / "saved")
+        sharded = ShardedModel.from_pretrained(tmp_path / "saved", stages=TWO)
+    elif how == "offloaded":
+        options |= {"max_memory": 400_000, "offload": "disk", "step": {"batch_size": 1, "seq_len": 4}}
+        with pytest.warns(UserWarning, match="temporary files"):
+            sharded = ShardedModel.from_pretrained(tmp_path / "plain", stages=["cpu"], **options)
+        assert sharded.plan.offload
+    elif how == "loaded":
+        sharded = ShardedModel.from_pretrained(tmp_path / "plain", stages=TWO, **options)
+    else:
+        if how == "wrapped after a call":
+            stock(inputs_embeds=batch["inputs_embeds"])
+        sharded = ShardedModel(stock, stages=TWO)
+    together = sharded.score(**batch, micro_batch_size=3).row_losses
+    assert_close(together[1:], sharded.score(**{name: x[1:] for name, x in batch.items()}).row_losses)
+    assert_close(together, rows_alone(unpacked, **batch).row_losses)
+    if how != "offloaded":
+        assert_exact(sharded, unpacked, batch)
+
+
+def test_llm_int8_whose_weights_stay_unpacked_needs_a_threshold_of_0():
+    layer = pytest.importorskip("bitsandbytes").nn.Linear8bitLt(32, 64, bias=False, has_fp16_weights=True, threshold=6)
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.down_proj = layer
+    with pytest.raises(ValueError, match="llm_int8_threshold=0"):
+        ShardedModel(model, stages=TWO)
+
+
+def test_one_scale_for_all_activations_does_not_join_rows(tmp_path):
+    torchao = pytest.importorskip("torchao.quantization")
+    config = TorchAoConfig(torchao.Int8DynamicActivationInt8WeightConfig(granularity=torchao.PerTensor()))
+    unpacked = tiny_model("llama").requires_grad_(False)
+    unpacked.save_pretrained(tmp_path)
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, quantization_config=config)
+    for name, weight in sharded.module.named_parameters():
+        unpacked.get_parameter(name).copy_(weight.dequantize())
+    assert_exact(sharded, unpacked, prompted(unpacked))
+
+
+@pytest.mark.parametrize("trainable", [True, ["layers.3"]])
+@pytest.mark.parametrize("name", ["nf4", "nf4 in floats", "int8", "llm.int8", "fp8"])
+def test_weights_that_stay_packed_cannot_be_trainable(tmp_path, name, trainable):
+    config = FineGrainedFP8Config(weight_block_size=(32, 32)) if name == "fp8" else config_of(name)
+    if name == "nf4 in floats":
+        config.bnb_4bit_quant_storage = torch.float32
+    tiny_config("llama").to_json_file(tmp_path / "config.json")  # No weight is read.
+    for call in (ShardedModel.from_pretrained, make_plan):
+        with pytest.raises(ValueError, match=r"names .*q_proj, whose weights are quantized.* `peft_config`"):
+            call(tmp_path, stages=TWO, quantization_config=config, trainable=trainable, dtype="float32")
+
+
+def test_the_plain_weights_of_a_quantized_model_can_be_trainable(tmp_path):
+    options, unpacked = checkpoint(tmp_path, "nf4")
+    sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, trainable=["lm_head", "model.norm"], **options)
+    unpacked.lm_head.requires_grad_(), unpacked.model.norm.requires_grad_()
+    assert_exact(sharded, unpacked, make_batch((7, 3)))
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp4"])

@@ -6,14 +6,16 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.checkpoints import reading
 from shardpipe.partition.checkpoints.loading import load_model
 from shardpipe.partition.checkpoints.outlines import set_trainable
 from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
-from tests.tiny_models import CORE_TYPES, tiny_model
+from tests.tiny_models import CORE_TYPES, randomized, tiny_config, tiny_model
 
 
 def saved(folder, model_type, max_shard_size="1GB", **overrides):
@@ -230,3 +232,65 @@ def test_an_adapter_that_cannot_be_planned_for_says_so(tmp_path):
     with pytest.warns(UserWarning, match="the plan leaves out its memory"):
         model = load(tmp_path, peft_config=peft.ShiraConfig(target_modules=["q_proj"]))
     assert any(weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
+def test_a_checkpoint_with_another_head_is_refused(tmp_path, task):
+    randomized(getattr(transformers, f"AutoModelFor{task}"), tiny_config("gpt2")).save_pretrained(tmp_path)
+    for call in (load, make_plan):
+        with pytest.raises(ValueError, match=f"is a GPT2For{task}, not a causal LM"):
+            call(tmp_path)
+    with pytest.raises(ValueError, match="a head that GPT2LMHeadModel lacks"):
+        load(tmp_path, architectures=None)
+
+
+def test_a_value_head_beside_a_causal_lm_is_refused(tmp_path):
+    saved(tmp_path, "llama")
+    rewrite(tmp_path / "model.safetensors", lambda tensors: tensors | {"v_head.summary.weight": torch.ones(1, 64)})
+    with pytest.raises(ValueError, match=r"v_head\.summary\.weight, of a head that LlamaForCausalLM lacks"):
+        load(tmp_path)
+
+
+def test_a_bare_backbone_loads_only_if_its_embedding_is_its_head(tmp_path):
+    tied = tiny_model("llama", tie_word_embeddings=True)
+    tied.model.save_pretrained(tmp_path / "tied")
+    assert_same_model(load(tmp_path / "tied"), tied)
+    tiny_model("llama").model.save_pretrained(tmp_path / "untied")
+    with pytest.raises(ValueError, match=r"lacks weights .* lm_head\.weight"):
+        load(tmp_path / "untied")
+
+
+@pytest.mark.parametrize(
+    ("task", "how"),
+    [
+        *(("SEQ_CLS", how) for how in ("config", "saved", "wrapped", "added later", "wrapped prompt")),
+        ("TOKEN_CLS", "saved"),
+        ("QUESTION_ANS", "config"),
+        ("FEATURE_EXTRACTION", "plan"),
+    ],
+)
+def test_an_adapter_for_another_task_is_refused(tmp_path, task, how):
+    saved(tmp_path, "llama")
+    config, base = peft.LoraConfig(task_type=task), AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"`task_type` is {task}, but only causal LMs"):
+        if how == "config":
+            load(tmp_path, peft_config=config)
+        elif how == "plan":
+            make_plan(tmp_path, peft_config=config)
+        elif how == "saved":
+            peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+            load(tmp_path / "adapter")
+        elif how == "wrapped":
+            ShardedModel(peft.get_peft_model(base, config))
+        elif how == "wrapped prompt":
+            ShardedModel(peft.get_peft_model(base, peft.PromptTuningConfig(task_type=task, num_virtual_tokens=2)))
+        else:
+            peft.get_peft_model(ShardedModel(base), config)(torch.tensor([[5, 9]]))
+
+
+def test_a_saved_adapter_that_names_no_task_but_holds_a_head_is_refused(tmp_path):
+    saved(tmp_path, "llama")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    peft.get_peft_model(classifier, peft.LoraConfig(modules_to_save=["score"])).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"score\.weight, of a head that LlamaForCausalLM lacks"):
+        load(tmp_path / "adapter")

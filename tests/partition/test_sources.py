@@ -97,11 +97,13 @@ def test_a_bert_that_is_a_decoder_is_accepted(tmp_path):
 
 def test_keywords_change_the_config_and_others_raise(tmp_path):
     tiny_config("gpt2").save_pretrained(tmp_path)
-    config = load_config(tmp_path, resid_pdrop=0.3, torch_dtype="float16")
+    config = load_config(tmp_path, resid_pdrop=0.3, dtype="float16")
     assert (config.resid_pdrop, config.dtype) == (0.3, torch.float16)
-    for keyword in ("revison", "device_map", "ignore_mismatched_sizes"):
+    for keyword in ("revison", "device_map", "ignore_mismatched_sizes", "low_cpu_mem_usage"):
         with pytest.raises(TypeError, match=f"^{keyword}: neither an option"):
             load_config(tmp_path, **{keyword: "x"})
+    with pytest.raises(TypeError, match=r"^torch_dtype: .* `dtype`"):
+        load_config(tmp_path, torch_dtype="float16")
     for dtype in ("bf16", "int8", torch.int8):
         with pytest.raises(ValueError, match="`dtype` is"):
             load_config(tmp_path, dtype=dtype)

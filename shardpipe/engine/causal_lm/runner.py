@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.modes import outside_checkpoint
-from shardpipe.compat.quantizers import mixes_rows
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.causal_lm.assembly import Assembly
 from shardpipe.engine.causal_lm.costly import costly_declines
@@ -89,12 +88,6 @@ class LanguageRunner(Runner, ABC):
     def _assemble(self, anatomy: Anatomy) -> None:
         check_adapters(self.model)
         keep_packed(self.model)
-        if any(map(mixes_rows, self.model.modules())):
-            self.warn_once(
-                "with LLM.int8 a row's result depends a little on the others in its micro-batch: "
-                "set `llm_int8_threshold=0`, or use NF4 or torchao's int8.",
-                UserWarning,
-            )
         self._look()
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
             self.assembly = self._new_assembly(anatomy)

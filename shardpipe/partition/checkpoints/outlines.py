@@ -3,14 +3,14 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable
-from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
-from shardpipe.compat.quantizers import is_quantized, is_torchao
+from shardpipe.compat.quantizers import has_packed_weight
+from shardpipe.partition.checkpoints.heads import check_task
 from shardpipe.partition.patterns import matching_modules
 from shardpipe.partition.quantized.formats import Quantization, find_quantization
 from shardpipe.partition.quantized.layers import Fp8Linear, Packed, reads_weights
@@ -30,7 +30,10 @@ class Wishes(NamedTuple):
 
 
 def check_adapter(peft_config: "PeftConfig | None", trains_otherwise: bool) -> None:
-    if peft_config is not None and trains_otherwise:
+    if peft_config is None:
+        return
+    check_task(peft_config)
+    if trains_otherwise:
         raise ValueError(
             "`peft_config` adds a new adapter and trains only that: give a base model, and no `trainable`."
         )
@@ -46,17 +49,15 @@ def set_trainable(model: LanguageModel, trainable: Trainable) -> None:
         modules = [model.prompt_encoder]
     elif trainable is True:
         train_only_adapters(model)
-    parts = [part for module in modules for part in module.modules()]
-    packed = {
-        weight
-        for part in filter(is_quantized, parts)
-        for name, weight in part.named_parameters(recurse=False)
-        if "bias" not in name and (isinstance(part, Packed) or is_torchao(weight) or not weight.is_floating_point())
-    }
-    for weight in chain.from_iterable(part.parameters(recurse=False) for part in parts):
-        weight.requires_grad_(weight.is_floating_point() and weight not in packed)
-    if packed:
-        warnings.warn("quantized weights stay frozen, whatever `trainable` says: add an adapter.", stacklevel=2)
+    parts = {part for module in modules for part in module.modules()}
+    for name, part in model.named_modules():
+        if part in parts and (isinstance(part, Packed) or has_packed_weight(part)):
+            raise ValueError(
+                f"`trainable` names {name}, whose weights are quantized and cannot be trained: add an adapter with "
+                "`peft_config`, or name only modules that are not quantized, such as norms."
+            )
+    for weight in (weight for part in parts for weight in part.parameters(recurse=False)):
+        weight.requires_grad_(weight.is_floating_point())
 
 
 def packed_outline(

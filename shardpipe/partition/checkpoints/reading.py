@@ -22,6 +22,7 @@ from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from shardpipe.compat.pretrained import drop_ignored_keys, load_with
 from shardpipe.partition.anatomy import Reached
+from shardpipe.partition.checkpoints.heads import check_keys
 from shardpipe.partition.checkpoints.mapped import MappedFile
 from shardpipe.partition.checkpoints.sources import Source, clear_hub_errors
 
@@ -145,6 +146,7 @@ def read_model(
             for path in paths
             for key, outline in outlines_in(path, settings.weights_only).items()
         }
+        check_keys(source.name, stored, model)
         # With any entry on "disk" transformers reads in order. Its threads would run ahead of the merging of experts.
         settings = dataclasses.replace(settings, device_map={**devices, "no such module": "disk"})
         report, offloaded = convert_and_load_state_dict_in_model(model=model, state_dict=stored, load_config=settings)

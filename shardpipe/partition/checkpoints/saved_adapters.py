@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from shardpipe.partition.anatomy import base_model
+from shardpipe.partition.checkpoints.heads import check_keys, check_task
 from shardpipe.partition.checkpoints.outlines import Trainable
 from shardpipe.partition.checkpoints.reading import outlines_in
 from shardpipe.partition.checkpoints.sources import Source, find_file
@@ -22,6 +23,7 @@ def adapter_config(source: Source, trainable: Trainable) -> "PeftConfig":
     except ImportError as error:
         raise ImportError(f"{source.adapter!r} is a PEFT adapter: run `pip install 'shardpipe[peft]'`.") from error
     config = peft.PeftConfig.from_pretrained(source.adapter, **source.adapter_options)
+    check_task(config)
     config.base_model_name_or_path = None  # PEFT fills it in.
     config.inference_mode = config.is_prompt_learning or not trainable  # A saved prompt needs no initial text.
     return config
@@ -37,7 +39,7 @@ def load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "Pef
     # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
     name, usual = str(source.adapter), "adapter_model.safetensors"
     files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))
-    outlines_in(next(filter(None, files), f"{name}/{usual}"))
+    check_keys(name, outlines_in(next(filter(None, files), f"{name}/{usual}")), base_model(model))
     if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
         model.prompt_encoder.to_empty(device=home)
     with warnings.catch_warnings():

@@ -14,10 +14,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from transformers.utils import cached_file
 
 from shardpipe.compat.vision import sees_images
+from shardpipe.partition.checkpoints.heads import check_architecture
 
 _HUB_KEYWORDS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
 _WEIGHT_KEYWORDS = {"variant", "use_safetensors", "weights_only", "key_mapping", "generation_config", "use_kernels"}
-_WEIGHT_KEYWORDS |= {"kernel_config", "quantization_config", "low_cpu_mem_usage", "disable_mmap"}
+_WEIGHT_KEYWORDS |= {"kernel_config", "quantization_config"}
 
 # The first that fits is used: a gated repository is also "not found".
 _CAUSES: dict[type[Exception] | tuple[type[Exception], ...], str] = {
@@ -80,6 +81,7 @@ def find_source(name_or_path: str | os.PathLike[str], *, vision: object = False,
     with clear_hub_errors(name):
         config = _read_config(name, hub, options["trust_remote_code"], hf_kwargs)
     _check_causal(name, config)
+    check_architecture(name, config)
     check_vision(config, bool(vision))
     return Source(name, config, options, adapter, adapter_hub, bool(vision))
 
@@ -87,8 +89,9 @@ def find_source(name_or_path: str | os.PathLike[str], *, vision: object = False,
 def _read_config(
     name: str, hub: dict[str, object], trust_remote_code: object, changes: dict[str, object]
 ) -> PreTrainedConfig:
-    old_dtype = changes.pop("torch_dtype", None)
-    dtype = changes.pop("dtype", None) or old_dtype or "auto"
+    if "torch_dtype" in changes:  # A config would take it for one of its fields, without the checks below.
+        raise TypeError("torch_dtype: not an option of `from_pretrained`. Pass `dtype`.")
+    dtype = changes.pop("dtype", None) or "auto"
     config: PreTrainedConfig | str = changes.pop("config", None) or name
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.mixins import Mixin, mix_in
-from shardpipe.compat.quantizers import is_torchao, with_tensors
+from shardpipe.compat.quantizers import is_torchao, mixes_rows, with_tensors
 from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer, unpack_mxfp4
 from shardpipe.kernels.packed_linear import packed_linear
+from shardpipe.partition.checkpoints.heads import check_task
 
 _MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
 _CALLING_ADAPTERS = ("LORA", "IA3", "LOHA", "OFT")  # These call their base layer, and never compute with its weight.
@@ -20,11 +21,15 @@ class Packed(Mixin):
 
 
 class OwnKernel(Packed, nn.Linear):
-    """For bitsandbytes and torchao, whose forward stays theirs. Their backward would hold the weight, or lacks."""
+    """For bitsandbytes and torchao, whose backward would hold the weight, or lacks.
+
+    The forward stays theirs, unless it mixes rows. Then the weight is unpacked for it, and the input is not rounded.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() or self.weight.requires_grad:
-            return super().forward(x)
+        kernel = None if mixes_rows(self) else super().forward
+        if kernel is not None and (not torch.is_grad_enabled() or self.weight.requires_grad):
+            return kernel(x)
         packed: list[Tensor] = []
 
         def take(tensor: Tensor) -> Tensor:
@@ -32,7 +37,7 @@ class OwnKernel(Packed, nn.Linear):
             return torch.empty_like(tensor, device="meta")
 
         unpack = partial(_unpack_like, with_tensors(self, take, skip=self.bias))
-        return packed_linear(x, packed, unpack, self.bias, super().forward)
+        return packed_linear(x, packed, unpack, self.bias, kernel)
 
 
 def _unpack_like(outline: nn.Linear, packed: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -100,13 +105,18 @@ def as_mxfp4(experts: nn.Module) -> None:
 
 
 def keep_packed(model: nn.Module, *, with_bitsandbytes: bool = False) -> None:
-    """Give torchao's linear layers our backward. That of bitsandbytes does harm only to a weight that must leave."""
+    """Give `OwnKernel` to torchao's layers and to those that mix rows. Others of bitsandbytes need it only to leave."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and not isinstance(layer, Packed):
             is_bitsandbytes = type(layer.weight).__module__.startswith("bitsandbytes.")
-            is_packed = with_bitsandbytes and is_bitsandbytes and not vars(layer.weight).get("has_fp16_weights")
-            if is_packed or is_torchao(layer.weight):
+            is_packed = is_bitsandbytes and not vars(layer.weight).get("has_fp16_weights")
+            if is_torchao(layer.weight) or (is_packed and (with_bitsandbytes or mixes_rows(layer))):
                 mix_in(layer, OwnKernel)
+            elif mixes_rows(layer):
+                raise ValueError(
+                    "with `llm_int8_has_fp16_weight`, LLM.int8 lets an outlier in one row change the results of the "
+                    "others: leave it out, or set `llm_int8_threshold=0`."
+                )
 
 
 def reads_weights(peft_config: object) -> bool:
@@ -120,11 +130,12 @@ def reads_weights(peft_config: object) -> bool:
 
 
 def check_adapters(model: nn.Module) -> None:
-    """For those that were added after loading."""
-    if not any(isinstance(layer._modules.get("base_layer"), Fp8Linear) for layer in model.modules()):
-        return
-    for config in (config for part in model.modules() for config in vars(part).get("peft_config", {}).values()):
-        if reads_weights(config):
+    """For those that `from_pretrained` did not add."""
+    is_on_fp8 = any(isinstance(layer._modules.get("base_layer"), Fp8Linear) for layer in model.modules())
+    holders = (vars(part).get(name, {}) for part in model.modules() for name in ("peft_config", "_peft_config"))
+    for config in (config for holder in holders for config in (holder or {}).values()):
+        check_task(config)
+        if is_on_fp8 and reads_weights(config):
             raise ValueError(
                 f"this {type(config).__name__} may read a weight that is packed as FP8: use plain LoRA, "
                 "or load the model with `quantization_config=FineGrainedFP8Config(dequantize=True)`."
