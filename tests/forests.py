@@ -1,7 +1,11 @@
 """Batches whose rows have starts in common, and the count of their distinct tokens."""
 
+from unittest import mock
+
+import pytest
 import torch
 
+from shardpipe.engine.causal_lm.runner import LanguageRunner
 from tests.tiny_models import VOCAB
 
 
@@ -18,6 +22,12 @@ def grown_rows(rng, levels, vocab=VOCAB):
         ]
     rng.shuffle(rows)
     return rows
+
+
+def comb(rng, depth, step=1):
+    """Each row goes on `step` tokens further along one text than the row before, and then has three of its own."""
+    text = [rng.randrange(3, VOCAB // 2) for _ in range(depth * step)]
+    return [text[: (i + 1) * step] + [rng.randrange(VOCAB // 2, VOCAB) for _ in range(3)] for i in range(depth)]
 
 
 def padded(rng, rows, extra_pads=0, side=None):
@@ -49,3 +59,13 @@ def total(shapes):
     tokens = sum(lines * width for lines, width in shapes)
     shapes.clear()
     return tokens
+
+
+def layout_of(sharded, **arguments):
+    """The layout that `forward_backward` chooses. Nothing is computed."""
+    with (
+        mock.patch.object(LanguageRunner, "_job", side_effect=InterruptedError) as job,
+        pytest.raises(InterruptedError),
+    ):
+        sharded.forward_backward(**arguments)
+    return job.call_args.args[2]

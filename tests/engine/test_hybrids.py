@@ -11,7 +11,7 @@ from shardpipe import ShardedModel, SlowPathWarning
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.past import Past
 from tests import layouts
-from tests.forests import count_tokens, distinct_tokens, grown_rows, padded, total
+from tests.forests import comb, count_tokens, distinct_tokens, grown_rows, layout_of, padded, total
 from tests.oracle import assert_exact, make_batch, make_prompt, sharded_pair, staying_in_fp64
 from tests.tiny_models import forks_state, skip_if_absent, tiny_model
 
@@ -114,3 +114,19 @@ def test_a_scan_that_ignores_its_state_shares_nothing_however_little_that_shows(
     sharded, unsplit = sharded_pair("zamba")
     with pytest.warns(SlowPathWarning, match="start afresh"):
         assert_exact(sharded, unsplit, make_batch((11, 1, 7)) | {"prompt_embeds": make_prompt(unsplit)})
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_comb_is_shared_in_few_micro_batches_however_deep_it_is(size):
+    sharded, rng = models("lfm2")[0], random.Random(0)
+    for depth in (32, 320):
+        batch = labelled(rng, comb(rng, depth)) | {"micro_batch_size": size}
+        layout = layout_of(sharded, **batch)
+        # Each micro-batch costs the host as much as some fifty of this model's tokens do, and each read as one.
+        assert len(layout.micro_batches) <= 0.35 * depth
+        assert sum(len(each.reads) for each in layout.micro_batches) <= layout.slots <= 20 * depth
+
+
+def test_a_comb_is_exact():
+    (sharded, unsplit, _), rng = models("lfm2"), random.Random(0)
+    assert_exact(sharded, unsplit, labelled(rng, comb(rng, 20, 2)))

@@ -9,8 +9,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
+
+import numpy as np
 
 from shardpipe.kernels.sizes import rounded_size
 from shardpipe.partition.layout.demand import Demand
@@ -58,28 +60,32 @@ class Limits(NamedTuple):
 def find_trunks(demand: Demand, limits: Limits) -> Branch:
     tree = demand.tree
     # Where neighbours part. Those of one group part half a position later, which makes each group a subtree.
-    partings = [2 * fork for fork in tree.forks]
-    for leaf, (before, own) in enumerate(pairwise(tree.groups), 1):
-        partings[leaf] += before == own
+    partings = 2 * np.array(tree.forks)
+    if tree.groups:
+        partings[1:] += np.diff(tree.groups) == 0
     root = Branch(range(len(tree)), 0, 0)
-    pending = [(root, root.leaves)]
+    pending = [(root, root.leaves, 0)]
     while pending:  # Not recursive: a tree can be thousands of forks deep.
-        branch, leaves = pending.pop()
+        branch, leaves, repeated = pending.pop()
         if len(leaves) == 1 or (limits.packs and _fits(demand, limits, leaves, branch.stop)):
             branch.twigs.append(leaves)
             continue
-        parting = min(partings[leaves.start + 1 : leaves.stop])
+        parting = int(partings[leaves.start + 1 : leaves.stop].min())
         depth = min(parting // 2, min(tree.lengths[leaves.start : leaves.stop]) - 1)  # Each leaf keeps a position.
         is_group = bool(tree.groups) and tree.groups[leaves[0]] == tree.groups[leaves[-1]]
-        has_trunk = _is_worth_a_trunk(demand, limits, leaves, branch.stop, depth)
+        cuts = leaves.start + 1 + np.flatnonzero(partings[leaves.start + 1 : leaves.stop] == parting)
+        parts = list(starmap(range, pairwise([leaves.start, *cuts.tolist(), leaves.stop])))
+        # The largest part can have a longer trunk later. Only the leaves that part from it gain by one that ends here.
+        largest = max(parts, key=len)
+        repeated += (len(leaves) - len(largest)) * (depth - branch.stop)
+        has_trunk = _is_worth_a_trunk(demand, limits, leaves, branch.stop, depth, repeated)
         if is_group and not has_trunk and not limits.packs and _fits(demand, limits, leaves, branch.stop):
             branch.twigs.append(leaves)
             continue
         if has_trunk or is_group:  # A large group has its micro-batches to itself, or each would hold up the next.
             branch.branches.append(Branch(leaves, branch.stop, depth if has_trunk else branch.stop))
             branch = branch.branches[-1]
-        cuts = [leaf for leaf in leaves[1:] if partings[leaf] == parting]
-        pending += reversed([(branch, range(*ends)) for ends in pairwise([leaves.start, *cuts, leaves.stop])])
+        pending += [(branch, part, repeated * (part is largest and not has_trunk)) for part in reversed(parts)]
     return root
 
 
@@ -95,8 +101,11 @@ def _fits(demand: Demand, limits: Limits, leaves: range, start: int) -> bool:
     return not is_full and (demand.may_pad or min(lengths) == max(lengths))
 
 
-def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int, stop: int) -> bool:
-    """Without one, each line that needs those positions computes them again."""
+def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int, stop: int, repeated: int) -> bool:
+    """Without one, each line that needs those positions computes them again.
+
+    `repeated` counts the tokens that stacks compute again if the trunk is put off once more, since the last one.
+    """
     tree, is_root = demand.tree, len(leaves) == len(demand.tree)
     if stop - start < (demand.least_width if start else 1):
         return False
@@ -108,6 +117,8 @@ def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int,
     saved = (lines - 1) * (stop - start)
     least = limits.tokens * (_PACKED_SAVING if limits.packs else _STACKED_SAVING * (not is_root))
     least = least if limits.saving is None else min(least, limits.saving)
+    if not limits.packs and repeated < least:
+        return False
     return saved >= max(least, _LEAST_SHARE_SAVED * tokens) or (limits.packs and saved > _PACKED_SAVING * tokens)
 
 

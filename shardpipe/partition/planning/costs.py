@@ -135,6 +135,7 @@ class Load:
     head_tokens: np.ndarray  # Expected: a demand says only how many labels a leaf has, and where they start.
     most_head_tokens: np.ndarray
     loss_fn_tokens: np.ndarray  # The most logits that `loss_fn` may read at once.
+    reads: np.ndarray  # How many earlier micro-batches hold its past.
     is_read: np.ndarray
     late_head: np.ndarray
     lent_head: np.ndarray
@@ -154,14 +155,15 @@ class Load:
         logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in micro_batches])
         logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
         terms, towers = costs.terms(lines, width, keys, is_pack), _tower_bytes(demand, micro_batches)
-        return cls(demand, terms, expected, most, logits, is_read, late_head, lent_head, towers)
+        reads = np.array([len(each.reads) for each in micro_batches], dtype=float)
+        return cls(demand, terms, expected, most, logits, reads, is_read, late_head, lent_head, towers)
 
     @classmethod
     def of_shapes(cls, costs: Costs, demand: Demand, shapes: Sequence[Sequence[float]]) -> "Load":
         """For times alone, from (lines, width, keys, the share of its slots that need the head) for each."""
         lines, width, keys, share = np.array(shapes, dtype=float).T
         heads, none = lines * width * share, np.zeros_like(lines)
-        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none, none)
+        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none, none, none)
 
 
 def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:

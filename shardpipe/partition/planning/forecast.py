@@ -84,12 +84,12 @@ class Forecast:
         return bound if is_bound else layout
 
     def work_seconds(self, demand: Demand, micro_batches: Sequence[MicroBatch]) -> float:
-        """Of all stages. The host's time counts only beside accelerators: on CPUs, arithmetic dwarfs it."""
+        """Of all stages, with the host's time for each micro-batch."""
         times = self.times(Load.of(self.costs, demand, micro_batches))
         host, device = times.host.sum((0, 1)), times.device.sum((0, 1))
         host_pace = host.sum() if self._is_one_process else host
         is_queued = [clock.speed.is_queued for clock in self._clocks]
-        return float(np.where(is_queued, np.maximum(device, host_pace), device - host).sum())
+        return float(np.where(is_queued, np.maximum(device, host_pace), device).sum())
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))

@@ -30,6 +30,7 @@ _MADE_SHARE = 0.35  # Of a GPU's memory traffic: an op reads about two values fo
 _CORES = 2
 _OP_SECONDS = 5e-6  # Of host time: about 1 ms for a block's forward and backward.
 _ACTION_SECONDS = 2e-4  # Of host time, in the engine and in the model's code around its blocks.
+_READ_OPS = (2, 6, 0)  # In a block, by kind of action, to join one earlier micro-batch's keys and values to its own.
 
 
 def speed_of(options: Options) -> Speed:
@@ -61,9 +62,12 @@ class Clock:
         self._device = np.einsum("pkto,k->pto", work[:, :OPS], 1 / np.array(self.speed[:OPS]))
         self._host = work[:, OPS] * _OP_SECONDS
         self._host[:2, [0, TERMS]] += _ACTION_SECONDS
+        has_state = options.trace.keys_values[0].any(1)
+        readers = np.stack([has_state @ options.owns, *[has_state @ options.in_graph] * 2])  # [kind, option]
+        self._read = readers[:, None] * np.array(_READ_OPS)[:, None, None] * _OP_SECONDS
 
     def times(self, load: Load) -> Times:
-        device, host = load.terms @ self._device, load.terms @ self._host
+        device, host = load.terms @ self._device, load.terms @ self._host + load.reads[:, None] * self._read
         if self._options.head is not None:
             device += (self._head_seconds(load) * self._options.runs_head(load))[..., None]
         if not self.speed.is_queued:
