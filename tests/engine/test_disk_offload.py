@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from shardpipe import ShardedModel
 from shardpipe.engine.runtime import uploads
 from shardpipe.partition.checkpoints.mapped import MappedFile, file_of
+from tests.forests import layout_of
 from tests.meddling import ctrl_c
 from tests.offloaded import deep_model, from_disk, weight_bytes
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
@@ -172,3 +173,12 @@ def test_nothing_visits_if_all_fits(tmp_path):
 def test_an_offload_that_cannot_work_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ShardedModel(tiny_model("llama"), stages=["cpu"], **options)
+
+
+@pytest.mark.parametrize(("stages", "share"), [(["cpu"], 0.7), (["cpu", "cpu"], 0.95)])
+def test_ten_times_the_rows_take_ten_times_the_waves(tmp_path, stages, share):
+    unsplit = deep_model()
+    sharded, prompt = from_disk(tmp_path, unsplit, stages, share), make_prompt(unsplit, 8)
+    few, many = (layout_of(sharded, **make_batch((16,) * rows), prompt_embeds=prompt) for rows in (64, 640))
+    assert 1 < few.waves <= 12 and many.waves <= 12 * few.waves
+    assert len(many.micro_batches) <= 15 * len(few.micro_batches)

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.planning import candidates, problem
+from shardpipe.partition.planning.plan import MAX_PLANNED_ROWS
 from shardpipe.partition.planning.planner import plan_for
 from tests.oracle import assert_exact, make_batch
 from tests.tiny_models import tiny_config, tiny_model
@@ -255,3 +258,26 @@ def test_devices_of_other_processes_need_not_be_on_this_machine():
 def test_a_misspelt_option_raises():
     with pytest.raises(TypeError, match="no option seq_length"):
         make_plan(tiny_config("gpt2"), seq_length=8)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefix_len": 256, "group_size": 6}, {"micro_batch_size": 4}])
+def test_a_plan_at_the_limit_of_rows_lays_out_only_some(options):
+    def arrange(demand, *args, stock=candidates.arrange, **kwargs):
+        assert len(demand.tree) < 1100
+        return stock(demand, *args, **kwargs)
+
+    options = {"stages": GPUS, "max_memory": "80GiB", "prompt_length": 5} | options
+    with mock.patch.object(candidates, "arrange", arrange):
+        plan = make_plan(tiny_config("llama"), batch_size=MAX_PLANNED_ROWS, **options)
+    assert plan.step.batch_size == MAX_PLANNED_ROWS and plan.micro_batches > 10_000
+
+
+@pytest.mark.parametrize("prompt_length", [0, 5])
+def test_a_plan_from_some_rows_has_the_figures_of_all(monkeypatch, prompt_length):
+    options = {"stages": GPUS, "max_memory": "80GiB", "batch_size": 3000, "prompt_length": prompt_length}
+    from_some = make_plan(GPT2Config(n_layer=4), **options)
+    monkeypatch.setattr(problem, "_LEAST_LAID_OUT_ROWS", 3000)
+    from_all = make_plan(GPT2Config(n_layer=4), **options)
+    assert from_some.micro_batches == pytest.approx(from_all.micro_batches, rel=0.02)
+    for some, every in zip(from_some.stages, from_all.stages, strict=True):
+        assert some.blocks == every.blocks and some.peak_bytes == pytest.approx(every.peak_bytes, rel=0.02)

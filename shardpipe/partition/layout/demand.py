@@ -28,6 +28,7 @@ class Demand:
     may_pad: bool = True  # Otherwise only rows of equal length go together.
     least_width: int = 1  # Of a micro-batch that reads earlier ones.
     pack_limit: int = 0  # The most slots in a pack, with the keys that it reads. 0 forbids packs.
+    more_rows: int = 0  # Like the tree's, but left out of it: a plan lays out only a part of a large batch.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
 
 

@@ -65,15 +65,16 @@ class Memory:
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
             peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * MARGIN)
-        return self.state_bytes(demand, copies) + peak + self.fixed_bytes(demand)
+        return self.state_bytes(demand, copies) + peak + self.fixed_bytes(demand, len(demand.tree) + demand.more_rows)
 
     def state_bytes(self, demand: Demand, copies: int) -> np.ndarray:
         """The weights, their gradients, and `copies` of those that are trained."""
         return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
 
-    def fixed_bytes(self, demand: Demand) -> int:
+    def fixed_bytes(self, demand: Demand, rows: float) -> float:
+        """With so many rows under way."""
         options = self._options
-        fixed = _BYTES_PER_POSITION * len(demand.tree) * max(demand.tree.lengths)
+        fixed = _BYTES_PER_POSITION * rows * max(demand.tree.lengths)
         fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first
         # Each later stage has its own copy of tables such as the rotary one, and so has a head that makes logits.
         makes_logits = demand.has_logits or demand.loss_fn_columns > 0 or not (options.head and options.head.is_fused)

@@ -152,8 +152,9 @@ class OffloadProblem(Problem):
             yield "Blocks run again in backward, and their inputs wait on the host until then."
         elif layout.recompute and not self.recompute:
             yield "Blocks run again in backward, which leaves room for more weights."
-        if layout.waves > 1:
-            yield f"The step runs in {layout.waves} waves, and each brings every visiting block again."
+        if (waves := self._for_all_rows(layout.waves)) > 1:
+            most = "at most " * bool(self.demand.more_rows)
+            yield f"The step runs in {most}{waves} waves, and each brings every visiting block again."
         if not placement.prefetches:
             more = format_bytes(self.costs.waiting_bytes.max())
             yield f"There is room for one visiting block, so no transfer is hidden. That would take {more} more."

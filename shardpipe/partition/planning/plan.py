@@ -19,7 +19,7 @@ MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.devic
 
 FORMAT, VERSION = "shardpipe plan", 3  # Version 2 lacks offloading, and 1 also `prefix_len` and `group_size`.
 OFFLOADS = ("cpu", "disk")
-MAX_PLANNED_ROWS = 2**20  # The planner lays out every row.
+MAX_PLANNED_ROWS = 2**20  # A larger batch is taken for a slip of the hand.
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
 _JSON_TYPES = {list: "a list", dict: "an object", str: "text", bool: "true or false"}
 

@@ -32,6 +32,8 @@ from shardpipe.partition.quantized.formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
+# Of a larger batch, rows are laid out until they have so many tokens of their own, within these bounds.
+_LAID_OUT_TOKENS, _LEAST_LAID_OUT_ROWS, _MOST_LAID_OUT_ROWS = 2**17, 1024, 8192
 _LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
 _LIGHT_SHARE_IF_LENDABLE = 2.0  # A call with a full head wins its time back, by lending part of the head.
 
@@ -58,6 +60,17 @@ class Problem:
         return changed
 
     @cached_property
+    def _rows(self) -> int:
+        """Those that are laid out. More would repeat the same micro-batches, and only make planning slower."""
+        step = self.step
+        rows = min(max(_LAID_OUT_TOKENS // (step.seq_len - step.prefix_len), _LEAST_LAID_OUT_ROWS), _MOST_LAID_OUT_ROWS)
+        rows = max(rows, 2 * len(self.devices) * (self.micro_batch_size or 0))  # Enough to fill the pipeline.
+        return min(rows, step.batch_size)
+
+    def _for_all_rows(self, count: int) -> int:
+        return math.ceil(count * self.step.batch_size / self._rows)
+
+    @cached_property
     def demand(self) -> Demand:
         """What the engine will ask of the sizer for this step."""
         step, anatomy, costs = self.step, self.anatomy, self.costs
@@ -71,11 +84,11 @@ class Problem:
         count = min(step.labels_per_row or labels, labels)
         prompt, group_size = step.prompt_length * may_share, step.group_size or step.batch_size
         common = min(prompt + step.prefix_len * (may_share and not is_to_inputs), length - 1)
-        forks = (0, *(common if row % group_size else prompt for row in range(1, step.batch_size)))
+        forks = (0, *(common if row % group_size else prompt for row in range(1, self._rows)))
         return Demand(
-            tree=Tree((length,) * step.batch_size, forks),
-            label_counts=(count,) * step.batch_size,
-            label_starts=(max(length - count, 0),) * step.batch_size,
+            tree=Tree((length,) * self._rows, forks),
+            label_counts=(count,) * self._rows,
+            label_starts=(max(length - count, 0),) * self._rows,
             has_prompt=step.prompt_length > 0,
             inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
             input_bytes=embeds_bytes * is_to_inputs,
@@ -85,6 +98,7 @@ class Problem:
             may_pad=may_pad,
             least_width=least_width(held),
             pack_limit=sys.maxsize * (may_share and may_pack and all(each.is_by_token for each in held)),
+            more_rows=step.batch_size - self._rows,
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
             else 0,
@@ -155,8 +169,10 @@ class Problem:
             notes += ("The checkpoint is quantized, but is counted at its unpacked size.",)
         if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
+        if demand.more_rows:
+            notes += (f"The figures are scaled up from a layout of {self._rows:,} rows.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
-        settings = len(layout.micro_batches), self.recompute, self.micro_batch_size
+        settings = self._for_all_rows(len(layout.micro_batches)), self.recompute, self.micro_batch_size
         return seconds, Plan(stages, name, dtype, self.step, *settings, notes, self.machine)
 
     def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:

@@ -1,5 +1,6 @@
 """The memory and time of a call on stages whose blocks visit, and the layout that suits it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,6 +22,7 @@ from shardpipe.partition.waiting import HOST
 
 PINNED_BYTES = 2**27  # For each stage's uploads.
 BYTES_PER_SECOND = {"cpu": 16e9, "disk": 2e9}  # Nominal: PCIe 4 x16 behind a copy on the host, and an NVMe disk.
+_MOST_LOSS = 1.05  # A layout that is so much slower than the best so far ends the search for waves.
 
 
 class Store(NamedTuple):
@@ -70,13 +72,15 @@ class VisitingForecast(Forecast):
         wave = layout.wave or len(passed)
         # Each micro-batch of a wave has one hidden state, or its gradient, between two legs.
         travelling = max(passed[start : start + wave].sum() for start in range(0, len(passed), wave))
+        # Ids and labels are on the host until their wave. If all rows counted, they would leave large calls no room.
+        rows = len(demand.tree) * wave / len(passed)
         peaks, host = [], self.visiting_bytes.sum() * (self._store.kind == "cpu")
         for stage, program in enumerate(breadth_first(self._stages, layout.micro_batches, layout.wave)):
             at = tuple(np.array([(leg, action.micro_batch) for leg, action in program]).T)
             signs = np.array([1 if action.kind == Kind.FORWARD else -1 for _, action in program])
             level = (held[at] * signs).cumsum() + held[at] * (signs < 0) + running[at]
             own = [memory for memory, owner in zip(self._memories, self._stages, strict=True) if owner == stage]
-            fixed = max(memory.fixed_bytes(demand) for memory in own) + self.costs.table_bytes * (len(own) - 1)
+            fixed = max(memory.fixed_bytes(demand, rows) for memory in own) + self.costs.table_bytes * (len(own) - 1)
             fixed += sum(memory.state_bytes(demand, copies).item() for memory in own) - self.visiting_bytes[stage]
             peaks.append(level.max() + travelling + fixed + self._room[stage])
             host += (parked[at] * signs).cumsum().max()
@@ -140,14 +144,29 @@ def in_one_wave(forecast: Forecast, demand: Demand, way: Way, rows: int | None) 
 
 
 def in_waves(forecast: Forecast, demand: Demand, way: Way, rows: int | None) -> tuple[Layout, bool]:
-    """As few waves as fit, or else the smallest layout; and whether it fits."""
-    fits = _fitting(forecast, demand)
+    """The fastest that fits, or else the smallest layout; and whether it fits.
+
+    Smaller micro-batches need less room to run, which leaves more for a wave. They are tried for as long as that gains.
+    """
+    fits, best, least_seconds = _fitting(forecast, demand), None, math.inf
     for layout in _candidates(forecast, demand, way, rows):
         if fits(replace(layout, wave=1)):
-            count = len(layout.micro_batches)
-            most = bisect_left(range(2, count + 1), True, key=lambda wave: not fits(replace(layout, wave=wave))) + 1
-            return replace(layout, wave=most), True
-    return replace(layout, wave=1), False
+            widest = _with_widest_wave(layout, fits)
+            seconds = forecast.outcome(demand, widest).seconds
+            if seconds > _MOST_LOSS * least_seconds:
+                break
+            if seconds < least_seconds:
+                best, least_seconds = widest, seconds
+    return best or replace(layout, wave=1), best is not None
+
+
+def _with_widest_wave(layout: Layout, fits: Callable[[Layout], bool]) -> Layout:
+    """A wave of 1 is known to fit. It is doubled first, so that the number of trials does not grow with the batch."""
+    count, wave = len(layout.micro_batches), 1
+    while 2 * wave <= count and fits(replace(layout, wave=2 * wave)):
+        wave *= 2
+    wider = range(wave + 1, min(2 * wave, count + 1))
+    return replace(layout, wave=wave + bisect_left(wider, True, key=lambda each: not fits(replace(layout, wave=each))))
 
 
 def _fitting(forecast: Forecast, demand: Demand) -> Callable[[Layout], bool]:
