@@ -172,3 +172,11 @@ def test_autocast_counts_a_copy_of_the_weights_for_each_micro_batch_in_flight(an
     added = peaks(anatomy, plan, demand, layout, autocast=True) - peaks(anatomy, plan, demand, layout)
     block_bytes = sum(weight.nbytes for weight in anatomy.module(anatomy.blocks[0]).parameters())
     assert added[0] >= 2 * 8 * block_bytes / 2
+
+
+def test_the_forecast_counts_each_read_of_an_earlier_micro_batch(anatomy):
+    demand, plan = ragged(4), sizer_for(anatomy)[1]
+    costs, last = Costs(anatomy, plan.placement.devices), chosen(anatomy, demand).micro_batches[-1]
+    forecast = Forecast(costs, Mode.of(costs, demand, False), plan.placement, plan.budgets, "adamw")
+    shallow, deep = (forecast.work_seconds(demand, [last._replace(reads=tuple(range(n)))]) for n in (1, 20))
+    assert deep > shallow

@@ -99,6 +99,7 @@ def _warn_of_excess(forecast: Forecast, demand: Demand, layout: Layout) -> None:
     if excess := forecast.excess_bytes(demand, layout, is_training=False):
         groups = demand.tree.groups
         held, fewer = (", with its group,", " smaller groups,") if len(set(groups)) < len(groups) else ("", "")
+        fewer += " fewer rows," * bool(demand.input_bytes + demand.input_gradient_bytes)  # They are held for all rows.
         warnings.warn(
             f"a row of {max(demand.tree.lengths)} tokens{held} is expected to pass the budget of "
             f"{describe_excess(excess)}: use shorter rows,{fewer} or more memory.",
