@@ -14,6 +14,11 @@ from tests.tiny_models import VOCAB, tiny_model
 TOLERANCE = 1e-4  # Of the largest value.
 # These get a prompt at their embedding's output, and the pad id in its places.
 NEED_IDS = {"cpmant", "deepseek_v4", "falcon_h1", "gemma3n_text", "gemma4", "gemma4_text"}
+# Their forward compares each column's logits with that same column's label.
+TAKE_SHIFTED_LABELS = {
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "cpmant", "marian", "mbart", "mvp", "pegasus"),
+    *("plbart", "trocr", "whisper", "xlm", "xlnet"),
+}
 
 
 def sharded_pair(model_type="gpt2", stages=("cpu", "cpu"), config=None, **options):
@@ -121,9 +126,10 @@ def rows_alone(
             logits = model(**inputs, use_cache=False).logits[0]
         places = torch.tensor([i + length * (i >= at) for i in range(len(columns))], dtype=torch.long)
         all_logits.append(logits.new_zeros(width, logits.shape[-1]).index_copy(0, columns, logits[places]))
-        predicted = columns[places > 0]
+        shift = int(model.config.model_type not in TAKE_SHIFTED_LABELS)
+        predicted = columns[places >= shift]
         targets = torch.full_like(predicted, -100) if labels is None else labels[row, predicted]
-        precise = logits[places[places > 0] - 1].to(torch.promote_types(logits.dtype, torch.float32))
+        precise = logits[places[places >= shift] - shift].to(torch.promote_types(logits.dtype, torch.float32))
         losses = functional.cross_entropy(precise, targets, reduction="none")
         all_losses.append(losses.new_zeros(width).index_copy(0, predicted, losses))
         counts.append((targets != -100).sum())

@@ -1,12 +1,15 @@
 """The private steps of transformers' models that we call or replace: in loading, masks, the loss and `generate`."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 from transformers import AttentionMaskInterface, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING
+
+from shardpipe.compat.copies import shallow_copy
 
 if TYPE_CHECKING:
     from transformers.utils.loading_report import LoadStateDictInfo
@@ -45,13 +48,23 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
 
 
 def loss_function_of(model: PreTrainedModel) -> Callable[..., Tensor]:
-    """As the property `loss_function`, which logs a warning for each type that names no loss."""
-    return getattr(model, "_loss_function", LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss))
+    """The property `loss_function`, without the warning that it logs for each type that names no loss."""
+    quiet = shallow_copy(model)
+    if model.loss_type not in LOSS_MAPPING:
+        vars(quiet)["loss_type"] = "ForCausalLM"
+    return cast(PreTrainedModel, quiet).loss_function
 
 
 def set_loss_function(model: PreTrainedModel, function: Callable[..., Tensor]) -> None:
     """Also for a class that overrides the property, and gives it no setter."""
-    vars(model)["_loss_function"] = function
+    PreTrainedModel.loss_function.fset(model, function)
+
+
+def is_from_transformers(function: object) -> bool:
+    """Whether it and all that it wraps were written there. `functools.wraps` gives any wrapper that `__module__`."""
+    if not inspect.isfunction(function) or not function.__globals__["__name__"].startswith(("transformers.", "torch.")):
+        return False
+    return not hasattr(function, "__wrapped__") or is_from_transformers(function.__wrapped__)
 
 
 def read_generation_config(

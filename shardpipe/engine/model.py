@@ -166,7 +166,8 @@ class ShardedModel(InspectableModel):
             inputs_embeds: `[rows, tokens, hidden]`, in place of `input_ids`.
             position_ids: By default they follow the mask.
             labels: Unshifted. Ignored where -100, under padding, and at a row's first token unless a prompt
-                precedes it.
+                precedes it. Types such as BART's decoder take them shifted already, as they do unsplit;
+                `labels_are_shifted=True` or `False` says which they are, on any model.
             prompt_embeds: A soft prompt for every row: a `SoftPrompt` or a `[length, hidden]` tensor.
             prompt_at: An int or a `[rows]` tensor: how many of the row's own tokens come before the prompt.
             logits_to_keep: A count of last columns, or a tensor of columns. 0 keeps all.

@@ -192,6 +192,7 @@ class Collated(TypedDict):
     input_ids: Tensor
     attention_mask: Tensor
     labels: Tensor
+    labels_are_shifted: bool  # False, also for a model whose own labels are.
     prompt_at: Tensor
 
 
@@ -207,7 +208,9 @@ def collate(rows: Sequence[Encoded]) -> Collated:
         for target in (*row.earlier_targets, range(row.target_start, end)):
             labels[i, target.start : target.stop] = input_ids[i, target.start : target.stop]
     prompt_at = torch.tensor([row.prompt_at for row in rows])
-    return {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, "prompt_at": prompt_at}
+    return Collated(
+        input_ids=input_ids, attention_mask=attention_mask, labels=labels, labels_are_shifted=False, prompt_at=prompt_at
+    )
 
 
 class ToContinue(TypedDict):

@@ -154,7 +154,7 @@ def _add_layout(settings: Settings, layout: Layout) -> None:
 def _signature(model: ShardedModel) -> list[float]:
     """The losses of a few fixed tokens. Unlike a name they change with the weights, on any split."""
     ids = torch.arange(3, 11)[None] % model.config.get_text_config().vocab_size
-    losses = model.score(input_ids=ids, labels=ids).token_losses
+    losses = model.score(input_ids=ids, labels=ids, labels_are_shifted=False).token_losses
     assert losses is not None
     return losses[0].tolist()
 

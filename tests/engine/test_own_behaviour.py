@@ -1,6 +1,7 @@
 """What a user or a type adds to the model is kept: its loss, its settings, and what it makes of certain ids."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from shardpipe.partition.probing.probes import Probes
+from shardpipe.prompts.encoding import Encoded, collate
 from tests.adapted import adapted_pair
 from tests.oracle import (
+    TAKE_SHIFTED_LABELS,
     assert_close,
     assert_exact,
     assert_same_gradients,
@@ -86,6 +89,37 @@ def test_an_own_loss_follows_the_one_rule_and_is_needed_only_for_labels(side):
 @pytest.mark.parametrize("model_type", ["bart", "bert"])
 def test_stock_types_with_their_own_loss_code_stay_pipelined(model_type):
     assert_exact(*sharded_pair(model_type), make_batch((5, 3)))
+
+
+@pytest.mark.parametrize("model_type", sorted(TAKE_SHIFTED_LABELS))
+def test_types_that_take_shifted_labels_give_their_own_loss(model_type):
+    sharded, unsplit = sharded_pair(model_type)
+    batch = make_batch((5,), labelled=1)
+    del batch["attention_mask"]
+    expected = unsplit(**batch, use_cache=False).loss
+    with pytest.warns(DirectPathWarning) if model_type in ("cpmant", "xlm", "xlnet") else nullcontext():
+        assert_close(sharded.score(**batch).loss, expected)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_shifted_labels_with_padding_and_a_prompt(side):
+    sharded, unsplit = sharded_pair("bart")
+    batch = make_batch((6, 3, 1), side, labelled=1)
+    assert_exact(sharded, unsplit, batch | {"prompt_embeds": make_prompt(unsplit), "prompt_at": 1})
+    with pytest.warns(DirectPathWarning), sharded.lm_head.register_forward_hook(lambda *_: None):
+        assert_exact(sharded, unsplit, batch)
+
+
+@pytest.mark.parametrize("model_type", ["bart", "llama"])
+def test_a_call_may_say_whether_its_labels_are_shifted(model_type):
+    sharded, unsplit = sharded_pair(model_type)
+    ids = make_batch((6, 6))["input_ids"]
+    expected = nn.functional.cross_entropy(unsplit(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    assert_close(sharded.score(**collate([Encoded(row, 1) for row in ids.tolist()])).loss, expected)
+    assert_close(sharded(ids[:, :-1], labels=ids[:, 1:], labels_are_shifted=True).loss, expected)
+    sharded.loss_function = doubled
+    with pytest.warns(DirectPathWarning), pytest.raises(ValueError, match="without `labels_are_shifted`"):
+        sharded.score(ids, labels=ids, labels_are_shifted=model_type == "llama")
 
 
 def make_bidirectional(model):

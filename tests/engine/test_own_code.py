@@ -1,6 +1,7 @@
 """Code that a user or an adapter adds, and that does nothing on the day on which the model is wrapped."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -11,7 +12,15 @@ from transformers import LlamaForCausalLM
 
 from shardpipe import DirectPathWarning, ShardedModel
 from tests.adapted import with_noise
-from tests.oracle import assert_close, assert_exact, assert_same_gradients, make_batch, make_prompt, take_gradients
+from tests.oracle import (
+    assert_close,
+    assert_exact,
+    assert_same_gradients,
+    make_batch,
+    make_prompt,
+    rows_alone,
+    take_gradients,
+)
 from tests.tiny_models import VOCAB, tiny_model
 
 STAGES = ["cpu", "cpu"]
@@ -41,7 +50,10 @@ def after_head(change):
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_forward_that_passes_its_keywords_on_takes_a_cache_by_its_parents_name():
     sharded, unsplit = pair(lambda self, **kwargs: LlamaForCausalLM.forward(self, **kwargs))
-    assert_exact(sharded, unsplit, make_batch() | {"prompt_embeds": make_prompt(unsplit)})
+    batch = make_batch() | {"prompt_embeds": make_prompt(unsplit)}
+    assert_close(sharded(**batch | {"labels": None}).logits, rows_alone(unsplit, **batch).logits)
+    with pytest.warns(DirectPathWarning, match="not transformers' own"):
+        assert_exact(sharded, unsplit, batch)
     ids = make_batch((6, 6))["input_ids"]
     name, cache = list(sharded(ids[:, :4], use_cache=True).items())[-1]
     assert_close(sharded(ids[:, 4:], **{name: cache}).logits, unsplit(input_ids=ids).logits[:, 4:])
@@ -68,6 +80,7 @@ def test_a_change_to_the_logits_in_training_alone():
 
 def assert_own_loss(sharded, unsplit, reason):
     batch = make_batch((6, 6))
+    batch["labels"][:, 0] = 9
     batch["labels"][:, 3:5] = torch.tensor([unsplit.config.eos_token_id, 77])
     expected = unsplit(**batch).loss
     expected.backward()
@@ -90,9 +103,38 @@ def weighing_the_end(self, *args, labels=None, **kwargs):
     return out
 
 
-@pytest.mark.parametrize("forward", [hiding_a_label, weighing_the_end])
-def test_a_loss_that_treats_some_labels_otherwise(forward):
+def comparing_rows(self, *args, **kwargs):
+    out = LlamaForCausalLM.forward(self, *args, **kwargs)
+    if out.loss is not None and len(out.logits) > 1:
+        out.loss = out.loss + (out.logits[0] - out.logits[1]).square().mean()
+    return out
+
+
+@functools.wraps(LlamaForCausalLM.forward)
+def under_the_stock_name(self, *args, **kwargs):
+    return comparing_rows(self, *args, **kwargs)
+
+
+def taking_shifted_labels(self, *args, labels=None, **kwargs):
+    out = LlamaForCausalLM.forward(self, *args, **kwargs)
+    if labels is not None:
+        out.loss = functional.cross_entropy(out.logits.flatten(0, 1), labels.flatten())
+    return out
+
+
+@pytest.mark.parametrize(
+    "forward", [hiding_a_label, weighing_the_end, comparing_rows, under_the_stock_name, taking_shifted_labels]
+)
+def test_a_loss_that_treats_some_inputs_otherwise(forward):
     assert_own_loss(*pair(forward), "another loss")
+
+
+def test_a_hook_on_the_model_that_changes_the_loss():
+    def double(_model, _args, out):
+        if out.loss is not None:
+            out.loss = 2 * out.loss
+
+    assert_own_loss(*pair(prepare=lambda model: model.register_forward_hook(double)), "hook")
 
 
 def test_a_forward_that_is_replaced_in_the_class_after_wrapping(monkeypatch):

@@ -30,6 +30,8 @@ class Batch:
     kept: np.ndarray  # The columns whose logits are wanted.
     keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
     cache: Cache | None
+    labels_are_shifted: bool = False  # Each is predicted by its own column's logits.
+    first_labels: np.ndarray | None = None  # [rows]: column 0's labels as given, or IGNORED under padding.
 
     @property
     def shape(self) -> tuple[int, int]:

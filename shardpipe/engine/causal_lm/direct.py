@@ -218,7 +218,8 @@ class DirectRun:
     ) -> None:
         targets = labels[rows[:, None], columns]
         row, token = np.nonzero(targets != IGNORED)
-        predictors = previous_real(splice.mask)[row, splice.places[row, token]]
+        own = splice.places[row, token]
+        predictors = own if self._batch.labels_are_shifted else previous_real(splice.mask)[row, own]
         row_index, predictor, target = upload(np.stack([row, predictors, targets[row, token]]), logits.device)
         places = rows[row] * self._batch.shape[1] + columns[row, token]
         losses.add(places, cross_entropies(logits[row_index, predictor], target))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from torch import nn
 
+from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.compat.modes import active_checkpoint
 from shardpipe.compat.transforms import active_transform
 from shardpipe.compat.vision import PIXELS
@@ -22,6 +23,8 @@ def own_loss_reason(model: nn.Module, assembly: Assembly, batch: Batch, options:
     """Why this call's loss must come from the model's forward."""
     if batch.labels is None or options.loss_fn is not None:
         return None
+    if has_forward_hooks(model) or has_forward_hooks(assembly.anatomy.model):
+        return "a plain hook on the whole model may read the labels or change the loss"
     return assembly.loss_objection or adapter_loss_objection(model)
 
 

@@ -122,7 +122,7 @@ class LocalRunner(LanguageRunner):
     def direct_run(self, prepared: Prepared) -> tuple[DirectRun, list[np.ndarray] | None]:
         assembly, batch, options = self.assembly, prepared.batch, prepared.options
         if own_loss_reason(self.model, assembly, batch, options):
-            batch = with_own_loss(batch, options.num_items_in_batch)
+            batch = with_own_loss(batch, options.num_items_in_batch, assembly.probes.takes_shifted_labels)
         if options.backbone is None:
             run = DirectRun(assembly, self.direct_model, prepared.call, batch, "logits")
         else:

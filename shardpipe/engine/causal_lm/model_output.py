@@ -21,6 +21,8 @@ def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.
     """The labels that the returned logits predict, and the others, such as those that the prompt predicts."""
     if batch.labels is None or not has_logits or not np.array_equal(batch.kept, np.arange(batch.shape[1])):
         return None, batch.labels
+    if batch.labels_are_shifted:
+        return batch.labels, None
     follows_prompt = batch.real.cumsum(1) == batch.splice.at[:, None] + 1
     others = np.where(follows_prompt, batch.labels, IGNORED)
     return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
@@ -29,7 +31,8 @@ def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.
 def token_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
     row, column = np.nonzero(labels != IGNORED)
     width = batch.shape[1]
-    wanted = np.stack([row * width + batch.predictors[row, column], labels[row, column], row * width + column])
+    predictors = column if batch.labels_are_shifted else batch.predictors[row, column]
+    wanted = np.stack([row * width + predictors, labels[row, column], row * width + column])
     sources, targets, places = upload(wanted, logits.device)
     losses = cross_entropies(logits.flatten(0, 1).index_select(0, sources), targets)
     return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape)
@@ -50,15 +53,22 @@ def model_output(
     return output
 
 
-def with_own_loss(batch: Batch, num_items_in_batch: float | Tensor | None) -> Batch:
+def with_own_loss(batch: Batch, num_items_in_batch: float | Tensor | None, takes_shifted_labels: bool) -> Batch:
     """The batch, with the keywords that make the model's forward compute its loss on the direct path."""
     assert batch.labels is not None
-    if batch.has_holes:
+    if batch.labels_are_shifted != takes_shifted_labels:
+        raise ValueError(
+            f"this model computes its own loss, from labels that are {'' if takes_shifted_labels else 'not '}shifted "
+            "already: give them in that form without `labels_are_shifted`, or pass a `loss_fn`."
+        )
+    if batch.has_holes and not batch.labels_are_shifted:
         raise ValueError(
             "this model's own loss would predict a label from a hole in the attention mask: "
             "put each row's padding at its ends, or pass a `loss_fn`."
         )
-    labels = batch.splice.spread(batch.labels, IGNORED)
+    labels = batch.splice.spread(batch.labels, IGNORED).copy()
+    if batch.prompt is None:  # The usual loss skips these itself, and another may read them.
+        labels[:, 0] = batch.first_labels
     divisor = {} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch}
     return replace(batch, keywords={"labels": torch.from_numpy(labels), **divisor, **batch.keywords})
 

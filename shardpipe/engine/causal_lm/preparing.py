@@ -85,6 +85,8 @@ def _read(runner: "LanguageRunner", inputs: dict[str, object], options: Options)
         return read_batch(replace(anatomy, keywords=anatomy.keywords | set(inputs)), **inputs)
     known = anatomy.keywords | ({"adapter_names"} if is_peft(runner.direct_model) else set())
     inputs = inputs | {"prompt_embeds": runner.prompt_for(inputs.get("prompt_embeds"))}
+    if inputs.get("labels_are_shifted") is None:
+        inputs["labels_are_shifted"] = runner.assembly.probes.takes_shifted_labels
     batch = read_batch(replace(anatomy, keywords=known), **inputs)
     runner.assembly.check_prompt(batch)
     return batch

@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import numpy as np
@@ -35,6 +36,7 @@ def read_batch(
     prompt_embeds: object = None,
     prompt_at: object = 0,
     logits_to_keep: object = 0,
+    labels_are_shifted: object = False,
     **hf_kwargs: object,
 ) -> Batch:
     keywords = _read_keywords(anatomy, hf_kwargs)
@@ -53,17 +55,19 @@ def read_batch(
         positions = None
     if cache is not None:
         attention_mask, positions = after_cache(cache, attention_mask, positions, shape[1])
-    targets = None
+    targets = firsts = None
     if labels is not None:
         targets = read_integers("labels", labels, shape)
         follows_prompt = (splice.at == 0)[:, None] & (prompt is not None)
-        is_predicted = real & ((previous_real(real) >= 0) | follows_prompt)
+        firsts = np.where(real[:, 0], targets[:, 0], IGNORED)
+        is_predicted = real & ((previous_real(real) >= 0) | follows_prompt | bool(labels_are_shifted))
         targets = np.where(is_predicted, targets, IGNORED)
         head = anatomy.module(anatomy.head or anatomy.embedding)
         _read_ids("labels", targets, targets != IGNORED, getattr(head, "out_features", anatomy.vocab_size))
     kept = _read_kept(logits_to_keep, shape[1])
     embeds = inputs_embeds if isinstance(inputs_embeds, Tensor) else None
     batch = Batch(ids, embeds, prompt, splice, attention_mask, real, positions, targets, kept, keywords, cache)
+    batch = replace(batch, labels_are_shifted=bool(labels_are_shifted), first_labels=firsts)
     if prompt is not None:
         _check_prompt(anatomy, batch)
     _check_positions(anatomy, batch)

@@ -73,6 +73,8 @@ class Reader:
 def predicted_columns(tokens: Tokens, labels: np.ndarray) -> np.ndarray:
     """[rows, positions]: the caller's column whose label each position predicts, or -1."""
     labelled = np.where(tokens.by_position(labels, IGNORED) != IGNORED, tokens.columns, -1)
+    if tokens.batch.labels_are_shifted:
+        return labelled
     return np.pad(labelled[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
 
 

@@ -127,6 +127,7 @@ class RankRunner(LanguageRunner):
             "`attention_mask`": batch.real,
             "`position_ids`": batch.positions,
             "`labels`": batch.labels,
+            "`labels_are_shifted`": batch.labels_are_shifted,
             "the prompt": batch.prompt,
             "`prompt_at`": batch.splice.at,
             "`groups`": prepared.groups,

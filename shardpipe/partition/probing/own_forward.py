@@ -5,9 +5,6 @@ from torch import Tensor
 
 from shardpipe.partition.probing.bench import LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.generating import generated_logits
-from shardpipe.partition.probing.own_code import is_stock
-from shardpipe.partition.probing.own_loss import try_loss
-from shardpipe.partition.probing.special_ids import special_ids
 
 _LABELS = (6, 13, -100, 12, 4, 9, 5)
 
@@ -25,12 +22,9 @@ def try_training(bench: Bench, expected: Tensor) -> str | None:
     return None if agree else "the model's forward gives other logits in train mode"
 
 
-def try_own_loss(bench: Bench, logits_device: torch.device) -> str | None:
-    """A loss of the user's own is likeliest to single out the ids that the config names."""
-    anatomy = bench.anatomy
-    named = () if is_stock(anatomy.model) else sorted({0, *(i for ids in special_ids(anatomy).values() for i in ids)})
-    labels = torch.tensor([(*_LABELS, *named)], device=logits_device).clamp(max=anatomy.vocab_size - 1)
-    return try_loss(anatomy.model, bench.ids(LONG + PAD * len(named)), labels)
+def labelled_row(bench: Bench, logits_device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and labels for the trials of the loss."""
+    return bench.ids(LONG), torch.tensor([_LABELS], device=logits_device).clamp(max=bench.anatomy.vocab_size - 1)
 
 
 def try_padding(bench: Bench, padding: str) -> str | None:

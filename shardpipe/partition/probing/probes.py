@@ -31,6 +31,7 @@ from shardpipe.partition.probing.narrow import narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.output_sites import OutputSites, find_output_sites
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
+from shardpipe.partition.probing.own_loss import takes_shifted_labels, try_loss
 from shardpipe.partition.probing.settings import changed_settings, read_settings
 from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sharing
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
@@ -92,7 +93,9 @@ class Probes:
             objects_to = partial(_attempt, own_forward.try_special_ids, bench)
             self.odd_id_fields = set() if self.stage_objection else fields_of_odd_ids(bench.anatomy, objects_to)
             self.training_objection = None if is_stock(model) else _attempt(own_forward.try_training, bench, long[0])
-            self.loss_objection = _attempt(own_forward.try_own_loss, bench, self.logits_device)
+            row = own_forward.labelled_row(bench, self.logits_device)
+            self.takes_shifted_labels = takes_shifted_labels(model, *row)
+            self.loss_objection = _attempt(try_loss, model, *row, self.takes_shifted_labels)
         self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in HALF_TOLERANCE else None
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
