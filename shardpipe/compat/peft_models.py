@@ -1,7 +1,7 @@
 """Recognising a PEFT model, and finding one that has handed a call on without naming itself."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
@@ -14,11 +14,24 @@ if TYPE_CHECKING:
 
 LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"
 Method = Callable[..., object]
+_LAYER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 
 
 def is_peft(model: object) -> "TypeGuard[PeftModel]":
     """Without importing PEFT, which is optional and slow to import."""
     return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
+
+
+def adapter_switches(modules: Iterable[nn.Module]) -> list[list[object]]:
+    """For each of PEFT's layers: which adapters are on, which are merged, and their scales."""
+    if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
+        for name in (name for name in _LAYER_SWITCHES if not hasattr(tuners.BaseTunerLayer, name)):
+            raise RuntimeError(
+                f"this PEFT's layers have no `{name}`, by which shardpipe sees a switch of adapters: "
+                "upgrade shardpipe, or install an older PEFT."
+            )
+    states = (state for state in map(vars, modules) if "_active_adapter" in state)
+    return [list(map(state.get, (*_LAYER_SWITCHES, "scaling"))) for state in states]
 
 
 def train_only_adapters(model: "PeftModel") -> None:

@@ -60,7 +60,13 @@ def image_features(model: PreTrainedModel, images: Mapping[str, Tensor]) -> list
 
 def has_image_positions(model: PreTrainedModel) -> bool:
     """Whether images move the positions of tokens, and give them several axes."""
-    return _method(model, "get_rope_index") is not None
+    has_positions = _method(model, "get_rope_index") is not None
+    if has_positions and not any("rope_deltas" in vars(each) for each in (model, model.base_model)):
+        raise RuntimeError(
+            f"{type(model).__name__} has no `rope_deltas`, where shardpipe reads how far images move positions"
+            ": upgrade shardpipe, or install an older transformers."
+        )
+    return has_positions
 
 
 def image_positions(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ def _scaled_tables(model: nn.Module) -> Iterator[tuple[_Rotary, str, str]]:
     for module in model.modules():
         kinds = vars(module).get("rope_type", {})
         for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [("", kinds)]:
-            if hasattr(module, "original_max_seq_len") and ("dynamic" in kind or kind == "longrope"):
+            if "dynamic" in kind or kind == "longrope":
                 yield cast(_Rotary, module), layer_type, kind
 
 

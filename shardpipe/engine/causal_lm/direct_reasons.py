@@ -24,7 +24,7 @@ def own_loss_reason(model: nn.Module, assembly: Assembly, batch: Batch, options:
     if batch.labels is None or options.loss_fn is not None:
         return None
     if has_forward_hooks(model) or has_forward_hooks(assembly.anatomy.model):
-        return "a plain hook on the whole model may read the labels or change the loss"
+        return "the whole model, which spans the stages, has a hook that may change it"
     return assembly.loss_objection or adapter_loss_objection(model)
 
 

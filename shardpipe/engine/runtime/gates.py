@@ -27,6 +27,7 @@ from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.engine.runtime.uploads import Parked, fetched
 from shardpipe.engine.runtime.visits import Door
 from shardpipe.engine.runtime.workers import Cancelled
+from shardpipe.kernels.masked_attention import off_cudnn, prefers_cudnn
 from shardpipe.partition.rope import reset_rope, rope_limit
 from shardpipe.partition.stage import hidden_of
 
@@ -108,6 +109,8 @@ class Gate:
         # Compiled code saves other tensors for backward than plain code.
         if self.inner is not None and not swaps and visiting is None:
             run = self.inner if module is real else torch.compile(run)
+        if frame is not None and self._is_block and self._site is not None and prefers_cudnn(self._device):
+            run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
         return run if visiting is None else partial(visiting.run, run)
 

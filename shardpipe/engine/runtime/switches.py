@@ -10,10 +10,10 @@ from contextvars import ContextVar
 
 from torch import nn
 
+from shardpipe.compat.peft_models import adapter_switches
 from shardpipe.engine.runtime.snapshots import Container, Watch
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)  # Set while stages overlap with users' code.
-_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
 class NeedsTurns(BaseException):  # Not an Exception, which the user's function might catch.
@@ -49,6 +49,4 @@ def switched_back(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def switches(modules: list[nn.Module]) -> list[object]:
-    states = list(map(vars, modules))
-    adapters = (state for state in states if "_active_adapter" in state)
-    return [[state["training"] for state in states], repr([list(map(x.get, _ADAPTER_SWITCHES)) for x in adapters])]
+    return [[module.training for module in modules], repr(adapter_switches(modules))]

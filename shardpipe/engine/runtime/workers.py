@@ -10,6 +10,7 @@ from threading import Thread, current_thread
 
 import torch
 
+from shardpipe.compat.autotuner import make_autotuners_thread_safe
 from shardpipe.engine.runtime.modes import Modes
 
 _Inbox = SimpleQueue[Callable[[], object] | None]
@@ -30,6 +31,8 @@ class Workers:
     def run(self, tasks: Sequence[Callable[[], None]], cancel: Callable[[], None]) -> None:
         """Run a task on each of the first stages' threads, and raise the first error once all have stopped."""
         self._start(len(tasks))
+        if sum(device.type != "cpu" for device in self._devices) > 1:
+            make_autotuners_thread_safe()
         modes = Modes(self._devices)
         errors: list[BaseException] = []
 

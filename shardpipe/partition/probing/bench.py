@@ -15,8 +15,9 @@ from shardpipe.partition.stage import Move, Shell
 from shardpipe.partition.wiring import Wiring
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
-LONG, SHORT, COMMON = (5, 9, 4, 12, 7, 13, 6), (5, 9, 4, 11), 3
-PAD = (8,)
+# A negative number is no id, but a distance from the bench's `first_id`.
+LONG, SHORT, COMMON = (-5, -9, -4, -12, -7, -13, -6), (-5, -9, -4, -11), 3
+PAD = (-8,)
 # Rounding moves logits by less than this share of their norm; a wrong position or mask moves them by far more.
 HALF_TOLERANCE = {torch.bfloat16: 8e-2, torch.float16: 2e-2}
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
@@ -29,14 +30,16 @@ class Bench:
     wiring: Wiring
     placement: Placement
     move: Move
+    first_id: int
+    uses_tf32: bool
 
     @property
     def tolerance(self) -> float:
-        uses_tf32 = self.placement.devices[0].type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return HALF_TOLERANCE.get(self.anatomy.dtype, _TF32_TOLERANCE if uses_tf32 else _FP32_TOLERANCE)
+        return HALF_TOLERANCE.get(self.anatomy.dtype, _TF32_TOLERANCE if self.uses_tf32 else _FP32_TOLERANCE)
 
     def ids(self, *rows: Sequence[int]) -> Tensor:
-        return torch.tensor(rows, device=self.placement.devices[0]) % self.anatomy.vocab_size
+        ids = [[i if i >= 0 else self.first_id - i for i in row] for row in rows]
+        return torch.tensor(ids, device=self.placement.devices[0]) % self.anatomy.vocab_size
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.anatomy.module(self.anatomy.embedding)(ids)

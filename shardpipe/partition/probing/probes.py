@@ -32,6 +32,7 @@ from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.output_sites import OutputSites, find_output_sites
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
 from shardpipe.partition.probing.own_loss import takes_shifted_labels, try_loss
+from shardpipe.partition.probing.rounding import kernels_may_use_tf32, steadiest_first_id, torch_uses_tf32
 from shardpipe.partition.probing.settings import changed_settings, read_settings
 from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sharing
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
@@ -57,6 +58,7 @@ class Probes:
 
     stage_objection: str | None
     sharing_objection: str | None
+    _precise: "Probes | None"
 
     def __init__(self, anatomy: Anatomy, placement: Placement, wire: Callable[[Anatomy], None], move: Move) -> None:
         self._anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
@@ -72,6 +74,10 @@ class Probes:
         self.wiring = Wiring(())
         self.held: set[Held] = set()  # What layers leave for later tokens.
         self._woken = woken_weights(anatomy.model)
+        self._first_id = 0
+        self._choose_precision()
+        with self._bench() as bench:
+            self._first_id = steadiest_first_id(bench)
         with self._bench() as bench, TopK() as among_long:
             before = read_settings(bench.anatomy.model, ())
             self.structure, long = trace_structure(bench.anatomy, bench.ids(LONG))
@@ -96,7 +102,6 @@ class Probes:
             row = own_forward.labelled_row(bench, self.logits_device)
             self.takes_shifted_labels = takes_shifted_labels(model, *row)
             self.loss_objection = _attempt(try_loss, model, *row, self.takes_shifted_labels)
-        self._precise = _precise_probes(anatomy, placement, move) if anatomy.dtype in HALF_TOLERANCE else None
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
             self.sharing_objection = self.sharing_objection or self._precise.sharing_objection
@@ -105,6 +110,23 @@ class Probes:
             self.odd_id_fields |= self._precise.odd_id_fields
             self.may_pad &= self._precise.may_pad
             self.may_replay &= self._precise.may_replay
+
+    def _choose_precision(self) -> None:
+        """Coarse rounding can hide a small fault, so a narrow fp32 model of the type must then pass too.
+
+        Kernels that only may round so are allowed for if that model can vouch for all of this one's code.
+        """
+        anatomy = self._anatomy
+        self._uses_tf32 = torch_uses_tf32(self._devices)
+        self._is_coarse = self._uses_tf32 or anatomy.dtype in HALF_TOLERANCE
+        may_use_tf32 = kernels_may_use_tf32(anatomy.model, self._devices) and all(
+            map(is_stock, anatomy.model.modules())
+        )
+        self._precise = (
+            _precise_probes(anatomy, self._placement, self._move) if self._is_coarse or may_use_tf32 else None
+        )
+        if may_use_tf32 and self._precise is not None:
+            self._uses_tf32 = self._is_coarse = True
 
     def _try_fast_paths(self, bench: Bench) -> None:
         objections = (self.prompt_objection, *self.structure.objections)
@@ -160,8 +182,7 @@ class Probes:
         if keys not in self._packs:
             with outside_dispatch_modes():  # Such as the caller's count of operations.
                 narrow = _narrow_model_packs(_Config.of(self._anatomy), keys)
-                is_precise = self._anatomy.dtype not in HALF_TOLERANCE
-                self._packs[keys] = is_precise and self.packs(keys) if narrow is None else narrow
+                self._packs[keys] = not self._is_coarse and self.packs(keys) if narrow is None else narrow
         return self._packs[keys]
 
     def packs(self, keys: int) -> bool:
@@ -220,7 +241,7 @@ class Probes:
             forget_images(model.modules())
             copy = replace(self._anatomy, model=model)
             self._wire(copy)
-            yield Bench(copy, self.wiring, self._placement, self._move)
+            yield Bench(copy, self.wiring, self._placement, self._move, self._first_id, self._uses_tf32)
 
     def _twin_tensor(self, x: Tensor) -> Tensor:
         return self._woken.get(x, x) if isinstance(x, nn.Parameter) else untransformed(x).detach().clone()
@@ -252,7 +273,6 @@ class Probes:
 
 
 def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
-    """Half precision can hide a small fault in its rounding, so a narrow fp32 model of the type must pass too."""
     probes = narrow_probes(anatomy.model.config, placement.blocks, move)
     return probes if probes is not None and probes._anatomy.blocks == anatomy.blocks else None
 

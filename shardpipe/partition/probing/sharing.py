@@ -55,11 +55,11 @@ def _passes_gradients(bench: Bench) -> bool:
     """From later tokens to the start. A state that is written in place raises here."""
     ids = bench.ids(LONG)
     embeds = bench.embed(ids)
-    start = embeds[:, :COMMON].clone().requires_grad_()
+    start, target = embeds[:, :COMMON].clone().requires_grad_(), int(ids[0, 0])
 
     def gradient(run: Callable[[], Tensor]) -> Tensor:
         with torch.enable_grad():
-            loss = run()[COMMON:].float().log_softmax(-1)[:, LONG[0] % bench.anatomy.vocab_size].sum()
+            loss = run()[COMMON:].float().log_softmax(-1)[:, target].sum()
             return torch.autograd.grad(loss, start)[0].cpu().float()
 
     try:
