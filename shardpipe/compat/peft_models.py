@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"
 Method = Callable[..., object]
-_LAYER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_LAYER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 
 
 def is_peft(model: object) -> "TypeGuard[PeftModel]":
@@ -22,10 +22,20 @@ def is_peft(model: object) -> "TypeGuard[PeftModel]":
     return isinstance(model, nn.Module) and hasattr(type(model), "active_peft_config")
 
 
+def check_adapter_names() -> None:
+    """`adapter_switches` would find nothing under a name that PEFT has changed."""
+    if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
+        for name in (name for name in _LAYER_SWITCHES if not hasattr(tuners.BaseTunerLayer, name)):
+            raise RuntimeError(
+                f"this PEFT's layers have no `{name}`, by which shardpipe sees a switch of adapters: "
+                "upgrade shardpipe, or install an older PEFT."
+            )
+
+
 def adapter_switches(module: nn.Module) -> str | None:
     """For one of PEFT's layers: which adapters are on, which are merged, and their scales. None for other modules."""
     state = vars(module)
-    return repr(list(map(state.get, _LAYER_SWITCHES))) if "_active_adapter" in state else None
+    return repr(list(map(state.get, (*_LAYER_SWITCHES, "scaling")))) if "_active_adapter" in state else None
 
 
 def train_only_adapters(model: "PeftModel") -> None:

@@ -31,6 +31,8 @@ class Batch:
     keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
     cache: Cache | None
     kept_count: int = 0  # `logits_to_keep`, if it is a count.
+    labels_are_shifted: bool = False  # Each is predicted by its own column's logits.
+    first_labels: np.ndarray | None = None  # [rows]: column 0's labels as given, or IGNORED under padding.
 
     @property
     def shape(self) -> tuple[int, int]:

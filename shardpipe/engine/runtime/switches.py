@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardpipe.compat.peft_models import adapter_switches
+from shardpipe.compat.peft_models import adapter_switches, check_adapter_names
 from shardpipe.engine.runtime.snapshots import Watch
 from shardpipe.engine.runtime.survey import Survey
 
@@ -85,6 +85,7 @@ def check_unswitched(*, writes_state: bool = False) -> None:
 
 
 def switches(modules: list[nn.Module]) -> Switches:
+    check_adapter_names()
     return {module: _switches_of(module) for module in modules}
 
 
