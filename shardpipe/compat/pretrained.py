@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionMaskInterface, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING
 
@@ -45,6 +45,13 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
     result = copy.copy(config)
     vars(result)["_attn_implementation_internal"] = name
     return result
+
+
+def is_eager(block: nn.Module) -> bool:
+    """Whether it is one of transformers' own blocks, and writes its attention out instead of calling a kernel."""
+    configs = (vars(module).get("config") for module in block.modules())
+    kinds = {config._attn_implementation for config in configs if isinstance(config, PreTrainedConfig)}
+    return kinds == {"eager"} and is_from_transformers(type(block).forward)
 
 
 def loss_function_of(model: PreTrainedModel) -> Callable[..., Tensor]:

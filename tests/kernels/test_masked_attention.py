@@ -80,3 +80,9 @@ def test_a_compiled_block_stays_off_torchs_choice():
     block = torch.compile(lambda x, mask: ATTENTION(x, x, x, mask) * 2, backend="eager")
     output = off_cudnn(block, x, x.detach())
     assert (output == 2).all() and "Attention" not in output.grad_fn.next_functions[0][0].name()
+
+
+def test_eager_attention_pays_for_no_mode(monkeypatch):
+    monkeypatch.setattr(gates, "prefers_cudnn", lambda _: True)
+    monkeypatch.setattr(gates, "off_cudnn", None)
+    sharded_pair("gptj")[0].forward_backward(**make_batch())

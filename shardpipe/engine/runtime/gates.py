@@ -17,6 +17,7 @@ from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import TorchDispatchMode, saving_apart
 from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
+from shardpipe.compat.pretrained import is_eager
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import Call, Frame, Stopped, current_frame
@@ -59,6 +60,7 @@ class Gate:
         self._is_tied = any(weight in ties for weight in module.parameters())
         self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
+        self._avoids_cudnn = is_block and site is not None and prefers_cudnn(device) and not is_eager(module)
         earlier = wrapper_of(module)
         self.inner: Callable[..., object] | None = (
             earlier.inner if isinstance(earlier, Gate) else earlier
@@ -109,7 +111,7 @@ class Gate:
         # Compiled code saves other tensors for backward than plain code.
         if self.inner is not None and not swaps and visiting is None:
             run = self.inner if module is real else torch.compile(run)
-        if frame is not None and self._is_block and self._site is not None and prefers_cudnn(self._device):
+        if frame is not None and self._avoids_cudnn:
             run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
         return run if visiting is None else partial(visiting.run, run)

@@ -33,7 +33,7 @@ def takes_shifted_labels(model: PreTrainedModel, ids: Tensor, labels: Tensor) ->
 
     `model` is a twin, which this changes, and `ids` is one row. A subclass is taken to follow its type's rule.
     """
-    forwards = (vars(kind).get("forward") for kind in type(model).__mro__)
+    forwards = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))
     first_only = functional.pad(labels[:, :1], (0, labels.shape[1] - 1), value=_IGNORED)
     output = _stock_output(model, partial(next(filter(is_from_transformers, forwards)), model), ids, first_only)
     return output is not None and bool(output.loss.sum() > 0)  # The mean over no labels is NaN.
