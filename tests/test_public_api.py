@@ -40,6 +40,7 @@ RESULTS = {
 }
 INTERNAL = {"Plan.placement", "Plan.budgets", "profile.add", "profile.call", "profile.span"}
 INTERNAL |= {"read_examples()[i].place"}
+INTERNAL |= {"ShardedModel.generate_batch"}  # The wrapped model's, behind a check.
 INTERNAL |= {"SoftPrompt.extra_repr", "Transfer.extra_repr"}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_Hooks = dict[int, Callable[[Tensor], object]]
+_Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 
 
 class MutedHooks:

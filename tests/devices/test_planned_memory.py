@@ -36,6 +36,8 @@ def test_the_predicted_peak_is_within_15_percent_and_never_under(devices, model_
 def test_it_holds_for_four_stages_half_precision_dropout_and_recurrent_blocks(devices):
     assert_predicted(small_model("gpt2", trained=True), devices, batch_size=6, seq_len=100, micro_batch_size=1)
     assert_predicted(small_model("llama").bfloat16(), devices[:2], batch_size=4, seq_len=100)
+    in_fp32_sums = {"batch_size": 20, "seq_len": 16, "micro_batch_size": 1}
+    assert_predicted(small_model("llama", trained=True).bfloat16(), devices[:2], **in_fp32_sums)
     assert_predicted(small_model("gpt2", trained=True).train(), devices[:2], batch_size=4, seq_len=100)
     assert_predicted(small_model("qwen3_next"), devices[:2], batch_size=3, seq_len=90)
     assert_predicted(small_model("qwen3_5_text"), devices[:2], batch_size=4, seq_len=65)

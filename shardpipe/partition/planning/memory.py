@@ -8,6 +8,7 @@ import torch
 from shardpipe.kernels.cross_entropy import ALIGNMENT, scratch_bytes
 from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
 from shardpipe.partition.layout.schedule import Action
 from shardpipe.partition.planning.costs import Load, Options
 from shardpipe.partition.planning.meter import TERMS
@@ -65,11 +66,17 @@ class Memory:
         if options.is_first and options.mode.graph_from == 0:  # A trained embedding's gradient is as large as it is.
             embedding = (load.terms @ options.trace.embedding.T).max(1)
             peak = np.maximum(peak, (after + embedding[order, None])[is_backward[:, 0]].max(0) * MARGIN)
-        return self.state_bytes(demand, copies) + peak + self.fixed_bytes(demand, len(demand.tree) + demand.more_rows)
+        state = self.state_bytes(load, copies)
+        return state + peak + self.fixed_bytes(demand, len(demand.tree) + demand.more_rows)
 
-    def state_bytes(self, demand: Demand, copies: int) -> np.ndarray:
+    def state_bytes(self, load: Load, copies: int) -> np.ndarray:
         """The weights, their gradients, and `copies` of those that are trained."""
-        return self.weight_bytes + copies * self.trained_bytes + demand.backward * self._gradient_bytes
+        options, demand, gradients = self._options, load.demand, self._gradient_bytes
+        if len(load.terms) > MOST_HALF_PRECISION_TERMS and options.costs.dtype.itemsize < 4:
+            # Sums in fp32, and what is being added to them: on one graph all weights' terms, and otherwise a part's.
+            largest = (options.costs.weights[1, :, None] * options.owns).max(0)
+            gradients = 2 * gradients + (gradients if demand.keeps_graph else largest)
+        return self.weight_bytes + copies * self.trained_bytes + demand.backward * gradients
 
     def fixed_bytes(self, demand: Demand, rows: float) -> float:
         """With so many rows under way."""

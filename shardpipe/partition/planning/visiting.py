@@ -81,7 +81,7 @@ class VisitingForecast(Forecast):
             level = (held[at] * signs).cumsum() + held[at] * (signs < 0) + running[at]
             own = [memory for memory, owner in zip(self._memories, self._stages, strict=True) if owner == stage]
             fixed = max(memory.fixed_bytes(demand, rows) for memory in own) + self.costs.table_bytes * (len(own) - 1)
-            fixed += sum(memory.state_bytes(demand, copies).item() for memory in own) - self.visiting_bytes[stage]
+            fixed += sum(memory.state_bytes(load, copies).item() for memory in own) - self.visiting_bytes[stage]
             peaks.append(level.max() + travelling + fixed + self._room[stage])
             host += (parked[at] * signs).cumsum().max()
             host += min(PINNED_BYTES, 2 * self._room[stage]) * (self.devices[stage] != HOST)
