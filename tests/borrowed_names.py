@@ -16,7 +16,6 @@ BORROWED = {
     "transformers.core_model_loading": "_weight_conversions operations reverse_op",
     "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
     "transformers.integrations.finegrained_fp8": "_deepgemm_disabled has_gate n_groups",
-    "transformers.quantizers.quantizer_torchao": "serialized_names",
     "transformers.models.doge.modeling_doge": "keep_window_size",
     "transformers.models.mixtral.modeling_mixtral": "aux_loss router_aux_loss_coef",
     "transformers.models.opt.modeling_opt": "layerdrop",

@@ -47,11 +47,9 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
     return result
 
 
-def is_eager(block: nn.Module) -> bool:
-    """Whether it is one of transformers' own blocks, and writes its attention out instead of calling a kernel."""
-    configs = (vars(module).get("config") for module in block.modules())
-    kinds = {config._attn_implementation for config in configs if isinstance(config, PreTrainedConfig)}
-    return kinds == {"eager"} and is_from_transformers(type(block).forward)
+def is_eager(model: PreTrainedModel, block: nn.Module) -> bool:
+    """Whether `block` is one of transformers' own blocks, and writes its attention out instead of calling a kernel."""
+    return model.config.get_text_config()._attn_implementation == "eager" and is_from_transformers(type(block).forward)
 
 
 def loss_function_of(model: PreTrainedModel) -> Callable[..., Tensor]:

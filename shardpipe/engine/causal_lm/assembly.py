@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardpipe.compat.pretrained import is_eager
 from shardpipe.engine.causal_lm.batch import Batch
 from shardpipe.engine.runtime.frames import Frame
 from shardpipe.engine.runtime.gates import Gate
@@ -226,6 +227,7 @@ def _wire(
             site=name,
             is_block=name in anatomy.blocks,
             home=home,
+            may_call_sdpa=name in anatomy.blocks and not is_eager(anatomy.model, anatomy.module(name)),
             has_rope=anatomy.rope_limit is not None,
             recomputes=recomputes,
             door=doors.of_stages.get(stage),

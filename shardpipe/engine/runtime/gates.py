@@ -17,7 +17,6 @@ from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import TorchDispatchMode, saving_apart
 from shardpipe.compat.ops import Op, argument_names
 from shardpipe.compat.parametrized import adds_parametrizations, has_parametrizations, run_uncached
-from shardpipe.compat.pretrained import is_eager
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.runtime.frames import Call, Frame, Stopped, current_frame
@@ -49,6 +48,7 @@ class Gate:
         is_block: bool = True,
         home: torch.device | None = None,  # Where outputs go, if the model's own code mixes them with other tensors.
         has_rope: bool = False,
+        may_call_sdpa: bool = False,
         recomputes: Callable[[], bool] = lambda: False,  # In calls that are not ours, such as `model.module(ids)`.
         door: Door | None = None,  # Of its stage, if the model is offloaded.
         visitor: int | None = None,  # Its number, if it is a visiting block.
@@ -60,7 +60,7 @@ class Gate:
         self._is_tied = any(weight in ties for weight in module.parameters())
         self._recomputes, self._is_parametrized = recomputes, has_parametrizations(module)
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
-        self._avoids_cudnn = is_block and site is not None and prefers_cudnn(device) and not is_eager(module)
+        self._avoids_cudnn = may_call_sdpa and prefers_cudnn(device)
         earlier = wrapper_of(module)
         self.inner: Callable[..., object] | None = (
             earlier.inner if isinstance(earlier, Gate) else earlier
