@@ -85,4 +85,4 @@ def test_a_compiled_block_stays_off_torchs_choice():
 def test_eager_attention_pays_for_no_mode(monkeypatch):
     monkeypatch.setattr(gates, "prefers_cudnn", lambda _: True)
     monkeypatch.setattr(gates, "off_cudnn", None)
-    sharded_pair("gptj")[0].forward_backward(**make_batch())
+    sharded_pair("llama", config={"attn_implementation": "eager"})[0].forward_backward(**make_batch())
