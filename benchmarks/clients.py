@@ -147,8 +147,8 @@ def lm_eval_(folder, sampler, questions, repeats):
 def harvest(repeats):
     ids, layer = tree_batch([(16, 128)])[0], "transformer.h.5"
     whole = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES)
-    legs = [("cpu", range(start, start + 3)) for start in range(0, 12, 3)]
-    spread = ShardedModel.from_pretrained(harness.GPT2, stages=legs, step={"labels_per_row": 1})
+    virtual_stages = [("cpu", range(start, start + 3)) for start in range(0, 12, 3)]
+    spread = ShardedModel.from_pretrained(harness.GPT2, stages=virtual_stages, step={"labels_per_row": 1})
     blocks_only = ShardedModel.from_pretrained(harness.GPT2, stages=STAGES, step={"labels_per_row": 1})
 
     def captured(model, stop, **keywords):

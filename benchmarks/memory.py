@@ -15,7 +15,7 @@ from accelerate import dispatch_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from shardpipe import ShardedModel
-from shardpipe.partition.units import format_bytes, parse_bytes
+from shardpipe.partition.planning.units import format_bytes, parse_bytes
 from tests import virtual
 from tests.planned_step import allocated, peaks_during
 

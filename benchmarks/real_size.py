@@ -29,8 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardpipe
-from shardpipe.partition.checkpoints.loading import load_model
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.weights.loading import load_model
 
 SHAPES = {
     "GPT-J-6B": {"model_type": "gptj"},

@@ -19,8 +19,8 @@ from benchmarks import harness
 from benchmarks.dense import our_step
 from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
-from shardpipe.partition.anatomy import find_anatomy
 from shardpipe.partition.layout.schedule import Schedule
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.plan import Step
 from shardpipe.partition.planning.problem import Problem

@@ -21,8 +21,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from shardpipe import DirectPathWarning, ShardedModel
-from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.sites import Site
+from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.model.sites import Site
 from tests import forests, layouts, vision
 from tests.backbones import assert_states_exact
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
@@ -108,7 +108,7 @@ def check_tree(sharded, unsplit):
     micro_batches = used[-1].micro_batches if used else ()  # The direct path has no layout.
     if any(each.is_pack for each in micro_batches) and used[-1].slots <= forests.distinct_tokens(rows, 3):
         return "packed"
-    return "shared" if any(each.is_trunk for each in micro_batches) else "pipelined"
+    return "shared" if any(each.is_shared_prefix for each in micro_batches) else "pipelined"
 
 
 def check_inner(sharded, unsplit):

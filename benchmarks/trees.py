@@ -120,13 +120,13 @@ def layout():
     import numpy as np
 
     from shardpipe import make_plan
-    from shardpipe.engine.causal_lm.reading import read_batch
-    from shardpipe.engine.causal_lm.readout import predicted_columns
-    from shardpipe.engine.causal_lm.tokens import Tokens
-    from shardpipe.partition.anatomy import find_anatomy
+    from shardpipe.engine.inputs.reading import read_batch
+    from shardpipe.engine.inputs.rows import Tokens
+    from shardpipe.engine.readouts.readout import predicted_columns
     from shardpipe.partition.layout.demand import Demand
     from shardpipe.partition.layout.slots import Slots
     from shardpipe.partition.layout.tree import grow
+    from shardpipe.partition.model.anatomy import find_anatomy
     from shardpipe.partition.planning.candidates import best_layout
     from shardpipe.partition.planning.costs import Costs, Mode
     from shardpipe.partition.planning.forecast import Forecast

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.language_model import LanguageRunner
 from tests.tiny_models import VOCAB
 
 

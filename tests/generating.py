@@ -2,7 +2,7 @@
 
 import torch
 
-from shardpipe.partition.rope import reset_rope
+from shardpipe.partition.model.rope import reset_rope
 from tests.oracle import assert_close, make_batch
 
 SETTINGS = {"max_new_tokens": 6, "pad_token_id": 1, "eos_token_id": None}

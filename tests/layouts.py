@@ -36,7 +36,7 @@ def forced(make_micro_batches, lend=False):
     def layout(_self, demand, **_settings):
         micro_batches = list(make_micro_batches(demand))
         for i, each in enumerate(micro_batches):
-            if lend and demand.may_lend and not each.is_trunk and i % 3 != 2:
+            if lend and demand.may_lend and not each.is_shared_prefix and i % 3 != 2:
                 micro_batches[i] = each._replace(lent_head=True, late_head=False)
         used.append(Layout(tuple(micro_batches), 1))
         return used[-1]

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from shardpipe.compat.pretrained import loss_function_of
 from shardpipe.compat.vision import has_image_positions
-from shardpipe.partition.rope import rope_limit
+from shardpipe.partition.model.rope import rope_limit
 from tests.adapted import adapted_pair
 from tests.borrowed_names import BORROWED, missing_names
 from tests.oracle import make_batch

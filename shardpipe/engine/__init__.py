@@ -1,1 +1,1 @@
-"""How a call runs: the pipelined path, and the direct path behind it."""
+"""How a call runs. `run.py` has the whole step, and `model.py` the public front."""

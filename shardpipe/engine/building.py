@@ -8,22 +8,22 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardpipe.compat.trl_forward import drop_copied_trl_forwards
-from shardpipe.engine.causal_lm.local import LocalRunner
-from shardpipe.engine.chain import ChainRunner, is_chain
+from shardpipe.engine.call import check_micro_batch_size
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.identity import WrappedModel
-from shardpipe.engine.ranks.runner import RankRunner
-from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.hand_built import ChainRunner, is_chain
+from shardpipe.engine.interop.identity import WrappedModel
+from shardpipe.engine.local import LocalRunner
+from shardpipe.engine.ranks.communicator import Communicator
+from shardpipe.engine.ranks.mesh_group import RankRunner
 from shardpipe.engine.ranks.weights import load_stage
-from shardpipe.engine.request import check_micro_batch_size
 from shardpipe.engine.runtime.transfer import move_weight
-from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.loading import Loading, load_model
-from shardpipe.partition.placement import Device, Placement, Stages, as_device, check_present
+from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.model.placement import Device, Placement, Stages, as_device, check_present
 from shardpipe.partition.planning.plan import MaxMemory, Plan, Step, StepFields
 from shardpipe.partition.planning.planner import Planning, plan_for, read_offload
-from shardpipe.partition.quantized.layers import check_adapters
-from shardpipe.partition.waiting import files_of, send_away, visitors
+from shardpipe.partition.weights.loading import Loading, load_model
+from shardpipe.partition.weights.offloaded import files_of, offloadable_tensors, send_away
+from shardpipe.partition.weights.quantized_layers import check_adapters
 
 
 def planning(
@@ -72,7 +72,7 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
     anatomy = find_anatomy(model)
     plan = plan_for(anatomy, **planning)
     if plan.offload is not None:
-        by_block = visitors(anatomy)
+        by_block = offloadable_tensors(anatomy)
         for block in plan.placement.visiting:
             send_away(by_block[block], plan.offload)
     return LocalRunner(model, anatomy, plan, fast_paths)
@@ -88,10 +88,10 @@ def load(
     if isinstance(planning["stages"], Plan) and "dtype" not in loading:
         loading = loading | {"dtype": planning["stages"].dtype}
     if mesh is not None:
-        team = Team.of(mesh)
-        model, plan = load_stage(team, name, loading, **planning)
-        with team.together("probing"):
-            return RankRunner(model, find_anatomy(model), plan, fast_paths, team)
+        communicator = Communicator.of(mesh)
+        model, plan = load_stage(communicator, name, loading, **planning)
+        with communicator.together("probing"):
+            return RankRunner(model, find_anatomy(model), plan, fast_paths, communicator)
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:

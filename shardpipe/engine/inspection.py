@@ -10,27 +10,27 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shardpipe.engine.causal_lm.ends import unembed
-from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.ends import unembed
+from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.observers.capture import Capture, CaptureOptions
+from shardpipe.engine.observers.columns import not_by_token
+from shardpipe.engine.observers.observer import Intervention, RowFunction
 from shardpipe.engine.parts import PlacedModel
 from shardpipe.engine.runners import AnyRunner, of_language_model
-from shardpipe.engine.runtime.capture import Capture, CaptureOptions
-from shardpipe.engine.runtime.columns import not_by_token
 from shardpipe.engine.runtime.gradients import Replicas
 from shardpipe.engine.runtime.profile import Profile
-from shardpipe.engine.runtime.taps import Intervention, TapFunction
-from shardpipe.partition.patterns import matching_modules
-from shardpipe.partition.placement import Device, as_device
-from shardpipe.partition.sites import Site
+from shardpipe.partition.model.patterns import matching_modules
+from shardpipe.partition.model.placement import Device, as_device
+from shardpipe.partition.model.sites import Site
 
-_Watcher = TypeVar("_Watcher", Capture, Intervention)
+_Observer = TypeVar("_Observer", Capture, Intervention)
 
 
 class InspectableModel(PlacedModel):
     def capture(
         self,
         *patterns: str,
-        fn: TapFunction | None = None,
+        fn: RowFunction | None = None,
         grad: bool = False,
         device: Device | None = None,
         inputs: bool = False,
@@ -60,7 +60,7 @@ class InspectableModel(PlacedModel):
         options = CaptureOptions(fn, grad, None if device is None else as_device(device), stop, graph, steps)
         return _opened(self._runner, Capture(_watchable(self._runner, patterns, inputs), options))
 
-    def intervene(self, pattern: str | Iterable[str], fn: TapFunction) -> AbstractContextManager[Intervention]:
+    def intervene(self, pattern: str | Iterable[str], fn: RowFunction) -> AbstractContextManager[Intervention]:
         """Replace modules' outputs for each call in the `with` block.
 
         Args:
@@ -129,9 +129,9 @@ class InspectableModel(PlacedModel):
 
 
 @contextmanager
-def _opened(runner: AnyRunner, watcher: _Watcher) -> Iterator[_Watcher]:
-    with runner.controls.opened(watcher, runner.modules_at(watcher.sites).values()):
-        yield watcher
+def _opened(runner: AnyRunner, observer: _Observer) -> Iterator[_Observer]:
+    with runner.controls.opened(observer, runner.modules_at(observer.sites).values()):
+        yield observer
 
 
 @contextmanager

@@ -13,20 +13,20 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
-from shardpipe.engine.causal_lm.decoding.loop import generate_keywords
-from shardpipe.engine.causal_lm.decoding.start import Generation
-from shardpipe.engine.causal_lm.local import LocalRunner
-from shardpipe.engine.causal_lm.reading import as_tensors
+from shardpipe.engine.call import Options, check_micro_batch_size, take_settings
 from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.generation.loop import generate_keywords
+from shardpipe.engine.generation.start import Generation
+from shardpipe.engine.inputs.reading import as_tensors
 from shardpipe.engine.inspection import InspectableModel
-from shardpipe.engine.outputs import LossFunction, LossOutput, Value
-from shardpipe.engine.request import Options, check_micro_batch_size, take_settings
+from shardpipe.engine.interop.trl_calls import call_for_trl
+from shardpipe.engine.joiner import LossFunction, LossOutput, Value
+from shardpipe.engine.local import LocalRunner
 from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, of_one_graph
 from shardpipe.engine.runtime.errors import letting_go
-from shardpipe.engine.trl_calls import call_for_trl
-from shardpipe.partition.checkpoints.loading import Loading
-from shardpipe.partition.placement import Device, Stages
+from shardpipe.partition.model.placement import Device, Stages
 from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
+from shardpipe.partition.weights.loading import Loading
 
 if TYPE_CHECKING:
     from peft import PeftConfig

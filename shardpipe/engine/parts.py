@@ -6,14 +6,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from shardpipe.engine.causal_lm.runner import LanguageRunner
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.identity import WrappedModel
+from shardpipe.engine.interop.identity import WrappedModel
+from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.runners import of_language_model
 from shardpipe.engine.runtime.clipping import clip_
-from shardpipe.partition.checkpoints.saving import SaveOptions
-from shardpipe.partition.placement import Device, as_device
+from shardpipe.partition.model.placement import Device, as_device
 from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.weights.saving import SaveOptions
 
 
 class PlacedModel(WrappedModel):

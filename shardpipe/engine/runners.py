@@ -1,8 +1,8 @@
 """The three kinds of runner, and the errors for asking one to do what only another can."""
 
-from shardpipe.engine.causal_lm.local import LocalRunner
-from shardpipe.engine.chain import ChainRunner
-from shardpipe.engine.ranks.runner import RankRunner
+from shardpipe.engine.hand_built import ChainRunner
+from shardpipe.engine.local import LocalRunner
+from shardpipe.engine.ranks.mesh_group import RankRunner
 
 AnyRunner = LocalRunner | RankRunner | ChainRunner
 

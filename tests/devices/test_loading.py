@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardpipe import ShardedModel
-from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.checkpoints.saving import save_model
+from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.weights.saving import save_model
 from tests import virtual
 from tests.partition.checkpoints import IDS, assert_same_model, assert_same_weights, load, with_adapter
 from tests.tiny_models import tiny_model

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardpipe import ShardedModel, SlowPathWarning, make_plan
-from shardpipe.engine.causal_lm import assembly
+from shardpipe.engine import assembly
 from shardpipe.engine.runtime import uploads
 from tests import virtual
 from tests.forests import distinct_tokens, grown_rows, padded

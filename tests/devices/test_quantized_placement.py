@@ -5,7 +5,7 @@ import torch
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from shardpipe.engine.runtime.transfer import move_weight
-from shardpipe.partition.placement import place
+from shardpipe.partition.model.placement import place
 
 
 def move(layer, device):

@@ -149,9 +149,9 @@ def test_each_wait_of_a_link_between_ranks_is_needed(line):
     module, world = without(link, line), World(["vgpu:1", "vgpu:2"])
     module.dist = world.dist
 
-    def exchange(team):
-        own = module.RankLink(team, 1 - team.rank, 0)
-        own.send((torch.full((8,), float(team.rank), device=team.device),))
+    def exchange(communicator):
+        own = module.RankLink(communicator, 1 - communicator.rank, 0)
+        own.send((torch.full((8,), float(communicator.rank), device=communicator.device),))
         total = own.receive()[0].sum()
         own.end()
         own.close()
@@ -165,7 +165,7 @@ def test_each_wait_of_a_link_between_ranks_is_needed(line):
 def test_ranks_exchange_tensors_while_their_devices_compute():
     world = World(["vgpu:1", "vgpu:2"])
     with mock.patch.object(link, "dist", world.dist), virtual.record() as log:
-        ends = [link.RankLink(world.team(rank), 1 - rank, 0) for rank in range(2)]
+        ends = [link.RankLink(world.communicator(rank), 1 - rank, 0) for rank in range(2)]
         ends[0].send((torch.ones(8, device="vgpu:1"),))
         for step, each in product((link.RankLink.end, link.RankLink.close), ends):
             step(each)

@@ -21,7 +21,7 @@ def test_state_and_carried_values_stay_in_order(devices, model_type):
     sharded, unsplit = sharded_pair(model_type, cut(devices, 1, 2, 3))
     with layouts.forced(layouts.chunks_of_three) as used:
         assert_exact(sharded, unsplit, make_batch() | {"prompt_embeds": make_prompt(unsplit)})
-    assert used[0].micro_batches[0].is_trunk
+    assert used[0].micro_batches[0].is_shared_prefix
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "llava", "smolvlm"])

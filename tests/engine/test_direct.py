@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
-from shardpipe.engine.causal_lm.caches import cache_in
+from shardpipe.engine.inputs.caches import cache_in
 from tests.generating import scaled_rope
 from tests.oracle import (
     assert_close,

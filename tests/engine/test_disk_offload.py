@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from shardpipe import ShardedModel
 from shardpipe.engine.runtime import uploads
-from shardpipe.partition.checkpoints.mapped import MappedFile, file_of
+from shardpipe.partition.weights.mapped import MappedFile, file_of
 from tests.forests import layout_of
 from tests.meddling import ctrl_c
 from tests.offloaded import deep_model, from_disk, weight_bytes

@@ -11,7 +11,7 @@ from tokenizers.models import BPE
 from transformers import DynamicCache, NoRepeatNGramLogitsProcessor, PreTrainedTokenizerFast
 
 from shardpipe import ShardedModel, SlowPathWarning
-from shardpipe.engine.causal_lm.caches import cache_in
+from shardpipe.engine.inputs.caches import cache_in
 from tests.adapted import CONFIGS, ORDERS, tied_llama, with_noise
 from tests.generating import (
     PROMPT_IDS,

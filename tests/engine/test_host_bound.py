@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from shardpipe.engine.causal_lm.pipelined import PipelinedJob
+from shardpipe.engine.jobs.pipelined import PipelinedJob
 from shardpipe.engine.runtime import gradients
 from tests.oracle import assert_exact, make_batch, sharded_pair
 

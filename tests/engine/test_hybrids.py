@@ -9,7 +9,7 @@ import torch
 
 from shardpipe import ShardedModel, SlowPathWarning
 from shardpipe.partition.layout.arranging import Limits, arrange
-from shardpipe.partition.past import Past
+from shardpipe.partition.model.stage_cache import StageCache
 from tests import layouts
 from tests.forests import comb, count_tokens, distinct_tokens, grown_rows, layout_of, padded, total
 from tests.oracle import assert_exact, make_batch, make_prompt, sharded_pair, staying_in_fp64
@@ -92,8 +92,8 @@ def test_a_model_whose_positions_ignore_a_past_is_given_them(model_type):
 @pytest.mark.parametrize("fault", [torch.Tensor.detach, torch.zeros_like])
 def test_a_state_that_loses_its_gradient_or_its_value_is_found_by_the_probes(monkeypatch, fault):
     skip_if_absent("qwen3_5_text")
-    stock = Past.update_recurrent_state
-    monkeypatch.setattr(Past, "update_recurrent_state", lambda self, x, *args: stock(self, fault(x), *args))
+    stock = StageCache.update_recurrent_state
+    monkeypatch.setattr(StageCache, "update_recurrent_state", lambda self, x, *args: stock(self, fault(x), *args))
     sharded, unsplit = sharded_pair("qwen3_5_text")
     with pytest.warns(SlowPathWarning, match="other (gradients|logits) when given the state"):
         assert_exact(sharded, unsplit.double(), make_batch() | {"prompt_embeds": make_prompt(unsplit)})

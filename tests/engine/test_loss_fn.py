@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe import DirectPathWarning, ShardedModel
-from shardpipe.engine.causal_lm.head import Head
+from shardpipe.engine.readouts.head import Head
 from tests import layouts
 from tests.adapted import adapted_pair
 from tests.forests import grown_rows, padded

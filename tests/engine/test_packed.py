@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from shardpipe import ShardedModel, make_plan
 from shardpipe.cli.quantize import quantization_config
 from shardpipe.compat.quantizers import misshapes_expert_scales, own_tensors, size_of
-from shardpipe.partition.quantized import formats
-from shardpipe.partition.quantized.layers import reads_weights
+from shardpipe.partition.weights import quantized_formats as formats
+from shardpipe.partition.weights.quantized_layers import reads_weights
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, with_embeds
 from tests.quantizing import checkpoint, config_of, file_bytes
 from tests.tiny_models import tiny_config, tiny_model

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardpipe.compat.attention import efficient_attention
-from shardpipe.engine.runtime import gates
+from shardpipe.engine.runtime import block_wrapper as gates
 from shardpipe.kernels.masked_attention import off_cudnn
 from tests.oracle import assert_close, make_batch, make_prompt, rows_alone, sharded_pair
 

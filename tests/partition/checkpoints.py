@@ -3,8 +3,8 @@
 import peft
 import torch
 
-from shardpipe.partition.checkpoints.loading import load_model
-from shardpipe.partition.placement import Placement, as_device
+from shardpipe.partition.model.placement import Placement, as_device
+from shardpipe.partition.weights.loading import load_model
 
 IDS = torch.tensor([[5, 9, 3, 7, 11, 4]])
 

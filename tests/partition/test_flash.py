@@ -6,9 +6,9 @@ from transformers import modeling_flash_attention_utils as utils
 
 from shardpipe import ShardedModel
 from shardpipe.engine.ranks.assembly import RankAssembly
-from shardpipe.engine.runtime.visits import Doors
-from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.placement import Placement
+from shardpipe.engine.runtime.prefetcher import Prefetchers
+from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.model.placement import Placement
 from tests.flash import pretend_flash
 from tests.tiny_models import tiny_model
 
@@ -21,9 +21,11 @@ def flash_model(monkeypatch, model_type="llama", **overrides):
 
 
 def test_a_rank_probes_flash_attention_in_half_precision(monkeypatch):
-    model, team = flash_model(monkeypatch), SimpleNamespace(device=torch.device("cpu"), stage=0, stages=2)
-    placement = Placement((team.device,) * 2, (range(2), range(2, 4)))
-    probes = RankAssembly(model, find_anatomy(model), placement, Doors(placement, [0]), lambda: False, team).probes
+    model, communicator = flash_model(monkeypatch), SimpleNamespace(device=torch.device("cpu"), stage=0, stages=2)
+    placement = Placement((communicator.device,) * 2, (range(2), range(2, 4)))
+    probes = RankAssembly(
+        model, find_anatomy(model), placement, Prefetchers(placement, [0]), lambda: False, communicator
+    ).probes
     assert (probes.stage_objection, probes.sharing_objection) == (None, None)
 
 

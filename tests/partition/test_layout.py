@@ -22,7 +22,7 @@ def forest_of(rows, groups=None):
 
 def stacks(lengths, limits, shared=0, **fields):
     micro_batches = arrange(Demand(Tree.after(shared, lengths), **fields), limits)
-    return [list(each.leaves) for each in micro_batches if not each.is_trunk]
+    return [list(each.leaves) for each in micro_batches if not each.is_shared_prefix]
 
 
 @pytest.mark.parametrize(("count", "ending"), [(1, ", 1 shared start"), (2, ", 2 shared starts")])
@@ -72,7 +72,7 @@ def test_each_chunk_reads_the_trunk_and_its_own_rows_earlier_chunks():
 def test_a_first_token_that_all_rows_have_gets_no_micro_batch_unless_it_is_the_prompt():
     for has_prompt in (False, True):
         micro_batches = arrange(Demand(Tree.after(1, (200,) * 50), has_prompt=has_prompt), Limits(400))
-        assert micro_batches[0].is_trunk == has_prompt
+        assert micro_batches[0].is_shared_prefix == has_prompt
 
 
 def test_widths_are_rounded_to_eight_an_octave_and_never_past_the_limit():

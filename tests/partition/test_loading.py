@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from shardpipe import ShardedModel, make_plan
-from shardpipe.partition.checkpoints import reading
-from shardpipe.partition.checkpoints.loading import load_model
-from shardpipe.partition.checkpoints.outlines import set_trainable
+from shardpipe.partition.weights import reading
+from shardpipe.partition.weights.loading import load_model
+from shardpipe.partition.weights.outlines import set_trainable
 from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
 from tests.tiny_models import CORE_TYPES, randomized, tiny_config, tiny_model
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from shardpipe import Plan, make_plan
 from shardpipe.engine.ranks import weights
-from shardpipe.partition.anatomy import find_anatomy
 from shardpipe.partition.layout.schedule import one_f_one_b
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning import planner
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import read_gpu
@@ -142,9 +142,9 @@ def plan_across(monkeypatch, config, grid, cards, step):
 
     monkeypatch.setattr(weights, "load_model", load_model)
     place = {"rank": 0, "stage": 0, "stages": len(grid[0]), "replicas": len(grid), "grid": grid}
-    team = SimpleNamespace(together=together, device=torch.device("cuda:0"), **place)
+    communicator = SimpleNamespace(together=together, device=torch.device("cuda:0"), **place)
     settings = {"stages": None, "max_memory": "30GiB", "recompute": False, "micro_batch_size": None, "step": step}
-    return weights.load_stage(team, "name", {}, **settings)[1]
+    return weights.load_stage(communicator, "name", {}, **settings)[1]
 
 
 def test_across_ranks_a_stage_is_as_fast_as_its_slowest_replica(monkeypatch):

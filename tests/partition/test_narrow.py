@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.probing.narrow import narrow_model
 from tests.tiny_models import CORE_TYPES, tiny_config, tiny_model
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shardpipe.partition.patterns import matching_modules
+from shardpipe.partition.model.patterns import matching_modules
 from tests.tiny_models import tiny_model
 
 

@@ -9,7 +9,7 @@ import torch
 
 from shardpipe import Plan, make_plan
 from shardpipe.partition.planning.plan import StagePlan, Step
-from shardpipe.partition.units import parse_bytes
+from shardpipe.partition.planning.units import parse_bytes
 from tests.tiny_models import tiny_config
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1.json"

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from shardpipe import ShardedModel, make_plan
-from shardpipe.partition.anatomy import find_anatomy
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning import candidates, problem
 from shardpipe.partition.planning.plan import MAX_PLANNED_ROWS
 from shardpipe.partition.planning.planner import plan_for

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from shardpipe.partition.anatomy import find_anatomy
-from shardpipe.partition.checkpoints import saving
-from shardpipe.partition.checkpoints.saving import finish_parts, save_model, save_part, staging_folder
+from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.weights import saving
+from shardpipe.partition.weights.saving import finish_parts, save_model, save_part, staging_folder
 from tests.partition.checkpoints import assert_same_model, load, with_adapter
 from tests.tiny_models import CORE_TYPES, tiny_model
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from shardpipe import make_plan
-from shardpipe.partition.anatomy import find_anatomy
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.tree import Tree
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning.costs import Costs, Mode
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.sizing import Sizer
@@ -46,7 +46,7 @@ def ragged(rows, shared=20, seed=0):
 
 
 def tokens(layout):
-    return [each.shape[0] * each.shape[1] for each in layout.micro_batches if not each.is_trunk]
+    return [each.shape[0] * each.shape[1] for each in layout.micro_batches if not each.is_shared_prefix]
 
 
 def peaks(anatomy, plan, demand, layout, autocast=False):
@@ -65,7 +65,9 @@ def test_a_given_size_is_kept_to_the_letter(anatomy):
 def test_ragged_rows_make_similar_micro_batches_with_little_padding(anatomy, seed):
     demand = ragged(32, seed=seed)
     layout = chosen(anatomy, demand)
-    assert sorted(row for each in layout.micro_batches if not each.is_trunk for row in each.leaves) == list(range(32))
+    assert sorted(row for each in layout.micro_batches if not each.is_shared_prefix for row in each.leaves) == list(
+        range(32)
+    )
     assert 5 <= len(tokens(layout)) <= 10
     assert max(tokens(layout)) <= 1.3 * sum(tokens(layout)) / len(tokens(layout))
     assert sum(tokens(layout)) <= 1.15 * (demand.tree.tokens - 20)
@@ -106,7 +108,9 @@ def test_rows_stay_whole_where_chunks_are_forbidden_or_gain_nothing(anatomy, dem
 
 
 def test_a_long_shared_prompt_is_chunked_and_a_short_one_is_not(anatomy):
-    counts = [sum(each.is_trunk for each in chosen(anatomy, ragged(32, shared)).micro_batches) for shared in (20, 500)]
+    counts = [
+        sum(each.is_shared_prefix for each in chosen(anatomy, ragged(32, shared)).micro_batches) for shared in (20, 500)
+    ]
     assert counts[0] == 1
     assert counts[1] > 2
 
@@ -136,7 +140,7 @@ def test_a_heavy_head_is_lent_until_both_ends_are_busy_and_a_light_one_is_not(an
 def test_packs_hold_each_row_once_and_stay_inside_their_limit(anatomy, stages, limit):
     demand = replace(ragged(32), pack_limit=limit)
     micro_batches = chosen(anatomy, demand, stages).micro_batches
-    assert sorted(row for each in micro_batches if not each.is_trunk for row in each.leaves) == list(range(32))
+    assert sorted(row for each in micro_batches if not each.is_shared_prefix for row in each.leaves) == list(range(32))
     assert all(each.keys <= limit for each in micro_batches if each.is_pack)
     if limit == 1024:
         assert sum(each.shape[0] * each.shape[1] for each in micro_batches) == demand.tree.tokens

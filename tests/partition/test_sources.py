@@ -8,7 +8,7 @@ import torch
 import transformers
 from huggingface_hub.utils import _http
 
-from shardpipe.partition.checkpoints.loading import load_config
+from shardpipe.partition.weights.loading import load_config
 from tests.partition.checkpoints import assert_same_model, load
 from tests.tiny_models import tiny_config, tiny_model
 

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardpipe import ShardedModel, search_prompt, tune_prompt
 from shardpipe.engine.ranks import link
-from shardpipe.engine.ranks.team import RankError, Team
+from shardpipe.engine.ranks.communicator import Communicator, RankError
 from tests import layouts
 from tests.forests import distinct_tokens, grown_rows, padded
 from tests.generating import assert_rows_generate_alone, left_padded
@@ -324,7 +324,7 @@ def no_room_to_receive(folder, shape, culprit):
 def group_timeouts(shape):
     """In seconds, of each group that the library makes and this rank is in."""
     mesh, before = mesh_of(shape), set(dist.distributed_c10d._world.pg_map)
-    Team.of(mesh)
+    Communicator.of(mesh)
     groups = set(dist.distributed_c10d._world.pg_map) - before
     return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
 

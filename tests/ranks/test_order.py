@@ -15,7 +15,7 @@ from transformers import LlamaConfig
 
 from shardpipe import make_plan
 from shardpipe.engine.ranks import link
-from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError
+from shardpipe.engine.ranks.communicator import ENDS_TAG, NEIGHBOURS_TAG, RankError
 from shardpipe.engine.runtime.executor import Links, run_stage
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
@@ -63,9 +63,9 @@ def play(programs, link_type=link.RankLink, threads=None):
     """Every message is a tensor that names its micro-batch."""
     world = World(["cpu"] * len(programs), threads)
 
-    def stage(team):
-        program = programs[team.rank]
-        links = {end: link_type(team, *end) for end in {end for _, *ends in program for end in sum(ends, ())}}
+    def stage(communicator):
+        program = programs[communicator.rank]
+        links = {end: link_type(communicator, *end) for end in {end for _, *ends in program for end in sum(ends, ())}}
         with ExitStack() as stack:
             for step, each in product((link_type.close, link_type.end), links.values()):
                 stack.callback(step, each)
@@ -73,7 +73,7 @@ def play(programs, link_type=link.RankLink, threads=None):
                 for source in sources:
                     (x,) = links[source].receive()
                     assert x == micro_batch or source == (0, ENDS_TAG)  # The last stage sets early answers aside.
-                world.compute(team.rank)
+                world.compute(communicator.rank)
                 for target in targets:
                     links[target].send((torch.tensor(float(micro_batch)),))
 
@@ -85,9 +85,12 @@ def play(programs, link_type=link.RankLink, threads=None):
 class EagerLink:
     """The obvious protocol: launch a send at once, and post its receive when the stage needs the tensor."""
 
-    def __init__(self, team, peer, tag):
+    def __init__(self, communicator, peer, tag):
         self._peer, self._sends = peer, deque()
-        self._out, self._in = team.ways[team.rank, peer, tag].group, team.ways[peer, team.rank, tag].group
+        self._out, self._in = (
+            communicator.ways[communicator.rank, peer, tag].group,
+            communicator.ways[peer, communicator.rank, tag].group,
+        )
 
     def send(self, message):
         self._sends.append(link.dist.isend(message[0], self._peer, self._out))
@@ -154,10 +157,10 @@ def test_nor_do_chunks_lent_heads_and_lookahead_in_any_mix(stages):
 
 def test_a_stage_waits_for_a_silent_neighbour_only_as_long_as_the_job_s_timeout():
     world = World(["cpu"] * 2)
-    teams = [world.team(rank) for rank in range(2)]
+    teams = [world.communicator(rank) for rank in range(2)]
     teams[0].timeout *= 0
     with mock.patch.object(link, "dist", world.dist):
-        links = [link.RankLink(team, 1 - team.rank, NEIGHBOURS_TAG) for team in teams]
+        links = [link.RankLink(communicator, 1 - communicator.rank, NEIGHBOURS_TAG) for communicator in teams]
         with pytest.raises(RankError, match=r"rank 1 sent nothing.*longer `timeout`"):
             links[0].receive()
         teams[0].timeout = teams[1].timeout

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 
-from shardpipe.engine.ranks.team import Way
+from shardpipe.engine.ranks.communicator import Way
 from shardpipe.engine.runtime.transfer import _current
 from tests.meddling import PATIENCE
 
@@ -39,7 +39,7 @@ class World:
             recv=lambda *args: self.dist.irecv(*args).wait(),
         )
 
-    def team(self, rank):
+    def communicator(self, rank):
         device = self.devices[rank]
 
         def stream():
@@ -58,7 +58,7 @@ class World:
 
         def work(rank):
             try:
-                return program(self.team(rank))
+                return program(self.communicator(rank))
             finally:
                 with self._lock:
                     self._threads = self._threads and self._threads - 1

@@ -1,1 +1,1 @@
-"""One stage a process, under torchrun. The executor is the same: only the links, and the sums at the end, differ."""
+"""The processes of a run. Under torchrun each is one stage, and only the links and the sums at the end differ."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import RankError
+from shardpipe.engine.ranks.communicator import RankError
 
 
 class Fingerprint(TypedDict):

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.engine.causal_lm.assembly import Assembly
-from shardpipe.engine.ranks.team import Team
-from shardpipe.engine.runtime.controls import Controls
+from shardpipe.engine.assembly import Assembly
+from shardpipe.engine.observers.controls import Controls
+from shardpipe.engine.ranks.communicator import Communicator
+from shardpipe.engine.runtime.prefetcher import Prefetchers
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import move_weight
-from shardpipe.engine.runtime.visits import Doors
-from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.placement import Placement, place
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.placement import Placement, place
 from shardpipe.partition.probing.probes import Probes
 
 
@@ -23,12 +23,12 @@ class RankAssembly(Assembly):
         model: nn.Module,
         anatomy: Anatomy,
         placement: Placement,
-        doors: Doors,
+        prefetchers: Prefetchers,
         controls: Controls,
-        team: Team,
+        communicator: Communicator,
     ) -> None:
-        self._team = team
-        super().__init__(model, anatomy, placement, doors, controls)
+        self._communicator = communicator
+        super().__init__(model, anatomy, placement, prefetchers, controls)
 
     def _place(self, model: nn.Module) -> Ties:
         if hasattr(model, "peft_config") and not is_peft(model):
@@ -42,14 +42,14 @@ class RankAssembly(Assembly):
                 users.setdefault(weight, set()).add(stage)
         if any(len(stages) > 1 and stages != {0, self.last_stage} for stages in users.values()):
             raise ValueError("this model's blocks share weights, so it cannot be split across ranks: use one process.")
-        own = self._team.stage
+        own = self._communicator.stage
         self.own_weights = [weight for weight, stages in users.items() if stages == {own}]
         self.tied_weights = [weight for weight, stages in users.items() if own in stages and len(stages) > 1]
         if any(weight.is_meta for weight in (*self.own_weights, *self.tied_weights)):
             raise ValueError("a weight of this rank's stage is on `meta`: replace modules only on their own rank.")
         parts = [name for name, stage in self.stage_of_parts.items() if stage == own]
         visiting = [self.anatomy.module(self.anatomy.blocks[i]) for i in self.placement.visiting]
-        place([(self.anatomy.module(name), self._team.device) for name in parts], move_weight, visiting)
+        place([(self.anatomy.module(name), self._communicator.device) for name in parts], move_weight, visiting)
         return Ties([])
 
     def _probe(self) -> tuple[Probes, None]:
@@ -63,9 +63,9 @@ class RankAssembly(Assembly):
 
     def share_weights(self) -> None:
         """Make the copies of each trained weight equal: a new adapter starts from each rank's own random numbers."""
-        team = self._team
+        communicator = self._communicator
         with torch.no_grad():
             for weight in (weight for weight in self.own_weights if weight.requires_grad):
-                team.broadcast_(weight.data, team.peers[0], team.along_dp)
+                communicator.broadcast_(weight.data, communicator.peers[0], communicator.along_dp)
             for weight in (weight for weight in self.tied_weights if weight.requires_grad):
-                team.broadcast_(weight.data, team.grid[0][0], team.both_ends)
+                communicator.broadcast_(weight.data, communicator.grid[0][0], communicator.both_ends)

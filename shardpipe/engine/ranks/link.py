@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import ENDS_TAG, NEIGHBOURS_TAG, RankError, Team
+from shardpipe.engine.ranks.communicator import ENDS_TAG, NEIGHBOURS_TAG, Communicator, RankError
 from shardpipe.engine.runtime.executor import Links, Message
 from shardpipe.engine.runtime.transfer import mark_ready, use_stream
 from shardpipe.engine.runtime.workers import Cancelled
@@ -37,9 +37,12 @@ class RankLink:
     Each direction has a thread and a side stream. Call `end` on all of a rank's links, and then `close`.
     """
 
-    def __init__(self, team: Team, neighbour: int, tag: int) -> None:
-        self._team, self._neighbour, self._tag = team, neighbour, tag
-        self._out, self._in = team.ways[team.rank, neighbour, tag], team.ways[neighbour, team.rank, tag]
+    def __init__(self, communicator: Communicator, neighbour: int, tag: int) -> None:
+        self._communicator, self._neighbour, self._tag = communicator, neighbour, tag
+        self._out, self._in = (
+            communicator.ways[communicator.rank, neighbour, tag],
+            communicator.ways[neighbour, communicator.rank, tag],
+        )
         self._inbox: SimpleQueue[tuple[Message, torch.Event | None] | None] = SimpleQueue()
         self._failure: Exception | None = None  # The listener's, until it has been raised.
         self._is_ended = False
@@ -63,7 +66,7 @@ class RankLink:
 
     def receive(self) -> Message:
         try:
-            item = self._inbox.get(timeout=self._team.timeout.total_seconds())
+            item = self._inbox.get(timeout=self._communicator.timeout.total_seconds())
         except Empty:
             raise self._silence() from None
         if item is None:
@@ -71,7 +74,7 @@ class RankLink:
             raise Cancelled
         message, arrived = item
         if arrived is not None:
-            computing = torch.accelerator.current_stream(self._team.device)
+            computing = torch.accelerator.current_stream(self._communicator.device)
             computing.wait_event(arrived)
             for x in (x for x in message if x is not None):
                 x.record_stream(computing)
@@ -87,7 +90,7 @@ class RankLink:
 
     def close(self) -> None:
         """Wait for the neighbour's end, so that the next call starts with an empty link."""
-        self._listener.join(self._team.timeout.total_seconds())
+        self._listener.join(self._communicator.timeout.total_seconds())
         while not self._inbox.empty():
             self._inbox.get()
         self._raise_failure()  # The stage may have been cancelled on another link before it got this far.
@@ -96,7 +99,7 @@ class RankLink:
 
     def _send_header(self, *fields: int) -> None:
         header = torch.tensor([*fields, *[0] * (_HEADER_LENGTH - len(fields))], device="cpu")
-        dist.send(header, self._neighbour, self._team.control, self._tag)
+        dist.send(header, self._neighbour, self._communicator.control, self._tag)
 
     def _offer(self, fields: list[int], x: Tensor, ready: torch.Event | None) -> bool:
         """Whether the neighbour took the tensor."""
@@ -105,7 +108,7 @@ class RankLink:
             x.record_stream(self._out.stream)
         is_taken = torch.zeros(1, dtype=torch.bool, device="cpu")
         self._send_header(_TENSOR, *fields)
-        dist.recv(is_taken, self._neighbour, self._team.control, self._tag + _ANSWERS)
+        dist.recv(is_taken, self._neighbour, self._communicator.control, self._tag + _ANSWERS)
         if is_taken:
             dist.send(x, self._neighbour, self._out.group)  # On a GPU only the side stream waits for it.
         return bool(is_taken)
@@ -116,7 +119,7 @@ class RankLink:
             parts: list[Tensor | None] = []
             while True:
                 header = torch.empty(_HEADER_LENGTH, dtype=torch.long, device="cpu")
-                _posted(dist.irecv(header, self._neighbour, self._team.control, self._tag)).wait(_FOREVER)
+                _posted(dist.irecv(header, self._neighbour, self._communicator.control, self._tag)).wait(_FOREVER)
                 kind, following, dtype, requires_grad, ndim, *shape = header.tolist()
                 if kind == _END:
                     break
@@ -125,7 +128,7 @@ class RankLink:
                 is_refused = kind == _TENSOR and parts[-1] is None
                 if not following and not is_refused:
                     has_tensors = any(x is not None for x in parts)
-                    self._inbox.put((tuple(parts), mark_ready(self._team.device) if has_tensors else None))
+                    self._inbox.put((tuple(parts), mark_ready(self._communicator.device) if has_tensors else None))
                     parts.clear()
         except Exception as error:
             self._failure = self._failure or error
@@ -133,15 +136,17 @@ class RankLink:
 
     def _take(self, shape: list[int], dtype: torch.dtype, requires_grad: int) -> Tensor | None:
         """A tensor that there is no room for is refused, so nothing is left half sent."""
-        team, work = self._team, None
+        communicator, work = self._communicator, None
         if not self._is_ended:
             try:
-                x = torch.empty(shape, dtype=dtype, device=team.device)
+                x = torch.empty(shape, dtype=dtype, device=communicator.device)
                 work = dist.irecv(x, self._neighbour, self._in.group)
             except Exception as error:
                 self._failure = error
                 self._inbox.put(None)
-        dist.send(torch.tensor([work is not None], device="cpu"), self._neighbour, team.control, self._tag + _ANSWERS)
+        dist.send(
+            torch.tensor([work is not None], device="cpu"), self._neighbour, communicator.control, self._tag + _ANSWERS
+        )
         if work is None:
             return None
         work.wait()
@@ -156,7 +161,7 @@ class RankLink:
 
     def _silence(self) -> RankError:
         return RankError(
-            f"rank {self._neighbour} sent nothing for {self._team.timeout}: see its output, or give "
+            f"rank {self._neighbour} sent nothing for {self._communicator.timeout}: see its output, or give "
             "`init_process_group` a longer `timeout`."
         )
 
@@ -167,12 +172,14 @@ def _posted(work: dist.Work | None) -> dist.Work:
 
 
 @contextmanager
-def rank_links(team: Team) -> Iterator[Links]:
+def rank_links(communicator: Communicator) -> Iterator[Links]:
     """This rank's links for one call."""
-    stage, last = team.stage, team.stages - 1
-    before = RankLink(team, team.pipeline[stage - 1], NEIGHBOURS_TAG) if stage > 0 else None
-    after = RankLink(team, team.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
-    other_end = RankLink(team, team.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
+    stage, last = communicator.stage, communicator.stages - 1
+    before = RankLink(communicator, communicator.pipeline[stage - 1], NEIGHBOURS_TAG) if stage > 0 else None
+    after = RankLink(communicator, communicator.pipeline[stage + 1], NEIGHBOURS_TAG) if stage < last else None
+    other_end = (
+        RankLink(communicator, communicator.pipeline[last - stage], ENDS_TAG) if last and stage in (0, last) else None
+    )
     with ExitStack() as stack:  # Run last to first, and all, even if a neighbour is gone and one of them raises.
         for step in (RankLink.close, RankLink.end):
             for link in filter(None, (before, after, other_end)):

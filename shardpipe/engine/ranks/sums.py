@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.communicator import Communicator
 from shardpipe.engine.runtime.gradients import Gradients, is_scaffold, leaves_of
 from shardpipe.engine.runtime.transfer import arrive
 
@@ -47,7 +47,7 @@ def filled_gradients(leaves: Sequence[Tensor], anyone_has: Sequence[bool]) -> li
     return grads
 
 
-def sum_all_(team: Team, tensors: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
+def sum_all_(communicator: Communicator, tensors: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
     if group is None:
         return
     buckets: list[list[Tensor]] = []
@@ -59,10 +59,10 @@ def sum_all_(team: Team, tensors: Sequence[Tensor], group: dist.ProcessGroup | N
             size = x.nbytes
         buckets[-1].append(x)
     for bucket in buckets:
-        if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device == team.device:
-            team.sum_(bucket[0], group)
+        if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device == communicator.device:
+            communicator.sum_(bucket[0], group)
             continue
-        flat = torch.cat([arrive(x, team.device).flatten() for x in bucket])
-        team.sum_(flat, group)
+        flat = torch.cat([arrive(x, communicator.device).flatten() for x in bucket])
+        communicator.sum_(flat, group)
         for x, part in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
             x.copy_(part.view(x.shape))

@@ -6,13 +6,13 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from shardpipe.engine.causal_lm.batch import Batch
-from shardpipe.engine.causal_lm.pipelined import PipelinedJob
+from shardpipe.engine.inputs.batch import Batch
+from shardpipe.engine.jobs.pipelined import PipelinedJob
+from shardpipe.engine.observers.capture import Capture
 from shardpipe.engine.ranks.agreement import Fingerprint, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
+from shardpipe.engine.ranks.communicator import Communicator, RankError
 from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
-from shardpipe.engine.ranks.team import RankError, Team
-from shardpipe.engine.runtime.capture import Capture
 
 
 class TotalsNote(TypedDict):
@@ -31,7 +31,7 @@ def anyone(flags: Iterable[Sequence[bool]]) -> list[bool]:
 class Totals:
     def __init__(
         self,
-        team: Team,
+        communicator: Communicator,
         assembly: RankAssembly,
         job: PipelinedJob,
         batch: Batch,
@@ -39,7 +39,7 @@ class Totals:
         captures: Sequence[Capture],
         is_spare: bool,
     ) -> None:
-        self._team, self._gradients = team, job.gradients
+        self._communicator, self._gradients = communicator, job.gradients
         self._leaves = {"own": assembly.own_weights, "tied": assembly.tied_weights, "inputs": job.inputs.leaves}
         self._closed_over: dict[Tensor, Tensor] = {}
         if isinstance(job.gradients, RankGradients):
@@ -47,7 +47,7 @@ class Totals:
             given = [x for x in (batch.prompt, batch.embeds) if x is not None]
             self._leaves["known"] = job.gradients.known_to_all(given, replicated, weights)
             self._closed_over = job.gradients.closed_over(weights | set(self._leaves["known"]))
-        captured = [x for each in captures if team.replicas > 1 for x in (*each.values(), *each.grads.values())]
+        captured = [x for each in captures if communicator.replicas > 1 for x in (*each.values(), *each.grads.values())]
         for x in captured if is_spare else ():
             x.zero_()
         self._along_dp = [*captured, *self._closed_over.values()]
@@ -61,9 +61,9 @@ class Totals:
         }
 
     def add_up(self, notes: Sequence[TotalsNote]) -> None:
-        team = self._team
-        _check_can_be_summed(team, notes)
-        sum_all_(team, self._along_dp, team.along_dp)
+        communicator = self._communicator
+        _check_can_be_summed(communicator, notes)
+        sum_all_(communicator, self._along_dp, communicator.along_dp)
         if self._gradients is None:
             return
         self._gradients.has_run = any(note["has_run"] for note in notes)
@@ -71,23 +71,27 @@ class Totals:
         def gradients(name: str, holders: Iterable[TotalsNote]) -> list[Tensor]:
             return filled_gradients(self._leaves[name], anyone(note["has_gradient"][name] for note in holders))
 
-        sum_all_(team, gradients("own", [notes[rank] for rank in team.peers]), team.along_dp)
+        sum_all_(communicator, gradients("own", [notes[rank] for rank in communicator.peers]), communicator.along_dp)
         if self._leaves["tied"]:
-            sum_all_(team, gradients("tied", [note for note in notes if note["has_gradient"]["tied"]]), team.both_ends)
-        for group in (team.along_dp, team.along_pp):
-            sum_all_(team, gradients("known", notes), group)
+            sum_all_(
+                communicator,
+                gradients("tied", [note for note in notes if note["has_gradient"]["tied"]]),
+                communicator.both_ends,
+            )
+        for group in (communicator.along_dp, communicator.along_pp):
+            sum_all_(communicator, gradients("known", notes), group)
         for grad in gradients("inputs", notes):
-            team.spread_(grad, 0)
+            communicator.spread_(grad, 0)
 
 
-def _check_can_be_summed(team: Team, notes: Sequence[TotalsNote]) -> None:
-    for stage, peers in enumerate(zip(*team.grid, strict=True)):
+def _check_can_be_summed(communicator: Communicator, notes: Sequence[TotalsNote]) -> None:
+    for stage, peers in enumerate(zip(*communicator.grid, strict=True)):
         if any(notes[rank]["along_dp"] != notes[peers[0]]["along_dp"] for rank in peers):
             raise RankError(
                 f"the replicas of stage {stage} captured, or closed over, different tensors, so these cannot be "
                 "summed: use the same captures, interventions and `loss_fn` on every rank."
             )
-    for (one, a), (other, b) in combinations(enumerate(team.grid[0]), 2):
+    for (one, a), (other, b) in combinations(enumerate(communicator.grid[0]), 2):
         if any(each in notes[b]["closed_over"] for each in notes[a]["closed_over"]):
             raise RankError(
                 f"functions on stages {one} and {other} seem to use the same tensor, and each rank would get only its "

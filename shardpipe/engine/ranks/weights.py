@@ -12,58 +12,66 @@ import torch
 from torch import nn
 
 from shardpipe.compat.peft_models import is_peft
-from shardpipe.engine.causal_lm.runner import LanguageRunner
+from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
-from shardpipe.engine.ranks.team import Team
+from shardpipe.engine.ranks.communicator import Communicator
 from shardpipe.engine.runtime.transfer import move_weight
-from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.checkpoints.loading import Loading, load_model
-from shardpipe.partition.checkpoints.saving import SHARD_SIZE, finish_parts, save_part, staging_folder
-from shardpipe.partition.placement import Placement, Stages
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.placement import Placement, Stages
 from shardpipe.partition.planning.budgets import check_host, default_budget
 from shardpipe.partition.planning.machine import Gpu, read_gpu, weakest
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.planner import Planning, plan_for, waiting_on_host
-from shardpipe.partition.units import parse_bytes
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.planning.units import parse_bytes
+from shardpipe.partition.weights.loading import Loading, load_model
+from shardpipe.partition.weights.offloaded import HOST
+from shardpipe.partition.weights.saving import SHARD_SIZE, finish_parts, save_part, staging_folder
 
 
 def load_stage(
-    team: Team, name: str | os.PathLike[str], loading: Loading, **planning: Unpack[Planning]
+    communicator: Communicator, name: str | os.PathLike[str], loading: Loading, **planning: Unpack[Planning]
 ) -> tuple[nn.Module, Plan]:
     """This rank's weights, with all others on `meta`. In the plan, GPU `i` stands for that of pipeline rank `i`."""
     max_memory = planning["max_memory"]
-    with team.together("from_pretrained") as budgets:
+    with communicator.together("from_pretrained") as budgets:
         if isinstance(max_memory, Mapping):
             raise ValueError("across ranks, `max_memory` is one size, for this rank's device.")
-        budget = default_budget(team.device) if max_memory is None else parse_bytes(max_memory)
+        budget = default_budget(communicator.device) if max_memory is None else parse_bytes(max_memory)
         budgets.mine = [budget, socket.gethostname()]
     hosts = [host for _, host in budgets.everyone]
-    devices = ["cpu" if team.device.type == "cpu" else f"{team.device.type}:{i}" for i in range(team.stages)]
-    if team.device.type == "cpu":  # The planner knows one CPU, which gets each host's memory once.
+    devices = [
+        "cpu" if communicator.device.type == "cpu" else f"{communicator.device.type}:{i}"
+        for i in range(communicator.stages)
+    ]
+    if communicator.device.type == "cpu":  # The planner knows one CPU, which gets each host's memory once.
         sizes = {host if max_memory is None else rank: size for rank, (size, host) in enumerate(budgets.everyone)}
-        shares = {"cpu": sum(sizes.values()) // team.replicas}
+        shares = {"cpu": sum(sizes.values()) // communicator.replicas}
     else:
-        columns = zip(devices, zip(*team.grid, strict=True), strict=True)
+        columns = zip(devices, zip(*communicator.grid, strict=True), strict=True)
         shares = {device: min(budgets.everyone[rank][0] for rank in peers) for device, peers in columns}
-    with team.together("describing devices") as cards:
-        cards.mine = read_gpu(team.device)
-    gpus = _gpus_of_stages(devices, team.grid, cards.everyone)
+    with communicator.together("describing devices") as cards:
+        cards.mine = read_gpu(communicator.device)
+    gpus = _gpus_of_stages(devices, communicator.grid, cards.everyone)
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
         on_ranks = planning | {"stages": _on(devices, planning["stages"]), "max_memory": shares}
         plans.append(plan_for(anatomy, is_local=False, gpus=gpus, **on_ranks))
-        here = (stage for row in team.grid for stage, rank in enumerate(row) if hosts[rank] == hosts[team.rank])
+        here = (
+            stage
+            for row in communicator.grid
+            for stage, rank in enumerate(row)
+            if hosts[rank] == hosts[communicator.rank]
+        )
         check_host(waiting_on_host(plans[0], here), default_budget(HOST))
-        return replace(plans[0].placement, devices=(team.device,) * team.stages)
+        return replace(plans[0].placement, devices=(communicator.device,) * communicator.stages)
 
-    with team.together("loading") as loaded:
+    with communicator.together("loading") as loaded:
         model = load_model(
-            name, choose, move=move_weight, only_stage=team.stage, offload=planning.get("offload"), **loading
+            name, choose, move=move_weight, only_stage=communicator.stage, offload=planning.get("offload"), **loading
         )
         shapes = torch.tensor([weight.nbytes for weight in model.parameters()], device="cpu")
-        loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.legs)}
+        loaded.mine = {"the model": fingerprint(shapes), "the cuts": fingerprint(plans[0].placement.virtual_stages)}
     check_same(loaded.everyone)
     return model, plans[0]
 
@@ -88,7 +96,7 @@ def _on(devices: list[str], stages: Stages | Plan | None) -> Stages:
 
 def save_stages(
     runner: LanguageRunner,
-    team: Team,
+    communicator: Communicator,
     folder: str | os.PathLike[str],
     *,
     safe_serialization: bool = True,
@@ -98,23 +106,27 @@ def save_stages(
     """One ordinary checkpoint: each stage writes its own shards, and rank 0 publishes them."""
     model = runner.model
     with runner.turn(), ExitStack() as on_error:
-        with team.together("save_pretrained") as staging:
+        with communicator.together("save_pretrained") as staging:
             if not safe_serialization or options:
                 raise TypeError("across ranks `save_pretrained` writes safetensors, and takes only `max_shard_size`.")
             assembly = runner.refresh()
             if getattr(model, "hf_quantizer", None) and not is_peft(model):
                 raise TypeError("across ranks only the adapter of a quantized model is saved: save it in one process.")
-            if team.rank == 0:
+            if communicator.rank == 0:
                 staging.mine = str(staging_folder(model, folder))
                 on_error.callback(shutil.rmtree, staging.mine, ignore_errors=True)
-        with team.together("writing shards") as written:
+        with communicator.together("writing shards") as written:
             if not os.path.isdir(staging.everyone[0]):
-                raise FileNotFoundError(f"rank {team.rank} cannot see {folder}: save to a folder that all hosts share.")
-            names = [name for name, stage in assembly.stage_of_parts.items() if stage == team.stage]
-            is_writer = team.replica == 0
+                raise FileNotFoundError(
+                    f"rank {communicator.rank} cannot see {folder}: save to a folder that all hosts share."
+                )
+            names = [name for name, stage in assembly.stage_of_parts.items() if stage == communicator.stage]
+            is_writer = communicator.replica == 0
             written.mine = (
-                save_part(model, names, staging.everyone[0], f"stage{team.stage}", max_shard_size) if is_writer else {}
+                save_part(model, names, staging.everyone[0], f"stage{communicator.stage}", max_shard_size)
+                if is_writer
+                else {}
             )
-        with team.together("publishing"):
-            if team.rank == 0:
+        with communicator.together("publishing"):
+            if communicator.rank == 0:
                 finish_parts(model, written.everyone, staging.everyone[0], folder)

@@ -1,1 +1,1 @@
-"""What runs any stages: threads, links, gradients, and the gates and taps around modules."""
+"""What runs any stages: threads, links, gradients, and the wrappers around blocks."""

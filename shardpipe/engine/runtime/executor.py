@@ -27,16 +27,16 @@ class Job(Protocol):
 
     call: Call
     layout: Layout
-    leg_count: int  # It may end before the model does.
+    virtual_stage_count: int  # It may end before the model does.
     gradients: Gradients | None  # Set when each stage runs its own backward.
 
-    def forward(self, leg: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The first leg gets no inputs, and takes them from the batch."""
+    def forward(self, virtual_stage: int, micro_batch: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The first virtual stage gets no inputs, and takes them from the batch."""
 
     def finish(self, stage: int, micro_batch: int, outputs: tuple[Tensor, ...]) -> Roots:
         """Keep the results that follow from the last stage's outputs. The first stage does so for a lent head."""
 
-    def release(self, leg: int, micro_batch: int) -> Roots:
+    def release(self, virtual_stage: int, micro_batch: int) -> Roots:
         """Drop what later micro-batches read from this one. Returns it, with the gradient that they gave it."""
 
 
@@ -74,7 +74,7 @@ class ThreadLink:
 
 @dataclass(frozen=True)
 class Links:
-    """A leg's links, or None where it has no such peer."""
+    """A virtual stage's links, or None where it has no such peer."""
 
     inputs: Link | None
     outputs: Link | None
@@ -88,24 +88,35 @@ Working = Callable[[int, Action], AbstractContextManager[object]]
 
 
 def run_stage(job: Job, stage: int, links: Mapping[int, Links], program: Program, working: Working) -> None:
-    """One stage's part in one call. `links` are by leg."""
-    runs = {leg: _LegRun(job, stage, leg, ends, working, len(links) > 1) for leg, ends in links.items()}
+    """One stage's part in one call. `links` are by virtual stage."""
+    runs = {
+        virtual_stage: _VirtualStageRun(job, stage, virtual_stage, ends, working, len(links) > 1)
+        for virtual_stage, ends in links.items()
+    }
     try:
-        for leg, action in program:
+        for virtual_stage, action in program:
             if job.call.is_cancelled:
                 raise Cancelled
-            _METHODS[action.kind](runs[leg], action)
+            _METHODS[action.kind](runs[virtual_stage], action)
     finally:
         for run in runs.values():
             run.clear()
 
 
-class _LegRun:
-    """Every backward sends a message, if only an empty one, so no leg runs further ahead than its schedule says."""
+class _VirtualStageRun:
+    """Every backward sends a message, if only an empty one, so no virtual stage runs further ahead than its schedule says."""
 
-    def __init__(self, job: Job, stage: int, leg: int, links: Links, working: Working, is_one_of_many: bool) -> None:
-        self._job, self._stage, self._leg, self._links, self._working = job, stage, leg, links, working
-        self._drops_outputs = is_one_of_many  # Or its stage would hold those of every leg and micro-batch.
+    def __init__(
+        self, job: Job, stage: int, virtual_stage: int, links: Links, working: Working, is_one_of_many: bool
+    ) -> None:
+        self._job, self._stage, self._virtual_stage, self._links, self._working = (
+            job,
+            stage,
+            virtual_stage,
+            links,
+            working,
+        )
+        self._drops_outputs = is_one_of_many  # Or its stage would hold those of every virtual stage and micro-batch.
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
         self._roots: dict[int, Roots] = {}
         self._input_gradients: dict[int, list[Tensor | None]] = {}
@@ -122,9 +133,9 @@ class _LegRun:
         inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
             inputs, self._input_gradients[i] = self._cut_off(inputs)
-            if job.call.aliases is not None and self._leg == 0 and i % MOST_HALF_PRECISION_TERMS == 0:
+            if job.call.aliases is not None and self._virtual_stage == 0 and i % MOST_HALF_PRECISION_TERMS == 0:
                 torch.clear_autocast_cache()  # Its copy of a weight would sum all their gradients in half precision.
-            outputs = job.forward(self._leg, i, inputs)
+            outputs = job.forward(self._virtual_stage, i, inputs)
             if onward is None and not (trains and micro_batch.late_head):
                 self._roots[i] = job.finish(self._stage, i, outputs)
             elif trains:
@@ -138,10 +149,10 @@ class _LegRun:
         job, links, i = self._job, self._links, action.micro_batch
         grads = self._output_gradients(i)
         if job.gradients is None:
-            job.release(self._leg, i)
+            job.release(self._virtual_stage, i)
         else:
             with self._working(self._stage, action):
-                self._go_back(self._starts(i, grads) + job.release(self._leg, i))
+                self._go_back(self._starts(i, grads) + job.release(self._virtual_stage, i))
         input_gradients = tuple(self._input_gradients.pop(i))
         if links.input_gradients is not None:
             links.input_gradients.send(input_gradients)
@@ -187,11 +198,15 @@ class _LegRun:
             job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code, frees_late=frees_late)
 
 
-_METHODS = {Kind.FORWARD: _LegRun.forward, Kind.BACKWARD: _LegRun.backward, Kind.LENT_HEAD: _LegRun.borrowed_head}
+_METHODS = {
+    Kind.FORWARD: _VirtualStageRun.forward,
+    Kind.BACKWARD: _VirtualStageRun.backward,
+    Kind.LENT_HEAD: _VirtualStageRun.borrowed_head,
+}
 
 
 def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable[[], None]]:
-    """Links for legs in one process, and the function that wakes all who wait on them."""
+    """Links for virtual stages in one process, and the function that wakes all who wait on them."""
     forward = [ThreadLink(a, b) for a, b in pairwise(devices)]
     backward = [ThreadLink(b, a) for a, b in pairwise(devices)]
     to_last, to_first = ThreadLink(devices[0], devices[-1]), ThreadLink(devices[-1], devices[0])
@@ -208,17 +223,17 @@ def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable
     return links, cancel
 
 
-def rank_leg_links(stages: Sequence[int], own: int, device: torch.device, rank: Links) -> dict[int, Links]:
-    """For one rank's legs. `stages` has each leg's. A new round goes over the link between the two ends."""
+def rank_virtual_links(stages: Sequence[int], own: int, device: torch.device, rank: Links) -> dict[int, Links]:
+    """For one rank's virtual stages. `stages` has each virtual stage's. A new round goes over the link between the two ends."""
     local, _ = thread_links([device] * len(stages))  # A stage never waits for itself.
     result = {}
-    for leg in (leg for leg, stage in enumerate(stages) if stage == own):
-        links = replace(local[leg], to_other_end=rank.to_other_end, from_other_end=rank.from_other_end)
-        if leg > 0 and stages[leg - 1] != own:
+    for virtual_stage in (virtual_stage for virtual_stage, stage in enumerate(stages) if stage == own):
+        links = replace(local[virtual_stage], to_other_end=rank.to_other_end, from_other_end=rank.from_other_end)
+        if virtual_stage > 0 and stages[virtual_stage - 1] != own:
             before = rank.inputs or rank.from_other_end
             links = replace(links, inputs=before, input_gradients=before)
-        if leg < len(stages) - 1 and stages[leg + 1] != own:
+        if virtual_stage < len(stages) - 1 and stages[virtual_stage + 1] != own:
             after = rank.outputs or rank.to_other_end
             links = replace(links, outputs=after, output_gradients=after)
-        result[leg] = links
+        result[virtual_stage] = links
     return result

@@ -13,10 +13,10 @@ from shardpipe.engine.runtime.precise_sums import Aliases
 from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.partition.sites import Site
+from shardpipe.partition.model.sites import Site
 
 if TYPE_CHECKING:
-    from shardpipe.engine.runtime.taps import Tap
+    from shardpipe.engine.observers.observer import Tap
 
 
 class Stop(NamedTuple):
@@ -43,7 +43,7 @@ class Call:
     restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
     taps: Sequence["Tap"] = ()
     stop: Stop | None = None
-    has_user_code: bool = False  # Hooks, taps, `loss_fn` or hand-built stages.
+    has_user_code: bool = False  # Hooks, observers, `loss_fn` or hand-built stages.
     replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
     is_cancelled: bool = False
@@ -71,7 +71,7 @@ class Call:
 class Frame:
     call: Call
     stage: int | None = None  # None on the direct path.
-    rows: np.ndarray | None = None  # The caller's; None where taps must not fire.
+    rows: np.ndarray | None = None  # The caller's; None where observers must not fire.
     columns: np.ndarray | None = None  # [rows, tokens]: the caller's column, or -1 for the prompt and padding.
     caller_width: int = 0
     dropout: DropoutKeys | None = None

@@ -19,7 +19,7 @@ from shardpipe.engine.runtime.modes import without_autocast
 from shardpipe.engine.runtime.precise_sums import LeafSums
 from shardpipe.engine.runtime.transfer import arrive, transfer
 from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
-from shardpipe.partition.placement import Device, as_device
+from shardpipe.partition.model.placement import Device, as_device
 
 _Optional = TypeVar("_Optional", bound=Tensor | None)
 # Set while a stage runs the backward of one micro-batch: where the gradient of a `replicate`d tensor goes.

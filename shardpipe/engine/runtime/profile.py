@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from shardpipe.engine.runtime.decisions import Decision, count_tokens
+from shardpipe.engine.runtime.report import Decision, count_tokens
 from shardpipe.partition.layout.schedule import Action, Span
 
 _Moment = float | torch.Event  # On an accelerator the host runs ahead, so the device's own clock is read, later.

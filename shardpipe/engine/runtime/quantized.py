@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
-from shardpipe.engine.runtime.gates import Gate
-from shardpipe.partition.replay import first_output
+from shardpipe.engine.runtime.block_wrapper import BlockWrapper
+from shardpipe.partition.model.replay import first_output
 
 
 def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
     """Make a backward that reaches one of the named modules raise, and free all others."""
     for name, module in model.named_modules():
         gate = wrapper_of(module)
-        inner = gate.inner if isinstance(gate, Gate) else gate
+        inner = gate.inner if isinstance(gate, BlockWrapper) else gate
         if name not in reasons and not isinstance(inner, _Barrier):
             continue
         inner = inner.inner if isinstance(inner, _Barrier) else inner
@@ -26,7 +26,7 @@ def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
                 "weights dequantized or in a format that trains, such as NF4, or train only what comes after it."
             )
             inner = _Barrier(module, inner, message)
-        if isinstance(gate, Gate):
+        if isinstance(gate, BlockWrapper):
             gate.inner = inner
         else:
             set_wrapper(module, inner)

@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor, nn
 from transformers import Cache
 
-from shardpipe.engine.runtime.snapshots import Snapshot, versions
+from shardpipe.partition.model.snapshots import Snapshot, versions
 
 _REMEDY = "run backward first, or set recompute=False."
 

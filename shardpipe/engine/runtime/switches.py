@@ -1,4 +1,4 @@
-"""A `loss_fn`, tap or hook that switches the model's state, such as its adapter, while other stages are using it.
+"""A `loss_fn`, observer or hook that switches the model's state, such as its adapter, while other stages are using it.
 
 The switch shows when the function next calls the model or computes with a switched module's weights. By then other
 stages may have seen it, so the call starts again with one stage working at a time.
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardpipe.compat.peft_models import adapter_switches, check_adapter_names
-from shardpipe.engine.runtime.snapshots import Watch
-from shardpipe.engine.runtime.survey import Survey
+from shardpipe.partition.model.snapshots import Watch
+from shardpipe.partition.model.state import ModelState
 
 Switches = dict[nn.Module, object]
 _FREEZING = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
@@ -27,11 +27,11 @@ class NeedsTurns(BaseException):  # Not an Exception, which the user's function 
 class _SwitchWatch(TorchFunctionMode):
     """Sees each use of a weight. It only takes note: an error could leave PEFT halfway through a switch."""
 
-    def __init__(self, survey: Survey, before: Switches) -> None:
+    def __init__(self, state: ModelState, before: Switches) -> None:
         super().__init__()
-        self.state = Watch(survey.watch.containers)
+        self.state = Watch(state.watch.containers)
         self.has_seen_switch = False
-        self._holders, self._before = survey.holders, before
+        self._holders, self._before = state.holders, before
 
     def __torch_function__(
         self,
@@ -51,10 +51,10 @@ _WATCH: ContextVar[_SwitchWatch | None] = ContextVar("watch", default=None)  # S
 
 
 @contextmanager
-def watching_switches(survey: Survey, *, overlaps: bool) -> Iterator[None]:
+def watching_switches(state: ModelState, *, overlaps: bool) -> Iterator[None]:
     """Around the stages of a call that has users' code in it."""
-    before = switches(survey.modules)
-    watch = _SwitchWatch(survey, before) if overlaps else None
+    before = switches(state.modules)
+    watch = _SwitchWatch(state, before) if overlaps else None
     token = _WATCH.set(watch)
     try:
         yield
@@ -63,7 +63,7 @@ def watching_switches(survey: Survey, *, overlaps: bool) -> Iterator[None]:
             raise
     finally:
         _WATCH.reset(token)
-    if switches(survey.modules) != before:
+    if switches(state.modules) != before:
         raise RuntimeError(
             "a `loss_fn`, tap or hook left the model in another mode or with another adapter, so rows of one batch "
             "saw different models: switch back before the function returns, or switch between calls."

@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.transforms import needs_plain_ops, plain_move
 from shardpipe.engine.fast_paths import SlowPathWarning
-from shardpipe.partition.placement import as_device, check_present
+from shardpipe.partition.model.placement import as_device, check_present
 
 _CHECKING = threading.Lock()
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardpipe.engine.runtime.errors import let_go
 from shardpipe.engine.runtime.transfer import arrive, mark_ready, route, use_stream
-from shardpipe.partition.checkpoints.mapped import as_bytes, copy_bytes
 from shardpipe.partition.planning.visiting import PINNED_BYTES
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.weights.mapped import as_bytes, copy_bytes
+from shardpipe.partition.weights.offloaded import HOST
 
 _Result = TypeVar("_Result")
 
@@ -77,7 +77,7 @@ class Parked:
         return _Ticket(self, len(self._tensors) - 1, x.device)
 
     def keywords(self, keywords: dict[str, object]) -> dict[str, object]:
-        """With tickets in place of masks and rotary tables, which each leg makes anew."""
+        """With tickets in place of masks and rotary tables, which each virtual stage makes anew."""
         return {name: self._ticketed(value) for name, value in keywords.items()}
 
     def _ticketed(self, value: object) -> object:

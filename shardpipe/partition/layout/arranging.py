@@ -1,7 +1,7 @@
 """Cutting a tree into micro-batches.
 
-First the *trunks* are chosen: paths that enough leaves share to be worth a micro-batch of their own. What hangs on a
-trunk is then packed, or stacked. Only trunks and chunks are ever read, each by its descendants alone, so a stage
+First the *shared prefixes* are chosen: paths that enough leaves share to be worth a micro-batch of their own. What hangs on a
+shared prefix is then packed, or stacked. Only shared prefixes and chunks are ever read, each by its descendants alone, so a stage
 holds no more of them than the tree is deep.
 """
 
@@ -19,19 +19,23 @@ from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 
-# What a trunk must save, as a share of a micro-batch's tokens. Leaves on different trunks cannot go together, and
+# What a shared prefix must save, as a share of a micro-batch's tokens. Leaves on different shared prefixes cannot go together, and
 # stacked ones, unlike packed ones, would otherwise have needed no mask.
 _PACKED_SAVING, _STACKED_SAVING = 0.1, 0.25
-_LEAST_SHARE_SAVED = 0.03  # Of the tokens that would read a trunk. A first token that all rows have is not worth one.
+_LEAST_SHARE_SAVED = (
+    0.03  # Of the tokens that would read a shared prefix. A first token that all rows have is not worth one.
+)
 
 Twig = range  # Neighbouring leaves that stay in one micro-batch if they fit: a small subtree, or a group.
 Bundles = list[list[int]]  # The leaves of each of some micro-batches.
-ChunkStarts = Callable[[int, int, bool], Sequence[int]]  # Given a start, a stop, and whether they are a trunk's.
+ChunkStarts = Callable[
+    [int, int, bool], Sequence[int]
+]  # Given a start, a stop, and whether they are a shared prefix's.
 
 
 @dataclass
 class Branch:
-    """A trunk, which is empty at the root, and what hangs on it."""
+    """A shared prefix, which is empty at the root, and what hangs on it."""
 
     leaves: range
     start: int
@@ -49,15 +53,15 @@ class Branch:
 class Limits(NamedTuple):
     """On each micro-batch. A single leaf may pass them."""
 
-    tokens: int  # With padding. It also decides which trunks are worth having.
+    tokens: int  # With padding. It also decides which shared prefixes are worth having.
     packs: bool = False
     lines: int | None = None  # Takes the place of `tokens` in stacking.
     saving: float | None = (
-        None  # The tokens that a trunk, or one stack more, must save. By default a share of `tokens`.
+        None  # The tokens that a shared prefix, or one stack more, must save. By default a share of `tokens`.
     )
 
 
-def find_trunks(demand: Demand, limits: Limits) -> Branch:
+def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
     tree = demand.tree
     # Where neighbours part. Those of one group part half a position later, which makes each group a subtree.
     partings = 2 * np.array(tree.forks)
@@ -75,17 +79,19 @@ def find_trunks(demand: Demand, limits: Limits) -> Branch:
         is_group = bool(tree.groups) and tree.groups[leaves[0]] == tree.groups[leaves[-1]]
         cuts = leaves.start + 1 + np.flatnonzero(partings[leaves.start + 1 : leaves.stop] == parting)
         parts = list(starmap(range, pairwise([leaves.start, *cuts.tolist(), leaves.stop])))
-        # The largest part can have a longer trunk later. Only the leaves that part from it gain by one that ends here.
+        # The largest part can have a longer shared prefix later. Only the leaves that part from it gain by one that ends here.
         largest = max(parts, key=len)
         repeated += (len(leaves) - len(largest)) * (depth - branch.stop)
-        has_trunk = _is_worth_a_trunk(demand, limits, leaves, branch.stop, depth, repeated)
-        if is_group and not has_trunk and not limits.packs and _fits(demand, limits, leaves, branch.stop):
+        has_shared_prefix = _is_worth_sharing(demand, limits, leaves, branch.stop, depth, repeated)
+        if is_group and not has_shared_prefix and not limits.packs and _fits(demand, limits, leaves, branch.stop):
             branch.twigs.append(leaves)
             continue
-        if has_trunk or is_group:  # A large group has its micro-batches to itself, or each would hold up the next.
-            branch.branches.append(Branch(leaves, branch.stop, depth if has_trunk else branch.stop))
+        if (
+            has_shared_prefix or is_group
+        ):  # A large group has its micro-batches to itself, or each would hold up the next.
+            branch.branches.append(Branch(leaves, branch.stop, depth if has_shared_prefix else branch.stop))
             branch = branch.branches[-1]
-        pending += [(branch, part, repeated * (part is largest and not has_trunk)) for part in reversed(parts)]
+        pending += [(branch, part, repeated * (part is largest and not has_shared_prefix)) for part in reversed(parts)]
     return root
 
 
@@ -101,10 +107,10 @@ def _fits(demand: Demand, limits: Limits, leaves: range, start: int) -> bool:
     return not is_full and (demand.may_pad or min(lengths) == max(lengths))
 
 
-def _is_worth_a_trunk(demand: Demand, limits: Limits, leaves: range, start: int, stop: int, repeated: int) -> bool:
+def _is_worth_sharing(demand: Demand, limits: Limits, leaves: range, start: int, stop: int, repeated: int) -> bool:
     """Without one, each line that needs those positions computes them again.
 
-    `repeated` counts the tokens that stacks compute again if the trunk is put off once more, since the last one.
+    `repeated` counts the tokens that stacks compute again if the shared prefix is put off once more, since the last one.
     """
     tree, is_root = demand.tree, len(leaves) == len(demand.tree)
     if stop - start < (demand.least_width if start else 1):
@@ -175,7 +181,7 @@ def rounded_width(width: int, limit: int) -> int:
     return max(width, min(rounded_size(width), limit))
 
 
-def _whole(start: int, _stop: int, _is_trunk: bool) -> Sequence[int]:
+def _whole(start: int, _stop: int, _is_shared_prefix: bool) -> Sequence[int]:
     return [start]
 
 
@@ -184,21 +190,23 @@ def arrange(
 ) -> tuple[MicroBatch, ...]:
     """The tree's micro-batches, depth first.
 
-    `chunk_starts` cuts a trunk or a stack into chunks. With `tapered`, a quarter is split off the first and the last
+    `chunk_starts` cuts a shared prefix or a stack into chunks. With `tapered`, a quarter is split off the first and the last
     stack: other stages wait while those fill and drain the pipeline.
     """
     result: list[MicroBatch] = []
 
     def add_chunks(leaves: Sequence[int], lines: int, start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
-        is_trunk = lines < len(leaves)
-        last = stop if is_trunk else max(demand.tree.lengths[leaf] for leaf in leaves)  # No chunk is all padding.
-        starts = _spaced([x for x in chunk_starts(start, stop, is_trunk) if x < last], stop, demand.least_width)
+        is_shared_prefix = lines < len(leaves)
+        last = (
+            stop if is_shared_prefix else max(demand.tree.lengths[leaf] for leaf in leaves)
+        )  # No chunk is all padding.
+        starts = _spaced([x for x in chunk_starts(start, stop, is_shared_prefix) if x < last], stop, demand.least_width)
         for begin, end in pairwise([*starts, stop]):
             result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
             reads = (*reads, len(result) - 1)
         return reads
 
-    pending: list[tuple[Branch, tuple[int, ...]]] = [(find_trunks(demand, limits), ())]
+    pending: list[tuple[Branch, tuple[int, ...]]] = [(find_shared_prefixes(demand, limits), ())]
     while pending:
         branch, reads = pending.pop()
         start = branch.stop

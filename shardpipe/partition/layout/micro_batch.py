@@ -13,7 +13,7 @@ class MicroBatch(NamedTuple):
     It has one of three forms:
 
     - *stacked*: a line for each leaf, padded on the right;
-    - a *trunk*: one line, which all its leaves have in common;
+    - a *shared prefix*: one line, which all its leaves have in common;
     - a *pack*: one line that holds each leaf from its fork on, with a mask that lets a token see only its ancestors.
     """
 
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
         return bool(self.forks)
 
     @property
-    def is_trunk(self) -> bool:
+    def is_shared_prefix(self) -> bool:
         return self.shape[0] < len(self.leaves) and not self.forks
 
     @property
@@ -67,11 +67,11 @@ class Layout:
     def __str__(self) -> str:
         micro_batches = self.micro_batches
         largest = max(micro_batches, key=lambda each: each.slots).shape
-        trunks = sum(each.is_trunk for each in micro_batches)
+        shared_prefixes = sum(each.is_shared_prefix for each in micro_batches)
         counts = {
-            f"shared start{'s' * (trunks > 1)}": trunks,
+            f"shared start{'s' * (shared_prefixes > 1)}": shared_prefixes,
             "packed": sum(each.is_pack for each in micro_batches),
-            "followed by a later chunk": sum(each.is_read and not each.is_trunk for each in micro_batches),
+            "followed by a later chunk": sum(each.is_read and not each.is_shared_prefix for each in micro_batches),
             "with a lent head": sum(each.lent_head for each in micro_batches),
         }
         count = len(micro_batches)

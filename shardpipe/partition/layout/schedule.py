@@ -33,7 +33,7 @@ class Action(NamedTuple):
         return f"{self.kind}{self.micro_batch}"
 
 
-Program = Sequence[tuple[int, Action]]  # What a stage does, in order, and on which leg.
+Program = Sequence[tuple[int, Action]]  # What a stage does, in order, and on which virtual stage.
 
 
 class Span(NamedTuple):
@@ -112,10 +112,10 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
 
 
 def breadth_first(stages: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> list[Program]:
-    """All of a wave's micro-batches pass one leg before any passes the next. `stages` has each leg's stage.
+    """All of a wave's micro-batches pass one virtual stage before any passes the next. `stages` has each virtual stage's stage.
 
     >>> (program,) = breadth_first([0, 0], [MicroBatch((), 0, 1, (1, 1))] * 2)
-    >>> print(*(f"{action}@{leg}" for leg, action in program))
+    >>> print(*(f"{action}@{virtual_stage}" for virtual_stage, action in program))
     F0@0 F1@0 F0@1 B0@1 F1@1 B1@1 B0@0 B1@0
     """
     (holds, backwards), count, last = _going_back(micro_batches), len(micro_batches), len(stages) - 1
@@ -125,16 +125,16 @@ def breadth_first(stages: Sequence[int], micro_batches: Sequence[MicroBatch], wa
     programs: list[list[tuple[int, Action]]] = [[] for _ in range(max(stages) + 1)]
     for start in range(0, count, wave or count):
         own = range(start, min(start + (wave or count), count))
-        for leg in range(last):
-            programs[stages[leg]] += [(leg, Action(Kind.FORWARD, i)) for i in own]
+        for virtual_stage in range(last):
+            programs[stages[virtual_stage]] += [(virtual_stage, Action(Kind.FORWARD, i)) for i in own]
         programs[stages[last]] += [(last, action) for i in own for action in (Action(Kind.FORWARD, i), *after[i])]
-        for leg in reversed(range(last)):
-            programs[stages[leg]] += [(leg, action) for i in own for action in after[i]]
+        for virtual_stage in reversed(range(last)):
+            programs[stages[virtual_stage]] += [(virtual_stage, action) for i in own for action in after[i]]
     return list(programs)
 
 
 def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
-    """For each stage. `stages` has each leg's."""
+    """For each stage. `stages` has each virtual stage's."""
     if len(stages) > max(stages) + 1:
         return breadth_first(stages, layout.micro_batches, layout.wave)
     schedule = one_f_one_b(len(stages), layout.micro_batches, layout.lookahead)

@@ -1,6 +1,6 @@
 """The one map between a micro-batch's slots and the positions of the caller's rows.
 
-Inputs, labels, logits, taps and dropout all go through it, and so need not know a micro-batch's form.
+Inputs, labels, logits, observers and dropout all go through it, and so need not know a micro-batch's form.
 """
 
 from dataclasses import dataclass

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.placement import Stages, as_device, check_present, read_stages
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.placement import Stages, as_device, check_present, read_stages
 from shardpipe.partition.planning.plan import MaxMemory, Plan
-from shardpipe.partition.units import Size, format_bytes, parse_bytes
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.planning.units import Size, format_bytes, parse_bytes
+from shardpipe.partition.weights.offloaded import HOST
 
 _USABLE_SHARE = 0.9  # The rest is for the driver's context, and for gaps between the allocator's blocks.
 

@@ -6,7 +6,7 @@ from itertools import chain, islice, product
 
 import numpy as np
 
-from shardpipe.partition.layout.arranging import Limits, arrange, find_trunks
+from shardpipe.partition.layout.arranging import Limits, arrange, find_shared_prefixes
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.planning.costs import Load
@@ -18,7 +18,9 @@ MicroBatches = tuple[MicroBatch, ...]
 _GAIN = 1.015  # What a layout must save to be preferred to one that is simpler or holds less.
 _CHUNK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEAST_CHUNK_TOKENS = 16
-_LEAST_FIXED_TOKENS = 256  # With `micro_batch_size`, trunks are chosen as for micro-batches of at least this size.
+_LEAST_FIXED_TOKENS = (
+    256  # With `micro_batch_size`, shared prefixes are chosen as for micro-batches of at least this size.
+)
 _PACK_SHARES = (1, 3 / 4, 1 / 2, 3 / 8, 1 / 4, 1 / 8)  # Of the largest size.
 _MOST_REPEATED = 1.15  # Stacks that compute the tree's tokens more often than this are dropped, if packs do better.
 # Without packs, stacks are made finer until they compute so many times the tree's tokens, or would take so much longer.
@@ -53,17 +55,19 @@ class _Search:
     def __init__(self, forecast: Forecast, demand: Demand) -> None:
         self._forecast, self._demand, self._stages = forecast, demand, len(forecast.devices)
         tree = demand.tree
-        branches = list(find_trunks(demand, Limits(forecast.most_tokens)).walk())
+        branches = list(find_shared_prefixes(demand, Limits(forecast.most_tokens)).walk())
         hung = [(tree.lengths[leaf] - x.stop, x.stop) for x in branches for twig in x.twigs for leaf in twig]
-        self._widths = sorted((width for width, _ in hung), reverse=True)  # Of the leaves, stacked on their trunks.
-        self._past = sum(start for _, start in hung) / len(hung)
-        trunks = [branch.stop - branch.start for branch in branches]
-        self._repeats = sum(self._widths) + sum(trunks) > _MOST_REPEATED * tree.tokens
-        self._is_bushy = self._repeats or sum(map(bool, trunks)) > 1
+        self._widths = sorted(
+            (width for width, _ in hung), reverse=True
+        )  # Of the leaves, stacked on their shared prefixes.
+        self._stage_cache = sum(start for _, start in hung) / len(hung)
+        shared_prefixes = [branch.stop - branch.start for branch in branches]
+        self._repeats = sum(self._widths) + sum(shared_prefixes) > _MOST_REPEATED * tree.tokens
+        self._is_bushy = self._repeats or sum(map(bool, shared_prefixes)) > 1
         has_logits = demand.has_logits or (demand.loss_fn_columns and not demand.label_counts)
         self._head_share = 1.0 if has_logits else min(sum(demand.label_counts) / sum(self._widths), 1.0)
         self._tokens, self._seconds = self._stack_tokens()
-        self._trunk_chunk = self._chunk_tokens(0, [max(trunks)], 0)[0] if max(trunks) else math.inf
+        self._prefix_chunk = self._chunk_tokens(0, [max(shared_prefixes)], 0)[0] if max(shared_prefixes) else math.inf
 
     def fast_layouts(self) -> Iterator[Layout]:
         """The first is the simplest."""
@@ -105,19 +109,19 @@ class _Search:
         while (
             demand.may_chunk and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS
         ):  # Only keys and values are held.
-            yield Layout(self._arranged(Limits(self._tokens, lines=1), trunk_chunk=chunk, chunk=chunk))
+            yield Layout(self._arranged(Limits(self._tokens, lines=1), prefix_chunk=chunk, chunk=chunk))
             chunk //= 2
 
     def _arranged(
-        self, limits: Limits, *, trunk_chunk: float | None = None, chunk: float = math.inf, tapered: bool = False
+        self, limits: Limits, *, prefix_chunk: float | None = None, chunk: float = math.inf, tapered: bool = False
     ) -> MicroBatches:
-        def starts(start: int, stop: int, is_trunk: bool) -> list[int]:
-            return self._chunk_starts(start, stop, (trunk_chunk or self._trunk_chunk) if is_trunk else chunk)
+        def starts(start: int, stop: int, is_shared_prefix: bool) -> list[int]:
+            return self._chunk_starts(start, stop, (prefix_chunk or self._prefix_chunk) if is_shared_prefix else chunk)
 
         return arrange(self._demand, limits, starts, tapered=tapered)
 
     def _finer(self, plain: MicroBatches) -> MicroBatches:
-        """Without packs, only more trunks and smaller stacks keep tokens from being computed again, or padded."""
+        """Without packs, only more shared prefixes and smaller stacks keep tokens from being computed again, or padded."""
         best, seconds = plain, None
         for saving in _SAVINGS:
             if Layout(best).slots <= _MOST_STACKED * self._demand.tree.tokens:
@@ -130,7 +134,7 @@ class _Search:
         return best
 
     def _lookaheads(self, may_gain: bool) -> range:
-        """A trunk's backward makes earlier stages wait, unless they have the next trunk's forwards to get on with."""
+        """A shared prefix's backward makes earlier stages wait, unless they have the next shared prefix's forwards to get on with."""
         return range(1 + may_gain * (1 + 2 * self._is_bushy))
 
     def _packs(self) -> Iterator[MicroBatches]:
@@ -142,8 +146,8 @@ class _Search:
         first, *rest = (max(int(most * share), 1) for share in _PACK_SHARES)
         chunks = [None, most, math.inf] if self._is_bushy and demand.may_chunk else [None]
         seen = set()
-        for trunk_chunk, tokens in product(chunks, dict.fromkeys([first, self._tokens, *rest])):
-            micro_batches = self._arranged(Limits(tokens, packs=True), trunk_chunk=trunk_chunk)
+        for prefix_chunk, tokens in product(chunks, dict.fromkeys([first, self._tokens, *rest])):
+            micro_batches = self._arranged(Limits(tokens, packs=True), prefix_chunk=prefix_chunk)
             if micro_batches not in seen and any(each.is_pack for each in micro_batches):
                 seen.add(micro_batches)
                 yield micro_batches
@@ -159,8 +163,8 @@ class _Search:
         if self._is_bushy and self._demand.may_chunk:
             chunks = (None, most // 2, math.inf)
             choices += [(tokens, chunk, False) for tokens in (most, most // 2, most // 4) for chunk in chunks]
-        for tokens, trunk_chunk, tapered in choices:
-            micro_batches = self._arranged(Limits(tokens), trunk_chunk=trunk_chunk, tapered=tapered)
+        for tokens, prefix_chunk, tapered in choices:
+            micro_batches = self._arranged(Limits(tokens), prefix_chunk=prefix_chunk, tapered=tapered)
             if micro_batches not in seen:
                 seen.add(micro_batches)
                 yield micro_batches
@@ -174,7 +178,7 @@ class _Search:
         forecast, demand = self._forecast, self._demand
         if not (demand.may_lend and forecast.can_lend):
             return
-        lent = [each._replace(lent_head=not each.is_trunk, late_head=False) for each in micro_batches]
+        lent = [each._replace(lent_head=not each.is_shared_prefix, late_head=False) for each in micro_batches]
         times = forecast.times(Load.of(forecast.costs, demand, lent)).total
         heads, blocks = times[2, :, 0], times[:2].sum((0, 1))
         if not heads.any() or (balancing := (blocks[-1] + heads.sum() - blocks[0]) / 2) <= 0:
@@ -198,7 +202,7 @@ class _Search:
         table = []
         for count, padded in (_count_stacks(widths, limit) for limit in limits):
             width = padded / len(widths)
-            table.append((count, len(widths) / count, width, self._past + width, self._head_share))
+            table.append((count, len(widths) / count, width, self._stage_cache + width, self._head_share))
         seconds = self._forecast.estimate(self._demand, table)
         return limits[seconds.argmin()], seconds.min()
 
@@ -207,7 +211,7 @@ class _Search:
         demand, head, widths = self._demand, self._forecast.costs.head, self._widths
         if not demand.may_chunk or len(widths) >= 3 * self._stages:
             return
-        chunk, seconds = self._chunk_tokens(self._past, widths, self._head_share)
+        chunk, seconds = self._chunk_tokens(self._stage_cache, widths, self._head_share)
         if chunk >= widths[0] or seconds * _GAIN >= self._seconds:
             return
         chunks = self._arranged(Limits(self._tokens, lines=1), chunk=chunk)
@@ -218,7 +222,9 @@ class _Search:
             shares = (1,)
         longest = 1 + max(len(each.reads) for each in chunks)
         for share in shares:
-            late = [not each.is_trunk and int((i + 1) * share) > int(i * share) for i, each in enumerate(chunks)]
+            late = [
+                not each.is_shared_prefix and int((i + 1) * share) > int(i * share) for i, each in enumerate(chunks)
+            ]
             marked = tuple(each._replace(late_head=is_late) for each, is_late in zip(chunks, late, strict=True))
             yield from (Layout(marked, lookahead) for lookahead in ([0] if len(widths) == 1 else [0, longest - 1]))
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.quantizers import memory_of, own_tensors, size_of
-from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
-from shardpipe.partition.waiting import visitors
+from shardpipe.partition.weights.offloaded import offloadable_tensors
 
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
@@ -68,7 +68,7 @@ class Costs:
     @cached_property
     def waiting_bytes(self) -> np.ndarray:
         """For each block, what need not be resident."""
-        return np.array(list(map(size_of, visitors(self._anatomy))))
+        return np.array(list(map(size_of, offloadable_tensors(self._anatomy))))
 
     def trace_on(self, device: torch.device, autocast_dtype: torch.dtype | None = None) -> Trace:
         gpu = self.machine.gpu(device)
@@ -193,5 +193,5 @@ def _tower_bytes(demand: Demand, micro_batches: Sequence[MicroBatch]) -> np.ndar
 
 
 def _forks(micro_batch: MicroBatch) -> Sequence[int]:
-    fork = micro_batch.stop if micro_batch.is_trunk else micro_batch.start
+    fork = micro_batch.stop if micro_batch.is_shared_prefix else micro_batch.start
     return micro_batch.forks or [micro_batch.start, *[fork] * (len(micro_batch.leaves) - 1)]

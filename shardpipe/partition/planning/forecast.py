@@ -9,7 +9,7 @@ import torch
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.schedule import one_f_one_b
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES
@@ -23,9 +23,9 @@ _MOST_DEVICE_SHARE = 0.25  # Of the host's time, on each stage of a call that is
 class Forecast:
     def __init__(self, costs: Costs, mode: Mode, placement: Placement, budgets: Budgets, optimizer: str | None) -> None:
         self.costs, self.devices, self._budgets = costs, placement.devices, budgets
-        stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in placement.legs]
+        stages = [Options(costs, mode, self.devices, i, [blocks]) for i, blocks in placement.virtual_stages]
         self._memories, self._clocks = list(map(Memory, stages)), list(map(Clock, stages))
-        owners = [leg.stage for leg in placement.legs]
+        owners = [virtual_stage.stage for virtual_stage in placement.virtual_stages]
         self._sharing = sharing(self.devices)[np.ix_(owners, owners)]
         self.can_overlap = not self._sharing.all()
         self.can_lend = not self._sharing[0, -1]

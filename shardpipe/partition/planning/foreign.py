@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.quantizers import is_quantized, linear_shape
-from shardpipe.partition.quantized.layers import OwnKernel, Packed
+from shardpipe.partition.weights.quantized_layers import OwnKernel, Packed
 
 _REFUSAL = "Cannot access data pointer"  # How torch's error starts.
 

@@ -88,9 +88,9 @@ class Memory:
         fixed += options.costs.table_bytes * ((not options.is_first) + (options.is_last and makes_logits))
         return fixed + _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
 
-    def leg_bytes(self, load: Load) -> np.ndarray:
-        """[3, micro-batch], for one leg: what is held until backward, how much of that can be parked, and what more
-        is needed as it runs. A leg does not hold its output, nor anything but its state if it has no backward.
+    def virtual_stage_bytes(self, load: Load) -> np.ndarray:
+        """[3, micro-batch], for one virtual stage: what is held until backward, how much of that can be parked, and what more
+        is needed as it runs. A virtual stage does not hold its output, nor anything but its state if it has no backward.
         """
         options, (whole, running, _) = self._options, self._micro_batch_bytes(load, False)
         if options.is_last:

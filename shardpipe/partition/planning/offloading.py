@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from shardpipe.partition.layout.micro_batch import Layout
-from shardpipe.partition.placement import Placement, as_blocks
+from shardpipe.partition.model.placement import Placement, as_blocks
 from shardpipe.partition.planning.costs import Options
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.plan import Plan, Step
 from shardpipe.partition.planning.problem import LEAST_STEP, Problem
 from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.planning.units import format_bytes
 from shardpipe.partition.planning.visiting import (
     BYTES_PER_SECOND,
     Store,
@@ -24,10 +25,9 @@ from shardpipe.partition.planning.visiting import (
     in_waves,
     ways,
 )
-from shardpipe.partition.units import format_bytes
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.weights.offloaded import HOST
 
-_LEAST_VISITORS = 2  # On a stage that has any: one alone would never need to leave.
+_LEAST_OFFLOADED = 2  # On a stage that has any: one alone would never need to leave.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +82,7 @@ class OffloadProblem(Problem):
         blocks, visiting = self.blocks or self._dealt, set()
         for device, own in zip(self.devices, blocks, strict=True):
             able = [i for i in own if self.costs.waiting_bytes[i]]
-            if len(able) >= _LEAST_VISITORS and (device != HOST or self.store.kind == "disk"):
+            if len(able) >= _LEAST_OFFLOADED and (device != HOST or self.store.kind == "disk"):
                 visiting.update(able)
         return Placement(self.devices, blocks, frozenset(visiting), prefetches)
 
@@ -111,7 +111,7 @@ class OffloadProblem(Problem):
         for device, own in zip(self.devices, able, strict=True):
             size = np.mean(self.costs.waiting_bytes[own]) if own else 1
             counts.append(
-                max(min(int(spare[device] / Counter(self.devices)[device] / size), len(own) - _LEAST_VISITORS), 0)
+                max(min(int(spare[device] / Counter(self.devices)[device] / size), len(own) - _LEAST_OFFLOADED), 0)
             )
         while any(counts):
             visiting = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))

@@ -11,16 +11,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.compat.vision import auto_class, sees_images
-from shardpipe.partition.checkpoints.loading import load_config
-from shardpipe.partition.checkpoints.outlines import (
+from shardpipe.partition.planning.tracing import on_meta
+from shardpipe.partition.weights.loading import load_config
+from shardpipe.partition.weights.outlines import (
     Wishes,
     check_adapter,
     packed_outline,
     set_trainable,
     with_new_adapter,
 )
-from shardpipe.partition.checkpoints.sources import check_vision
-from shardpipe.partition.planning.tracing import on_meta
+from shardpipe.partition.weights.sources import check_vision
 
 Plannable: TypeAlias = nn.Module | PreTrainedConfig | str | os.PathLike[str]
 

@@ -10,10 +10,10 @@ from typing import TypedDict
 
 import torch
 
-from shardpipe.partition.placement import Device, Placement, Stages, as_blocks, as_device, check_ranges
+from shardpipe.partition.model.placement import Device, Placement, Stages, as_blocks, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.plan_text import as_text
-from shardpipe.partition.units import Size, parse_bytes
+from shardpipe.partition.planning.units import Size, parse_bytes
 
 MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
@@ -225,9 +225,9 @@ def _check_blocks(plan: Plan) -> None:
     if len(ranges) == len(plan.stages):
         check_ranges(ranges, plan.blocks)
     else:
-        legs = plan.placement.legs
-        check_ranges([leg.blocks for leg in legs], plan.blocks)
-        turns = [stage for stage, _ in groupby(leg.stage for leg in legs)]
+        virtual_stages = plan.placement.virtual_stages
+        check_ranges([virtual_stage.blocks for virtual_stage in virtual_stages], plan.blocks)
+        turns = [stage for stage, _ in groupby(virtual_stage.stage for virtual_stage in virtual_stages)]
         if plan.offload is None or turns != list(range(len(plan.stages))) * (len(turns) // len(plan.stages)):
             raise ValueError("a stage's blocks must be consecutive, or those of an offloaded model dealt out in rounds")
     if plan.offload not in (OFFLOADS if any(stage.visiting for stage in plan.stages) else [None]):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardpipe.partition.units import format_bytes
+from shardpipe.partition.planning.units import format_bytes
 
 if TYPE_CHECKING:
     from shardpipe.partition.planning.plan import Plan
@@ -20,10 +20,10 @@ def as_text(plan: "Plan") -> str:
         rows.append((str(i), str(stage.device), _listed(stage.blocks), *sizes, f"{stage.busy:.0%}"))
     bars = [_bar(plan, device) for device in plan.budgets]
     legend = "# weights   + the rest of the step   . unused"
-    return "\n".join([_title(plan), "", *_table(rows), "", *_visits(plan), *_table(bars), legend, *plan.notes])
+    return "\n".join([_title(plan), "", *_table(rows), "", *_loads(plan), *_table(bars), legend, *plan.notes])
 
 
-def _visits(plan: "Plan") -> list[str]:
+def _loads(plan: "Plan") -> list[str]:
     rows: list[Sequence[str]] = [
         ("stage", "resident blocks", "visiting blocks", "visiting weights", "tokens that hide them")
     ]

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import torch
 
-from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.checkpoints.outlines import Trainable, Wishes, check_adapter
-from shardpipe.partition.placement import Stages, check_present
+from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.model.placement import Stages, check_present
 from shardpipe.partition.planning.budgets import check_free, check_host, default_budget, read_devices
 from shardpipe.partition.planning.machine import Gpu, Machine
 from shardpipe.partition.planning.offloading import OffloadProblem
@@ -19,9 +18,10 @@ from shardpipe.partition.planning.plan import OFFLOADS, MaxMemory, Plan, Step, c
 from shardpipe.partition.planning.problem import LEAST_STEP, Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
+from shardpipe.partition.planning.units import format_bytes
 from shardpipe.partition.planning.visiting import Store
-from shardpipe.partition.units import format_bytes
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.weights.offloaded import HOST
+from shardpipe.partition.weights.outlines import Trainable, Wishes, check_adapter
 
 if TYPE_CHECKING:
     from peft import PeftConfig

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from shardpipe.compat.quantizers import is_quantized
-from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.schedule import one_f_one_b
 from shardpipe.partition.layout.tree import Tree
-from shardpipe.partition.masks import takes_masks
-from shardpipe.partition.past import least_width
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.masks import takes_masks
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.model.stage_cache import least_width
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
 from shardpipe.partition.planning.cuts import best_cuts
@@ -28,7 +28,7 @@ from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.simulator import Clock
-from shardpipe.partition.quantized.formats import stored_quantization
+from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
@@ -78,7 +78,7 @@ class Problem:
         embeds_bytes = step.batch_size * step.seq_len * anatomy.width * anatomy.dtype.itemsize
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
         may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
-        may_share = may_pad and costs.any_trace.takes_past
+        may_share = may_pad and costs.any_trace.takes_cache
         held, may_pack = costs.any_trace.held, takes_masks(anatomy) and "position_ids" in anatomy.keywords
         length = step.prompt_length + max(step.seq_len - may_pad, 1)  # The last token predicts none.
         count = min(step.labels_per_row or labels, labels)

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from shardpipe.partition.anatomy import Anatomy
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.planning.budgets import default_budget
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.plan import Plan
+from shardpipe.partition.planning.units import format_bytes
 from shardpipe.partition.planning.visiting import Store, VisitingForecast, in_one_wave, in_waves, ways
-from shardpipe.partition.units import format_bytes
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.weights.offloaded import HOST
 
 _REMEMBERED_LAYOUTS = 64
 
@@ -38,7 +38,7 @@ class Sizer:
                 self._layouts.clear()
             autocast = is_cast and self._anatomy.dtype == torch.float32
             if self._plan.offload is not None:
-                layout = self._choose_for_visits(demand, micro_batch_size, recompute, autocast)
+                layout = self._choose_offloaded(demand, micro_batch_size, recompute, autocast)
             elif micro_batch_size is None:
                 layout = self._choose(demand, recompute, autocast)
             else:
@@ -58,7 +58,7 @@ class Sizer:
             _warn_of_excess(forecast, demand, layout)
         return layout
 
-    def _choose_for_visits(self, demand: Demand, rows: int | None, recompute: bool, autocast: bool) -> Layout:
+    def _choose_offloaded(self, demand: Demand, rows: int | None, recompute: bool, autocast: bool) -> Layout:
         """The fastest in which all micro-batches pass a block in one visit, if there is one."""
         possible = ways(demand, recompute, any(device != HOST for device in self._devices))
         forecasts = {way: self._forecast(demand, way.recompute, autocast) for way in possible}

@@ -20,12 +20,12 @@ from shardpipe.compat.ops import forbid_address
 from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.compat.quantizers import linear_shape, memory_of, with_tensors
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.partition.anatomy import Anatomy, Reached
-from shardpipe.partition.past import Entry, Held, Past, joined
+from shardpipe.partition.model.anatomy import Anatomy, Reached
+from shardpipe.partition.model.stage import hidden_of
+from shardpipe.partition.model.stage_cache import Entry, Held, StageCache, joined
 from shardpipe.partition.planning.attention import FusedAttention, Kernels
 from shardpipe.partition.planning.foreign import describe_failure, replace_quantized
 from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
-from shardpipe.partition.stage import hidden_of
 
 TRACED_WIDTH = 59
 _USUAL_SCAN_TOKENS = 64  # Gated delta layers pad to this, and their configs do not say so.
@@ -45,7 +45,7 @@ class Trace:
     keys_values: np.ndarray  # [3, part, term]: the state's size, the buffers that it lies in, and of those the unsaved.
     saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
     scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
-    takes_past: bool = False  # The engine shares nothing while dropout is active.
+    takes_cache: bool = False  # The engine shares nothing while dropout is active.
     held: frozenset[Held] = frozenset()  # What its layers leave for later tokens.
     failure: str | None = None  # Why the costs were only estimated.
 
@@ -107,32 +107,32 @@ def _trace(subject: _Subject) -> Trace:
             estimate = _estimate(anatomy)
             return replace(_side_by_side(estimate, estimate), failure=describe_failure(error))
         try:
-            with_past = run(Meter(rows, width, keys)).trace()
+            with_cache = run(Meter(rows, width, keys)).trace()
         except Exception:  # Then the engine's own probe finds that nothing can be shared.
-            with_past = plain
-    chunk = chunk or _USUAL_SCAN_TOKENS * (Held.RECURRENT in with_past.held)
-    return replace(_side_by_side(plain, with_past), scan_tokens=max(chunk, width))
+            with_cache = plain
+    chunk = chunk or _USUAL_SCAN_TOKENS * (Held.RECURRENT in with_cache.held)
+    return replace(_side_by_side(plain, with_cache), scan_tokens=max(chunk, width))
 
 
-def _side_by_side(plain: Trace, with_past: Trace) -> Trace:
+def _side_by_side(plain: Trace, with_cache: Trace) -> Trace:
     def apart(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.block([[left, np.zeros_like(left)], [np.zeros_like(right), right]])
 
     return Trace(
-        work=np.concatenate([plain.work, with_past.work], -1),
-        saved=np.concatenate([plain.saved, with_past.saved], -1),
-        passed=np.concatenate([plain.passed, with_past.passed]),
-        embedding=apart(plain.embedding, with_past.embedding),
-        running=apart(plain.running, with_past.running),
-        recomputing=apart(plain.recomputing, with_past.recomputing),
-        keys_values=np.concatenate([with_past.keys_values] * 2, -1),
+        work=np.concatenate([plain.work, with_cache.work], -1),
+        saved=np.concatenate([plain.saved, with_cache.saved], -1),
+        passed=np.concatenate([plain.passed, with_cache.passed]),
+        embedding=apart(plain.embedding, with_cache.embedding),
+        running=apart(plain.running, with_cache.running),
+        recomputing=apart(plain.recomputing, with_cache.recomputing),
+        keys_values=np.concatenate([with_cache.keys_values] * 2, -1),
         saves_output=plain.saves_output,
-        takes_past=with_past.takes_past,
-        held=with_past.held,
+        takes_cache=with_cache.takes_cache,
+        held=with_cache.held,
     )
 
 
-class _TracedPast(Past):
+class _TracedCache(StageCache):
     """Makes up what earlier tokens left, and holds what each block leaves.
 
     A recurrent layer is given no state: it then makes one of zeros, which costs the same.
@@ -203,11 +203,11 @@ class _Run:
     def _stop(self, hidden: Tensor) -> None:
         raise Reached(hidden)
 
-    def _forward(self, past: Past | None) -> Tensor:
+    def _forward(self, stage_cache: StageCache | None) -> Tensor:
         ids = torch.empty(self._meter.primes[:2], dtype=torch.long, device="meta")
         embedding = self._model.get_submodule(self._anatomy.embedding)
         embedding.register_forward_hook(lambda _module, _args, output: self._held.append(output.requires_grad_()))
-        cache: dict[str, Past] = {self._anatomy.cache_keyword: past} if past is not None else {}
+        cache: dict[str, StageCache] = {self._anatomy.cache_keyword: stage_cache} if stage_cache is not None else {}
         try:
             return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
         except Reached as reached:
@@ -215,14 +215,14 @@ class _Run:
 
     def trace(self) -> Trace:
         meter, count = self._meter, self._parts[-1] + 1
-        past = _TracedPast(meter) if meter.primes[2] > meter.primes[1] else None
+        stage_cache = _TracedCache(meter) if meter.primes[2] > meter.primes[1] else None
         keys_values = np.zeros((3, count, TERMS))
         seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
         dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))
         with meter, FusedAttention(meter, self._kernels), dropout:
-            output = self._forward(past)
-            if past is not None:
-                keys_values = _take_keys_values(past, count)
+            output = self._forward(stage_cache)
+            if stage_cache is not None:
+                keys_values = _take_keys_values(stage_cache, count)
             saved, meter.phase = meter.live_bytes(count), 1
             saves_output = all(storage() is not None for storage in self._outputs)
             output.backward(torch.empty_like(output))
@@ -237,21 +237,21 @@ class _Run:
             recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count)]),
             keys_values=keys_values[:, self._parts],
             saves_output=saves_output,
-            takes_past=past is not None and not dropout.was_used,
-            held=frozenset(() if past is None else past.held),
+            takes_cache=stage_cache is not None and not dropout.was_used,
+            held=frozenset(() if stage_cache is None else stage_cache.held),
         )
 
 
-def _take_keys_values(past: _TracedPast, count: int) -> np.ndarray:
-    result, meter = np.zeros((3, count, TERMS)), past.meter
-    if not past.own:
+def _take_keys_values(stage_cache: _TracedCache, count: int) -> np.ndarray:
+    result, meter = np.zeros((3, count, TERMS)), stage_cache.meter
+    if not stage_cache.own:
         raise ValueError("the model ignores its cache")
-    buffers = {id(x.untyped_storage()): (1, part, x.untyped_storage().nbytes()) for part, x in past.own}
-    for which, part, size in chain(((0, part, x.nbytes) for part, x in past.own), buffers.values()):
+    buffers = {id(x.untyped_storage()): (1, part, x.untyped_storage().nbytes()) for part, x in stage_cache.own}
+    for which, part, size in chain(((0, part, x.nbytes) for part, x in stage_cache.own), buffers.values()):
         term, coefficient = meter.factor(size)
         result[which, part, term] += coefficient
     result[2] = meter.live_bytes(count)
-    past.own.clear()
+    stage_cache.own.clear()
     result[2] -= meter.live_bytes(count)
     return result
 

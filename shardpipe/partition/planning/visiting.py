@@ -12,13 +12,13 @@ import torch
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.schedule import Kind, breadth_first
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.planning.candidates import fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Load, Mode
 from shardpipe.partition.planning.forecast import Budgets, Forecast
 from shardpipe.partition.planning.memory import MARGIN
 from shardpipe.partition.planning.simulator import Outcome, Times
-from shardpipe.partition.waiting import HOST
+from shardpipe.partition.weights.offloaded import HOST
 
 PINNED_BYTES = 2**27  # For each stage's uploads.
 BYTES_PER_SECOND = {"cpu": 16e9, "disk": 2e9}  # Nominal: PCIe 4 x16 behind a copy on the host, and an NVMe disk.
@@ -33,17 +33,20 @@ class Store(NamedTuple):
 
 
 class VisitingForecast(Forecast):
-    """Its memories and clocks are by leg, and what it tells is by stage."""
+    """Its memories and clocks are by virtual stage, and what it tells is by stage."""
 
     def __init__(
         self, costs: Costs, mode: Mode, placement: Placement, budgets: Budgets, optimizer: str | None, store: Store
     ) -> None:
         super().__init__(costs, mode, placement, budgets, optimizer)
         self._placement, self._store, self.can_lend = placement, store, False
-        self._stages = [leg.stage for leg in placement.legs]
-        self._owners = np.eye(len(self.devices))[self._stages]  # [leg, stage]
+        self._stages = [virtual_stage.stage for virtual_stage in placement.virtual_stages]
+        self._owners = np.eye(len(self.devices))[self._stages]  # [virtual stage, stage]
         self._uploads = np.array(
-            [sum(costs.waiting_bytes[i] for i in leg.blocks if i in placement.visiting) for leg in placement.legs]
+            [
+                sum(costs.waiting_bytes[i] for i in virtual_stage.blocks if i in placement.visiting)
+                for virtual_stage in placement.virtual_stages
+            ]
         )
         self.visiting_bytes = self._uploads @ self._owners
         self._room = np.sort(self._uploads[:, None] * self._owners, 0)[-1 - placement.prefetches :].sum(0)
@@ -65,18 +68,18 @@ class VisitingForecast(Forecast):
     def _peaks(self, demand: Demand, layout: Layout, is_training: bool) -> tuple[np.ndarray, float]:
         load, copies = Load.of(self.costs, demand, layout.micro_batches), (1 + self._optimizer_copies) * is_training
         passed = load.terms @ self.costs.any_trace.passed
-        # Each is [leg, micro-batch].
-        held, parked, running = np.stack([each.leg_bytes(load) for each in self._memories], 1) * MARGIN
+        # Each is [virtual stage, micro-batch].
+        held, parked, running = np.stack([each.virtual_stage_bytes(load) for each in self._memories], 1) * MARGIN
         parked *= layout.parks * np.array([[self.devices[stage] != HOST] for stage in self._stages])
         held, running = held - parked, running + 3 * parked  # Its own, and two on their way to the host.
         wave = layout.wave or len(passed)
-        # Each micro-batch of a wave has one hidden state, or its gradient, between two legs.
+        # Each micro-batch of a wave has one hidden state, or its gradient, between two virtual stages.
         travelling = max(passed[start : start + wave].sum() for start in range(0, len(passed), wave))
         # Ids and labels are on the host until their wave. If all rows counted, they would leave large calls no room.
         rows = len(demand.tree) * wave / len(passed)
         peaks, host = [], self.visiting_bytes.sum() * (self._store.kind == "cpu")
         for stage, program in enumerate(breadth_first(self._stages, layout.micro_batches, layout.wave)):
-            at = tuple(np.array([(leg, action.micro_batch) for leg, action in program]).T)
+            at = tuple(np.array([(virtual_stage, action.micro_batch) for virtual_stage, action in program]).T)
             signs = np.array([1 if action.kind == Kind.FORWARD else -1 for _, action in program])
             level = (held[at] * signs).cumsum() + held[at] * (signs < 0) + running[at]
             own = [memory for memory, owner in zip(self._memories, self._stages, strict=True) if owner == stage]
@@ -97,25 +100,25 @@ class VisitingForecast(Forecast):
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
         times = times or self.times(Load.of(self.costs, demand, layout.micro_batches))
-        wave, legs = layout.wave or len(layout.micro_batches), list(range(len(self._stages)))
+        wave, virtual_stages = layout.wave or len(layout.micro_batches), list(range(len(self._stages)))
         seconds = sum(
             self._one_way(times.total[way, start : start + wave], order)
             for start in range(0, len(layout.micro_batches), wave)
-            for way, order in enumerate([legs, legs[::-1]][: 1 + demand.backward])
+            for way, order in enumerate([virtual_stages, virtual_stages[::-1]][: 1 + demand.backward])
         )
         seconds = max(seconds, times.host.sum() * self._is_one_process)
         return Outcome(seconds, tuple((times.device.sum((0, 1)) @ self._owners / seconds).tolist()))
 
     def _one_way(self, seconds: np.ndarray, order: list[int]) -> float:
-        """`seconds` is [micro-batch, leg]. A leg's weights set out when its stage starts on the visitor before."""
+        """`seconds` is [micro-batch, virtual stage]. A virtual stage's weights set out when its stage starts on the visitor before."""
         free, setting_out, first, last = np.zeros(len(self._stages)), np.zeros(len(self.devices)), 0.0, 0.0
         uploads = self._uploads / BYTES_PER_SECOND[self._store.kind]
-        for leg in order:
-            stage, own = self._stages[leg], seconds[:, leg]
-            start = max(free[leg], first, setting_out[stage] + uploads[leg])
+        for virtual_stage in order:
+            stage, own = self._stages[virtual_stage], seconds[:, virtual_stage]
+            start = max(free[virtual_stage], first, setting_out[stage] + uploads[virtual_stage])
             first, last = start + own[0], max(start + own.sum(), last + own[-1])
-            free[self._sharing[leg] > 0] = last
-            if uploads[leg]:
+            free[self._sharing[virtual_stage] > 0] = last
+            if uploads[virtual_stage]:
                 setting_out[stage] = start if self._placement.prefetches else last
         return last
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.anatomy import Anatomy, logits_only
-from shardpipe.partition.masks import Pack
-from shardpipe.partition.past import Past
-from shardpipe.partition.placement import Placement
-from shardpipe.partition.stage import Move, Shell
-from shardpipe.partition.wiring import Wiring
+from shardpipe.partition.model.anatomy import Anatomy, logits_only
+from shardpipe.partition.model.masks import Pack
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.model.stage import Move, StageModel
+from shardpipe.partition.model.stage_cache import StageCache
+from shardpipe.partition.model.wiring import Wiring
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
 # A negative number is no id, but a distance from the bench's `first_id`.
@@ -59,17 +59,17 @@ class Bench:
         embedding = StandIn(anatomy.module(anatomy.embedding), lambda *_args, **_kwargs: embeds)
         return with_parts(model, {anatomy.embedding: embedding})(input_ids=ids, **keywords).logits
 
-    def shells(self, *, replays: bool = False) -> list[Shell]:
-        stages = ((blocks, self.placement.devices[stage]) for stage, blocks in self.placement.legs)
-        return [Shell(self.anatomy, self.wiring, *stage, self.move, replays=replays) for stage in stages]
+    def stage_models(self, *, replays: bool = False) -> list[StageModel]:
+        stages = ((blocks, self.placement.devices[stage]) for stage, blocks in self.placement.virtual_stages)
+        return [StageModel(self.anatomy, self.wiring, *stage, self.move, replays=replays) for stage in stages]
 
     def staged(
         self,
         ids: Tensor,
-        pasts: Sequence[Past] = (),
+        pasts: Sequence[StageCache] = (),
         *,
         embeds: Tensor | None = None,
-        shells: Sequence[Shell] = (),
+        stage_models: Sequence[StageModel] = (),
         pack_table: Tensor | None = None,
         placing: Mapping[str, Tensor] = _NOTHING,
         images: Mapping[str, Tensor] = _NOTHING,
@@ -77,7 +77,7 @@ class Bench:
         anatomy, devices, move = self.anatomy, self.placement.devices, self.move
         first = self.wiring.first_position
         passed: Sequence[Tensor] = (self.embed(ids) if embeds is None else embeds,)
-        for stage, (device, shell) in enumerate(zip(devices, shells or self.shells(), strict=True)):
+        for stage, (device, stage_model) in enumerate(zip(devices, stage_models or self.stage_models(), strict=True)):
             pack = None if pack_table is None else Pack(*move(pack_table, device))
             given = {name: move(x, device) for name, x in placing.items()} | dict(images if stage == 0 else {})
             if pack is not None:
@@ -88,9 +88,9 @@ class Bench:
                 )
             if self.wiring.takes_ids(stage == 0):
                 given["input_ids"] = move(ids, device)
-            passed = shell([move(x, device) for x in passed], pasts[stage] if pasts else None, pack, **given)
+            passed = stage_model([move(x, device) for x in passed], pasts[stage] if pasts else None, pack, **given)
         assert anatomy.head is not None
-        after_head = Shell.after_blocks(anatomy, self.wiring, devices[-1], move, after_head=True)
+        after_head = StageModel.after_blocks(anatomy, self.wiring, devices[-1], move, after_head=True)
         return after_head(anatomy.module(anatomy.head)(passed[0]))
 
     def agree(self, logits: Tensor, expected: Tensor) -> bool:

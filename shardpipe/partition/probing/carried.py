@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
 from shardpipe.compat.pytrees import tree_leaves
-from shardpipe.partition.anatomy import Anatomy
-from shardpipe.partition.replay import first_output
-from shardpipe.partition.wiring import Arguments, Carried, Use, Wiring, arguments_of, tensors_in
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.replay import first_output
+from shardpipe.partition.model.wiring import Arguments, Carried, Use, Wiring, arguments_of, tensors_in
 
 _PRELUDE = -1
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardpipe.compat.pytrees import tree_leaves
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.stage import Move, StageModel
+from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.own_code import is_stock
-from shardpipe.partition.stage import Move, Shell
-from shardpipe.partition.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def find_head_form(anatomy: Anatomy, wiring: Wiring, device: torch.device, move:
         return None
     ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float32, device="cpu")
     fed = torch.stack([torch.full_like(ramp, 2**-10), torch.full_like(ramp, 2**40), ramp])
-    after_head = Shell.after_blocks(anatomy, wiring, device, move, after_head=True)
+    after_head = StageModel.after_blocks(anatomy, wiring, device, move, after_head=True)
     tiny, huge, result = after_head(move(fed[None], device))[0].cpu().float()
     scale, largest = float(tiny[0]) * 2**10, float(huge[0])
     form = HeadForm(scale, largest if largest < 2**39 * scale else None)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from shardpipe.compat.vision import PIXELS, has_image_positions, image_features, image_positions, image_token
-from shardpipe.partition.anatomy import logits_only
-from shardpipe.partition.past import Past, State
+from shardpipe.partition.model.anatomy import logits_only
+from shardpipe.partition.model.stage_cache import StageCache, State
+from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.bench import COMMON, LONG, PAD, Bench
 from shardpipe.partition.probing.carried import Watch, with_addends
-from shardpipe.partition.wiring import Wiring
 
 
 class ImageSize(NamedTuple):
@@ -77,17 +77,17 @@ class ImageTrial:
             None if self._agrees(list(edges), True) else "it gives other logits when given the state of earlier tokens"
         )
 
-    def _agrees(self, edges: list[int], has_past: bool) -> bool:
+    def _agrees(self, edges: list[int], reads_cache: bool) -> bool:
         bench, logits = self._bench, []
         states: list[list[State]] = [[] for _ in bench.placement.devices]
         for start, stop in pairwise(edges):
-            pasts = [Past(start, list(earlier), keep=True) for earlier in states] if has_past else []
+            pasts = [StageCache(start, list(earlier), keep=True) for earlier in states] if reads_cache else []
             placing = {name: x[:, :stop] for name, x in self._types.items()}
             if self._positions is not None:
                 placing["position_ids"] = self._positions[..., start:stop]
             images = self._images if start <= COMMON < stop else {}
             logits.append(bench.staged(self._ids[:, start:stop], pasts, placing=placing, images=images)[0])
-            for earlier, past in zip(states, pasts, strict=False):
-                earlier.append(past.take())
+            for earlier, stage_cache in zip(states, pasts, strict=False):
+                earlier.append(stage_cache.take())
         assert self._expected is not None
         return bench.agree(torch.cat(logits)[: self._length], self._expected)

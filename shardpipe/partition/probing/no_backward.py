@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardpipe.compat.quantizers import with_tensors
-from shardpipe.partition.quantized.layers import Packed
-from shardpipe.partition.replay import first_output
+from shardpipe.partition.model.replay import first_output
+from shardpipe.partition.weights.quantized_layers import Packed
 
 
 def find_no_backward(model: PreTrainedModel, run: Callable[[], object] | None) -> dict[str, str]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from shardpipe.partition.anatomy import logits_only
+from shardpipe.partition.model.anatomy import logits_only
+from shardpipe.partition.model.sites import Site, hook_at
 from shardpipe.partition.probing.bench import LONG, Bench
-from shardpipe.partition.sites import Site, hook_at
 
 LAST_STATE = "last_hidden_state"
 _Seen = dict[Site, list[tuple[Tensor, Tensor]]]  # Each time that it fired: the tensor, and a copy of it.

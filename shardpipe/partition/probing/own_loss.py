@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.pretrained import is_from_transformers, loss_function_of, set_loss_function
 from shardpipe.compat.trl_forward import patched_forward
-from shardpipe.partition.anatomy import keywords_of, logits_only
+from shardpipe.partition.model.anatomy import keywords_of, logits_only
 
 _TOLERANCE = 1e-5  # Both losses come from the same logits, so only the order of one sum differs.
 _IGNORED = -100

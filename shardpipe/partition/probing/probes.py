@@ -19,9 +19,12 @@ from shardpipe.compat.modes import outside_checkpoint, outside_dispatch_modes
 from shardpipe.compat.transforms import outside_transforms, untransformed
 from shardpipe.compat.vision import forget_images
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
-from shardpipe.partition.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.past import Held, least_width
-from shardpipe.partition.placement import Placement
+from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.model.rope import reset_rope
+from shardpipe.partition.model.stage import Move
+from shardpipe.partition.model.stage_cache import Held, least_width
+from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
 from shardpipe.partition.probing.bench import HALF_TOLERANCE, LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.carried import Watch, find_carried
@@ -38,9 +41,6 @@ from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sha
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
 from shardpipe.partition.probing.structure import trace_structure
 from shardpipe.partition.probing.top_k import TopK
-from shardpipe.partition.rope import reset_rope
-from shardpipe.partition.stage import Move
-from shardpipe.partition.wiring import Wiring
 
 KEEPS_STATE = "this model's layers keep a state that no mask can hide"
 _Result = TypeVar("_Result")
@@ -275,9 +275,11 @@ class Probes:
 
     def _try_stages(self, bench: Bench) -> str | None:
         replays = not self.wiring.carried and not self.wiring.needs_ids
-        shells, ids = bench.shells(replays=replays), bench.ids(LONG, SHORT + PAD * (len(LONG) - len(SHORT)))
-        logits = bench.staged(ids, shells=shells)
-        self.may_replay = replays and bench.agree(bench.staged(ids.flip(0), shells=shells)[1], self._expected[0])
+        stage_models, ids = bench.stage_models(replays=replays), bench.ids(LONG, SHORT + PAD * (len(LONG) - len(SHORT)))
+        logits = bench.staged(ids, stage_models=stage_models)
+        self.may_replay = replays and bench.agree(
+            bench.staged(ids.flip(0), stage_models=stage_models)[1], self._expected[0]
+        )
         self.may_pad = bench.agree(logits[1, : len(SHORT)], self._expected[1])
         return None if bench.agree(logits[0], self._expected[0]) else "its stages give other logits than it does whole"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.anatomy import logits_only
+from shardpipe.partition.model.anatomy import logits_only
 from shardpipe.partition.probing.bench import LONG, PAD, SHORT, Bench
 
 # Common pieces of words. Many tokenizers begin with a thousand or more control, byte and unused tokens.

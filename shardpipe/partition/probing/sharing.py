@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardpipe.partition.masks import takes_masks
-from shardpipe.partition.past import Held, Past, State, least_width
+from shardpipe.partition.model.masks import takes_masks
+from shardpipe.partition.model.stage_cache import Held, StageCache, State, least_width
 from shardpipe.partition.probing.bench import COMMON, HALF_TOLERANCE, LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.top_k import TopK
 
@@ -23,7 +23,7 @@ def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> st
     held.update(entry.held for state in states for entry in state)
     agree = bench.agree(logits, expected[0])
     if least_width(held) == 1:  # Models have special code for one token.
-        short = bench.staged(bench.ids(SHORT[COMMON:]), [Past(COMMON, [state]) for state in states])
+        short = bench.staged(bench.ids(SHORT[COMMON:]), [StageCache(COMMON, [state]) for state in states])
         agree = agree and bench.agree(short[0], expected[1][COMMON:])
     if not agree:
         return "it gives other logits when given the state of earlier tokens"
@@ -36,19 +36,26 @@ def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> st
 
 def _shared(bench: Bench, start: Tensor | None = None) -> tuple[Tensor, list[State]]:
     """The long row's logits, and the state of its start on each stage. `start` replaces those tokens' embeddings."""
-    pasts = [Past(keep=True) for _ in bench.placement.devices]
+    pasts = [StageCache(keep=True) for _ in bench.placement.devices]
     first = bench.staged(bench.ids(LONG[:COMMON]), pasts, embeds=start)[0]
-    states, ids, stop = [past.take() for past in pasts], bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]), 2
-    pasts = [Past(COMMON, [state], len(ids), keep=True) for state in states]
+    states, ids, stop = (
+        [stage_cache.take() for stage_cache in pasts],
+        bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]),
+        2,
+    )
+    pasts = [StageCache(COMMON, [state], len(ids), keep=True) for state in states]
     middle = bench.staged(ids[:, :stop], pasts)[-1]
-    pasts = [Past(COMMON + stop, [state, past.take()], len(ids)) for state, past in zip(states, pasts, strict=True)]
+    pasts = [
+        StageCache(COMMON + stop, [state, stage_cache.take()], len(ids))
+        for state, stage_cache in zip(states, pasts, strict=True)
+    ]
     return torch.cat([first, middle, bench.staged(ids[:, stop:], pasts)[-1]]), states
 
 
 def _reads_recurrent_state(bench: Bench, states: Sequence[State]) -> bool:
     """Mamba-1's scan does not. Where a few tokens leave little state, comparing logits would miss that."""
     spoilt = ({key: x * math.nan if key.held == Held.RECURRENT else x for key, x in each.items()} for each in states)
-    return bool(bench.staged(bench.ids(LONG[COMMON:]), [Past(COMMON, [state]) for state in spoilt]).isnan().any())
+    return bool(bench.staged(bench.ids(LONG[COMMON:]), [StageCache(COMMON, [state]) for state in spoilt]).isnan().any())
 
 
 def _passes_gradients(bench: Bench) -> bool:
@@ -83,7 +90,7 @@ def try_pack(bench: Bench, keys: int, expected: Sequence[Tensor] = ()) -> str | 
         return "this model's attention takes no mask"
     start, ids = COMMON if keys else 0, LONG + SHORT[COMMON:]
     hidden = max(keys - len(ids), 0)
-    pasts = _far_pasts(bench, hidden) if start else [Past() for _ in bench.placement.devices]
+    pasts = _far_pasts(bench, hidden) if start else [StageCache() for _ in bench.placement.devices]
     counts = [COMMON, hidden, len(LONG) - COMMON, len(SHORT) - COMMON]
     positions = [*range(COMMON), *[COMMON] * hidden, *range(COMMON, len(LONG)), *range(COMMON, len(SHORT))]
     table = torch.from_numpy(np.stack([positions, np.repeat(np.cumsum(counts)[[3, 1, 2, 3]], counts)]))
@@ -93,16 +100,16 @@ def try_pack(bench: Bench, keys: int, expected: Sequence[Tensor] = ()) -> str | 
     return None if agree else "this model gives other logits for rows that are laid end to end"
 
 
-def _far_pasts(bench: Bench, added: int) -> list[Past]:
+def _far_pasts(bench: Bench, added: int) -> list[StageCache]:
     """The common tokens, and then so many more whose keys and values are zero."""
-    pasts = [Past(keep=True) for _ in bench.placement.devices]
+    pasts = [StageCache(keep=True) for _ in bench.placement.devices]
     bench.staged(bench.ids(LONG[:COMMON]), pasts)
     padding = (0, 0, 0, added)
     states = (
-        {entry: functional.pad(x, padding) if entry.held.is_by_token else x for entry, x in past.take().items()}
-        for past in pasts
+        {entry: functional.pad(x, padding) if entry.held.is_by_token else x for entry, x in stage_cache.take().items()}
+        for stage_cache in pasts
     )
-    return [Past(COMMON + added, [state]) for state in states]
+    return [StageCache(COMMON + added, [state]) for state in states]
 
 
 def picked_tokens(bench: Bench, fixed_sizes: set[int]) -> int:

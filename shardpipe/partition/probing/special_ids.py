@@ -5,7 +5,7 @@ Stages see only embeddings, so a row that holds such an id needs the model's own
 
 from collections.abc import Callable
 
-from shardpipe.partition.anatomy import Anatomy
+from shardpipe.partition.model.anatomy import Anatomy
 
 
 def special_ids(anatomy: Anatomy) -> dict[str, tuple[int, ...]]:

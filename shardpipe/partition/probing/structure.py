@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.anatomy import Anatomy, logits_only
-from shardpipe.partition.sites import Site, hook_at
-from shardpipe.partition.stage import hidden_of
+from shardpipe.partition.model.anatomy import Anatomy, logits_only
+from shardpipe.partition.model.sites import Site, hook_at
+from shardpipe.partition.model.stage import hidden_of
 
 
 class Moment(NamedTuple):

@@ -1,1 +1,0 @@
-"""A call on a transformers causal LM, from its arguments to its results, on either path."""

@@ -1,1 +1,0 @@
-"""The parts of `generate`: its checked arguments, and the forward that transformers' loop calls."""

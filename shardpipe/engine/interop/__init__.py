@@ -1,0 +1,1 @@
+"""What transformers, PEFT and TRL expect of a model."""

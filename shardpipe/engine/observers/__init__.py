@@ -1,0 +1,1 @@
+"""What reads or changes a module's values during a call."""

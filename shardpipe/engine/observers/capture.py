@@ -1,0 +1,200 @@
+"""`capture`: a module's values from all micro-batches, joined in the caller's rows and columns."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardpipe.compat.offshoots import offshoot
+from shardpipe.compat.transforms import is_batched
+from shardpipe.engine.observers.columns import Columns, RowJoiner, as_rows
+from shardpipe.engine.observers.observer import Intervention, RowFunction, TapAct, call_on_rows, outside
+from shardpipe.engine.runtime.gradients import scaffold
+from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.model.sites import Site
+
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    """The keywords of `capture`."""
+
+    fn: RowFunction | None
+    grad: bool
+    device: torch.device | None
+    stop: bool
+    graph: bool
+    steps: bool
+
+
+class Collected(Mapping[str, Tensor]):
+    """Tensors for the whole batch, by module name. Micro-batches are joined when a name is first read.
+
+    With `like`, a name is left out until it has all the rows that it has there, since a backward may end early.
+    """
+
+    def __init__(self, rows: int = 0, device: torch.device | None = None, like: "Collected | None" = None) -> None:
+        self._rows, self._device, self._like = rows, device, like
+        self._parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._counts: dict[str, np.ndarray] = {}  # How often each row has come.
+        self._whole: dict[str, Tensor] = {}
+
+    def expect(self, name: str) -> None:
+        if name not in self._parts:
+            self._counts[name], self._parts[name] = np.zeros(self._rows, dtype=np.int64), []
+
+    def add(self, name: str, rows: np.ndarray, part: Tensor) -> None:
+        is_repeated = len(np.unique(rows)) < len(rows)  # Beams repeat each of the caller's rows, and come all at once.
+        rows = np.arange(len(rows)) if is_repeated else rows
+        self._parts[name].append((as_rows(rows), part))
+        self._counts[name][rows] += 1
+
+    def _has(self, name: str) -> bool:
+        counts = self._counts.get(name)
+        if counts is None or not counts.any():
+            return False
+        return self._like is None or len(np.unique(counts[self._like._counts[name] > 0])) == 1
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not self._has(name):
+            raise KeyError(f"nothing was captured for {name!r}; there are {list(self)}.")
+        parts = self._parts[name]
+        if parts:
+            assert self._device is not None
+            first = parts[0][1]
+            with (
+                torch.inference_mode(first.is_inference()),
+                torch.set_grad_enabled(any(part.requires_grad for _, part in parts)),
+            ):
+                whole = torch.zeros(self._rows, *first.shape[1:], dtype=first.dtype, device=self._device)
+                for rows, part in parts:
+                    whole.index_copy_(0, arrive(rows, self._device), arrive(part, self._device))
+                self._whole[name] = offshoot(whole, _refuse_gradient) if whole.requires_grad else whole
+            parts.clear()
+        return self._whole[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(filter(self._has, list(self._parts))))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _refuse_gradient() -> NoReturn:
+    raise RuntimeError(
+        "a captured tensor is a copy, through which the model's later modules do not pass: for the loss's gradient "
+        "to it, use `capture(..., grad=True)`, and for that of your own terms alone, take it at a `.clone()`."
+    )
+
+
+class Capture(Mapping[str, Tensor]):
+    """The latest forward's activations by module name, in execution order; `grads` holds their gradients."""
+
+    def __init__(self, sites: list[Site], options: CaptureOptions) -> None:
+        self.sites, self.options = sites, options
+        self.forget()
+
+    @property
+    def steps(self) -> list[Mapping[str, Tensor]]:
+        """The activations of each forward of the latest call: `generate` makes one for each new token."""
+        if not self.options.steps:
+            raise AttributeError("only the last step was kept: pass `steps=True` to `capture`.")
+        return list(self._steps)
+
+    def forget(self) -> None:
+        self._values, self.grads = Collected(), Collected()
+        self._steps: list[Collected] = []
+
+    def begin(self, rows: int, output_device: torch.device) -> TapAct:
+        device = self.options.device or output_device
+        self._values = Collected(rows, device)
+        self.grads = Collected(rows, device, like=self._values)
+        self._steps += [self._values] * self.options.steps
+        return _Capturing(self._values, self.grads, self.options).act
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+Observers = Sequence[Capture | Intervention]
+
+
+def captures_in(observers: Observers) -> list[Capture]:
+    return [each for each in observers if isinstance(each, Capture)]
+
+
+def check_captures(observers: Observers, *, whole_model_for: str | None = None, frees_graph: bool = False) -> None:
+    """Refuse a call that cannot do what a capture asks."""
+    for options in (each.options for each in captures_in(observers)):
+        if options.stop and whole_model_for:
+            raise ValueError(
+                f"`capture(stop=True)` ends the call early, but {whole_model_for} needs the whole model: "
+                "leave out one or the other."
+            )
+        if options.graph and frees_graph:
+            raise ValueError(
+                "`capture(graph=True)` needs the graph of `model(...)`, and this call keeps none: use that call, "
+                "or leave out `graph`."
+            )
+
+
+class _Capturing:
+    """One forward's part in a capture."""
+
+    def __init__(self, values: Collected, grads: Collected, options: CaptureOptions) -> None:
+        self._values, self._grads, self._options = values, grads, options
+        self._joiners: dict[tuple[str, int, bool], RowJoiner] = defaultdict(RowJoiner)
+        self._latest: dict[str, np.ndarray | None] = {}  # The rows of the frame in which each module last ran.
+        self._uses: Counter[str] = Counter()  # A block may run one module several times. The last use is kept.
+
+    def act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
+        frame = columns.frame
+        has_gradient = self._options.grad and torch.is_grad_enabled() and x.is_floating_point()
+        if has_gradient:
+            # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
+            x = x + scaffold(x.new_zeros(()))
+        if frame.is_recomputing:
+            return x
+        uses = self._uses[name] = self._uses[name] + 1 if self._latest.get(name) is frame.rows else 0
+        self._latest[name] = frame.rows
+        self._values.expect(name)
+        self._keep(self._values, self._joiners[name, uses, False], name, columns.without_ended_rows(), x)
+        if has_gradient:
+            self._grads.expect(name)
+            x.register_hook(partial(self._keep, self._grads, self._joiners[name, uses, True], name, columns))
+        return x
+
+    def _keep(self, collected: Collected, joiner: RowJoiner, name: str, columns: Columns, x: Tensor) -> None:
+        fn, device, is_gradient = self._options.fn, self._options.device, collected is self._grads
+        if is_gradient and is_batched(x):
+            raise RuntimeError(
+                "`capture(grad=True)` keeps one gradient for each module, and this backward brings a batch of them: "
+                "leave out `is_grads_batched` or `vectorize`, and run one backward for each."
+            )
+        is_on_graph = self._options.graph and torch.is_grad_enabled() and not is_gradient
+        # Not under recomputation's hooks, which count the tensors that the block saves.
+        with (
+            torch.set_grad_enabled(is_on_graph),
+            saved_tensors_hooks(Tensor.detach, lambda x: x),
+            outside(columns.frame),
+        ):
+            if is_gradient:
+                columns.frame.check_finite(x)
+            for rows, part in joiner.add(columns, x):
+                if fn is not None:
+                    part = call_on_rows(fn, part, rows, columns.frame, counts_dropout=False)
+                    if not isinstance(part, Tensor) or part.shape[:1] != rows.shape:
+                        raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
+                    part = part.clone()  # A slice would keep all that it was cut from alive.
+                collected.add(name, rows, part if device is None else arrive(part, device))

@@ -1,1 +1,0 @@
-"""Reading weights straight onto their stages, and writing them back."""

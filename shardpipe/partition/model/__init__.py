@@ -1,0 +1,1 @@
+"""A model's parts, and the stages that are made of them."""

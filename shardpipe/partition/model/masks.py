@@ -1,0 +1,75 @@
+"""The attention mask of a pack, made by the model's own code.
+
+transformers hands a mask builder the model's rule (causal, a window, chunks) as a function of two indices. Asked about
+the tokens' true positions, and joined with "is an ancestor", that rule is the tree's mask. Only copies of the
+modules that make masks are told to use this builder: the blocks keep their config, and so their attention function.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionMaskInterface, PreTrainedConfig
+
+from shardpipe.compat.pretrained import register_mask_builder, with_attention
+from shardpipe.partition.model.anatomy import Anatomy
+
+_BUILDER = "shardpipe_pack"
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # Of a line, a head, a query and a key.
+
+
+@dataclass(frozen=True)
+class Pack:
+    """For each key, those of the past first: its position, and the end of the run of later keys that may see it."""
+
+    positions: Tensor
+    ends: Tensor
+
+    @staticmethod
+    def table(start: int, positions: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Both fields, for slots that follow `start` keys which all of them see."""
+        stage_cache = np.stack([np.arange(start), np.full(start, start + len(ends))])
+        return np.concatenate([stage_cache, np.stack([positions, ends + start])], 1)
+
+
+def takes_masks(anatomy: Anatomy) -> bool:
+    """The other kernels take no mask of any shape, or compile a new one for each pack."""
+    return anatomy.model.config._attn_implementation in ("eager", "sdpa")
+
+
+@contextmanager
+def masking(modules: Iterable[nn.Module], pack: Pack) -> Iterator[None]:
+    """Meanwhile `modules`, which must be the caller's own copies, make the mask of `pack`."""
+    register_mask_builder(_BUILDER, _build)
+    configs = [(vars(module), vars(module)["config"]) for module in modules if "config" in vars(module)]
+    try:
+        for state, config in configs:
+            state["config"] = _masking_config(config, pack)
+        yield
+    finally:
+        for state, config in configs:
+            state["config"] = config
+
+
+def _masking_config(config: PreTrainedConfig, pack: Pack) -> PreTrainedConfig:
+    """A vision-language model makes the masks itself, from its text model's config."""
+    inner = {name: each for name in config.sub_configs if isinstance(each := vars(config).get(name), PreTrainedConfig)}
+    result = with_attention(config, _BUILDER)
+    vars(result).update(
+        {name: _masking_config(each, pack) for name, each in inner.items()}, **{_BUILDER: (pack, config)}
+    )
+    return result
+
+
+def _build(*, mask_function: Rule, config: PreTrainedConfig, **arguments: object) -> Tensor:
+    pack, own_config = vars(config)[_BUILDER]
+
+    def rule(line: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_ancestor = torch.logical_and(key <= query, query < pack.ends[key])
+        return is_ancestor & mask_function(line, head, pack.positions[query], pack.positions[key])
+
+    arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return AttentionMaskInterface()[own_config._attn_implementation](mask_function=rule, config=own_config, **arguments)

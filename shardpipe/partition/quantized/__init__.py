@@ -1,1 +1,0 @@
-"""Quantized weights, which stay packed in memory."""

@@ -1,0 +1,53 @@
+"""Loading a PEFT adapter from its folder."""
+
+import copy
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import PreTrainedModel
+
+from shardpipe.partition.model.anatomy import base_model
+from shardpipe.partition.weights.heads import check_keys, check_task
+from shardpipe.partition.weights.outlines import Trainable
+from shardpipe.partition.weights.reading import outlines_in
+from shardpipe.partition.weights.sources import Source, find_file
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
+
+
+def adapter_config(source: Source, trainable: Trainable) -> "PeftConfig":
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError(f"{source.adapter!r} is a PEFT adapter: run `pip install 'shardpipe[peft]'`.") from error
+    config = peft.PeftConfig.from_pretrained(source.adapter, **source.adapter_options)
+    check_task(config)
+    config.base_model_name_or_path = None  # PEFT fills it in.
+    config.inference_mode = config.is_prompt_learning or not trainable  # A saved prompt needs no initial text.
+    return config
+
+
+def with_adapter(model: PreTrainedModel, config: "PeftConfig") -> "PeftModel":
+    from peft import get_peft_model
+
+    return get_peft_model(model, copy.deepcopy(config))
+
+
+def load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "PeftModel":
+    # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
+    name, usual = str(source.adapter), "adapter_model.safetensors"
+    files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))
+    check_keys(name, outlines_in(next(filter(None, files), f"{name}/{usual}")), base_model(model))
+    if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
+        model.prompt_encoder.to_empty(device=home)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # Those of other ranks.
+        report = model.load_adapter(source.adapter, "default", torch_device="cpu", **source.adapter_options)
+    if report.missing_keys:
+        raise ValueError(
+            f"{source.adapter!r} lacks {', '.join(report.missing_keys[:8])}: "
+            f"check that it was made for this {type(base_model(model)).__name__}."
+        )
+    return model
