@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from shardpipe.clients.harness import as_lm_eval
     from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
-    from shardpipe.engine.joiner import LossOutput
     from shardpipe.engine.model import ShardedModel
+    from shardpipe.engine.readouts.losses import LossOutput
     from shardpipe.engine.runtime.transfer import Transfer, transfer
     from shardpipe.partition.planning.plan import Plan
     from shardpipe.partition.planning.planner import make_plan
@@ -40,7 +40,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "DirectPathWarning": "engine.fast_paths",
     "FastPaths": "engine.fast_paths",
-    "LossOutput": "engine.joiner",
+    "LossOutput": "engine.readouts.losses",
     "Plan": "partition.planning.plan",
     "ShardedModel": "engine.model",
     "SlowPathWarning": "engine.fast_paths",

@@ -64,8 +64,8 @@ def total(shapes):
 def layout_of(sharded, **arguments):
     """The layout that `forward_backward` chooses. Nothing is computed."""
     with (
-        mock.patch.object(LanguageRunner, "_job", side_effect=InterruptedError) as job,
+        mock.patch.object(LanguageRunner, "pipelined_job", side_effect=InterruptedError) as job,
         pytest.raises(InterruptedError),
     ):
         sharded.forward_backward(**arguments)
-    return job.call_args.args[2]
+    return job.call_args.args[3]

@@ -20,8 +20,10 @@ from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Placement, place
+from shardpipe.partition.model.sites import Site
 from shardpipe.partition.model.stage import StageModel
 from shardpipe.partition.model.stage_cache import StageCache, State
+from shardpipe.partition.model.state import Settings, changed_settings, read_settings
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.head_form import find_head_form
 from shardpipe.partition.probing.narrow import NoNarrowModel, narrow_model
@@ -29,7 +31,6 @@ from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.own_loss import has_own_loss_function
 from shardpipe.partition.probing.probes import Probes, Randomness
-from shardpipe.partition.probing.settings import Settings, changed_settings, read_settings
 from shardpipe.partition.probing.special_ids import special_ids
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
@@ -57,6 +58,8 @@ class Assembly:
         self, model: nn.Module, anatomy: Anatomy, placement: Placement, prefetchers: Prefetchers, controls: Controls
     ) -> None:
         self.anatomy, self.placement = anatomy, placement
+        # What a PEFT wrapper puts before the names of the transformers model's modules.
+        self.prefix = next(name and f"{name}." for name, module in model.named_modules() if module is anatomy.model)
         self.devices = placement.devices
         self.last_stage = len(self.devices) - 1
         self.stage_of_parts = placement.stage_of_parts(anatomy)
@@ -64,11 +67,10 @@ class Assembly:
         prefetchers.settle(anatomy)
         self.ties = self._place(model)
         self._findings: list[_Findings] = []  # The last is in use.
-        self._use(self._find())
+        self._use(self._find(read_settings(anatomy.model, anatomy.blocks)))
 
-    def follow_settings(self) -> set[str]:
+    def follow(self, settings: Settings) -> set[str]:
         """Use probes that were made with the model's present settings. Returns the changes that needed new ones."""
-        settings = read_settings(self.anatomy.model, self.anatomy.blocks)
         changes = []
         for found in reversed(self._findings):
             changes.append(changed_settings(found.settings, settings) - found.probes.written_settings)
@@ -77,13 +79,13 @@ class Assembly:
                     self._use(found)
                 return set()
         self.anatomy = find_anatomy(self.anatomy.model)
-        self._use(self._find())
+        self._use(self._find(settings))
         return changes[0]
 
-    def _find(self) -> _Findings:
+    def _find(self, settings: Settings) -> _Findings:
         with self._prefetchers.opened():
             probes, home = self._probe()
-        return _Findings(read_settings(self.anatomy.model, self.anatomy.blocks), self.anatomy, probes, home)
+        return _Findings(settings, self.anatomy, probes, home)
 
     def _use(self, found: _Findings) -> None:
         self._findings = [*(each for each in self._findings if each is not found), found][-_MOST_FINDINGS:]
@@ -101,7 +103,7 @@ class Assembly:
         return _placed(model, self.anatomy, self.placement)
 
     def _probe(self) -> tuple[Probes, torch.device | None]:
-        """Each trial would bring every visiting block, so a large offloaded model's code is tried on a narrow one."""
+        """Each trial would load every offloaded block, so a large offloaded model's code is tried on a narrow one."""
         anatomy = self.anatomy
         is_plain = not anatomy.towers and all(map(is_stock, anatomy.model.modules()))
         if self._prefetchers.waiting_bytes > _MOST_PROBED_BYTES and is_plain:
@@ -118,6 +120,10 @@ class Assembly:
             probes.head_form = find_head_form(self.anatomy, probes.wiring, self.devices[-1], arrive)
         probes.no_backward = find_no_backward(self.anatomy.model, None)
         return probes, home
+
+    def own_site(self, site: Site) -> Site:
+        """Named as under the transformers model."""
+        return site._replace(module=site.module.removeprefix(self.prefix))
 
     @property
     def device_map(self) -> dict[str, int | str | torch.device]:
@@ -190,8 +196,8 @@ def random_settings(module: nn.Module) -> list[str]:
 def _placed(model: nn.Module, anatomy: Anatomy, placement: Placement) -> Ties:
     devices = placement.devices
     parts = [(anatomy.module(name), i, devices[i]) for name, i in placement.stage_of_parts(anatomy).items()]
-    visiting = [anatomy.module(anatomy.blocks[i]) for i in placement.visiting]
-    place([*((module, device) for module, _, device in parts), (model, devices[0])], move_weight, visiting)
+    offloaded = [anatomy.module(anatomy.blocks[i]) for i in placement.visiting]
+    place([*((module, device) for module, _, device in parts), (model, devices[0])], move_weight, offloaded)
     return Ties(parts)
 
 
@@ -222,7 +228,7 @@ def _wire(
     controls: Controls,
     anatomy: Anatomy,
 ) -> None:
-    offloadable_tensors = {anatomy.blocks[i]: i for i in placement.visiting}
+    offloaded = {anatomy.blocks[i]: i for i in placement.visiting}
     for name, stage in placement.stage_of_parts(anatomy).items():
         BlockWrapper(
             anatomy.module(name),
@@ -236,5 +242,5 @@ def _wire(
             may_call_sdpa=name in anatomy.blocks and not is_eager(anatomy.model, anatomy.module(name)),
             has_rope=anatomy.rope_limit is not None,
             prefetcher=prefetchers.of_stages.get(stage),
-            offloaded_index=offloadable_tensors.get(name),
+            offloaded_index=offloaded.get(name),
         )

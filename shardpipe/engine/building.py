@@ -10,12 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardpipe.compat.trl_forward import drop_copied_trl_forwards
 from shardpipe.engine.call import check_micro_batch_size
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.hand_built import ChainRunner, is_chain
+from shardpipe.engine.hand_built import HandBuiltRunner, is_hand_built
 from shardpipe.engine.interop.identity import WrappedModel
-from shardpipe.engine.local import LocalRunner
+from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.ranks.communicator import Communicator
-from shardpipe.engine.ranks.mesh_group import RankRunner
+from shardpipe.engine.ranks.group import RankGroup
+from shardpipe.engine.ranks.mesh_group import MeshGroup
 from shardpipe.engine.ranks.weights import load_stage
+from shardpipe.engine.runners import AnyRunner
 from shardpipe.engine.runtime.transfer import move_weight
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Device, Placement, Stages, as_device, check_present
@@ -48,16 +50,16 @@ def planning(
     }
 
 
-def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> LocalRunner | ChainRunner:
+def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> AnyRunner:
     if model is None:
         stages = planning["stages"]
-        if not is_chain(stages):
+        if not is_hand_built(stages):
             raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
         if planning.get("offload"):
             raise ValueError(
                 "`offload` needs a language model's blocks, and these stages are hand-built: leave it out."
             )
-        return ChainRunner(stages, fast_paths)
+        return HandBuiltRunner(stages, fast_paths)
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")
     if any(isinstance(module, WrappedModel) for module in model.modules()):
@@ -75,7 +77,7 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         by_block = offloadable_tensors(anatomy)
         for block in plan.placement.visiting:
             send_away(by_block[block], plan.offload)
-    return LocalRunner(model, anatomy, plan, fast_paths)
+    return LanguageRunner(model, anatomy, plan, fast_paths, RankGroup())
 
 
 def load(
@@ -84,14 +86,14 @@ def load(
     planning: Planning,
     loading: Loading,
     fast_paths: FastPaths,
-) -> LocalRunner | RankRunner:
+) -> LanguageRunner:
     if isinstance(planning["stages"], Plan) and "dtype" not in loading:
         loading = loading | {"dtype": planning["stages"].dtype}
     if mesh is not None:
         communicator = Communicator.of(mesh)
         model, plan = load_stage(communicator, name, loading, **planning)
         with communicator.together("probing"):
-            return RankRunner(model, find_anatomy(model), plan, fast_paths, communicator)
+            return LanguageRunner(model, find_anatomy(model), plan, fast_paths, MeshGroup(communicator))
     plans: list[Plan] = []
 
     def choose(anatomy: Anatomy) -> Placement:
@@ -99,4 +101,4 @@ def load(
         return plans[0].placement
 
     model = load_model(name, choose, move=move_weight, offload=planning.get("offload"), **loading)
-    return LocalRunner(model, find_anatomy(model), plans[0], fast_paths)
+    return LanguageRunner(model, find_anatomy(model), plans[0], fast_paths, RankGroup())

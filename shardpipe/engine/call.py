@@ -1,24 +1,26 @@
-"""What a call is asked to produce."""
+"""A call: the caller's arguments, with the model's settings filled in. Nothing changes one once it is made."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypedDict, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from transformers.utils import ModelOutput
 
-from shardpipe.engine.inputs.batch import IGNORED
-from shardpipe.engine.inputs.reading import read_by_row
-from shardpipe.engine.joiner import LossFunction, LossOutput
-from shardpipe.engine.observers.capture import Observers
-from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.engine.observers.capture import captures_in
+from shardpipe.engine.observers.observer import Observers
+
+Value = Tensor | tuple[Tensor, ...]  # What a hand-built stage takes and gives.
+LossFunction = Callable[[ModelOutput, Tensor], Tensor] | Callable[[Value, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Options:
-    """A call's arguments other than the batch itself, with the model's settings filled in."""
-
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    inputs: Mapping[str, object]  # The batch, and keywords for the model.
+    method: str = "forward"  # Or "forward_backward" or "score".
+    backbone: str | None = None  # The inner module that is called in place of the model.
     micro_batch_size: int | None = None
     sets_micro_batch_size: bool = False  # The call did, and so agrees to plain hooks firing for each micro-batch.
     output_device: torch.device | None = None
@@ -26,56 +28,28 @@ class Options:
     num_items_in_batch: float | Tensor | None = None
     row_seeds: Tensor | None = None
     loss_fn: LossFunction | None = None
-    grad_scaler: GradScaler | None = None
     groups: Tensor | None = None
-    is_repeat: bool = False  # A first try found a NaN in a line that holds several rows.
-    returns_output: bool = False  # The call is `model(...)` or a backbone's, whose output can hold hidden states.
-    backbone: str | None = None  # The inner module that is called in place of the model.
-    observers: Observers | None = None  # In place of the open ones, for a call that runs again on the direct path.
+    grad_scaler: GradScaler | None = None
+    observers: Observers = ()  # The captures and interventions that it must serve.
+    is_nested: bool = False  # A hook, an observer or a `loss_fn` makes it, inside another call.
+    # Why it runs a second time, if it does.
+    has_nan: bool = False  # In a line that held several rows.
+    switches_model: bool = False  # Users' code changed the mode or the adapter while other stages were running.
+    is_rerun: bool = False  # It has ended, and its caller wants something that only the direct path gives.
 
-    def counts(self, rows: int, labels: np.ndarray | None) -> np.ndarray:
-        """How much each row counts towards the divisor of the loss."""
-        if self.loss_fn is not None:
-            return np.ones(rows, dtype=np.int64)
-        if labels is None:
-            raise ValueError("there is no loss to compute: pass `labels`, or a `loss_fn`.")
-        return (labels != IGNORED).sum(1)
+    @property
+    def keeps_graph(self) -> bool:
+        """It is `model(...)` or a backbone's call, whose backward is the caller's."""
+        return self.method == "forward"
 
-    def divisor(self, counts: np.ndarray) -> float:
-        if self.num_items_in_batch is None:
-            if not counts.any():
-                raise ValueError(
-                    f"the batch has no labelled token: each label is {IGNORED}, under padding, or on a row's first "
-                    "token, which nothing predicts. Label a token, or pass `num_items_in_batch` to let it add 0."
-                )
-            return float(counts.sum())
-        items = float(self.num_items_in_batch)
-        if not (items > 0 or (items == 0 and not counts.any())):
-            raise ValueError(f"`num_items_in_batch` is {items:g}: it divides the loss, so it must be positive.")
-        return items or 1.0
-
-    def seeds(self, rows: int, has_dropout: bool) -> Tensor | None:
-        given = None if self.row_seeds is None else torch.from_numpy(read_by_row("row_seeds", self.row_seeds, rows))
-        if not has_dropout:
-            return None
-        return torch.randint(2**62, (rows,), device="cpu") if given is None else given
-
-    def group_numbers(self, rows: int) -> np.ndarray | None:
-        """`groups`, counted from 0."""
-        if self.groups is None:
-            return None
-        if self.loss_fn is None:
-            raise ValueError("`groups` says which rows reach `loss_fn` together: pass a `loss_fn`, or leave it out.")
-        return np.unique(read_by_row("groups", self.groups, rows), return_inverse=True)[1]
-
-    def loss_gradient(self, divisor: float, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """The gradient of the call's loss to a sum of its parts."""
-        gradient = torch.full((), 1 / divisor, dtype=torch.promote_types(dtype, torch.float32), device=device)
-        return gradient if self.grad_scaler is None else self.grad_scaler.scale(gradient)
+    @property
+    def stops(self) -> bool:
+        """A capture ends it before it has any result."""
+        return any(each.options.stop for each in captures_in(self.observers))
 
 
 class CallSettings(TypedDict):
-    """The keywords of a call that end up in its `Options`, and not in its batch."""
+    """The keywords of a call that are fields of `Call`, and not part of its `inputs`."""
 
     micro_batch_size: int | None
     return_logits: bool | None
@@ -90,15 +64,3 @@ def take_settings(arguments: dict[str, object]) -> CallSettings:
 def check_micro_batch_size(size: object) -> None:
     if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
         raise ValueError(f"`micro_batch_size` is {size!r}: give a number of rows from 1 up, or None to have it chosen.")
-
-
-def loss_output(losses: Tensor, counts: np.ndarray, divisor: float, device: torch.device) -> LossOutput:
-    """From losses by token, [rows, tokens], or by row."""
-    losses = arrive(losses.detach(), device)
-    by_row = losses.sum(1) if losses.ndim == 2 else losses
-    return LossOutput(
-        loss=(by_row.sum() / divisor).float(),
-        row_losses=by_row.float(),
-        row_counts=arrive(torch.from_numpy(counts), device),
-        token_losses=losses.float() if losses.ndim == 2 else None,
-    )

@@ -1,16 +1,41 @@
 """The two ends of a language model, each run on its own: the embedding and the head."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from shardpipe.engine.language_model import LanguageRunner
-from shardpipe.engine.runtime.frames import Call, Frame, current_frame
+from shardpipe.engine.ranks.agreement import check_same, fingerprint
+from shardpipe.engine.ranks.mesh_group import MeshGroup
+from shardpipe.engine.runtime.frames import Execution, Frame, current_frame
+from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
 
 
 def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | None) -> Tensor:
+    """Across ranks it is the first stage's result, on every rank."""
+    if not isinstance(runner.group, MeshGroup):
+        return _embed(runner, ids, output_device)
+    communicator = runner.group.communicator
+    with runner.turn(), communicator.together("embed") as notes:
+        anatomy = runner.refresh().anatomy
+        if torch.is_grad_enabled() and any(w.requires_grad for w in anatomy.module(anatomy.embedding).parameters()):
+            raise RuntimeError(
+                "across ranks `embed` gives no gradient to the embedding: pass `input_ids` to the call, "
+                "or use `embed` under `torch.no_grad()`."
+            )
+        if communicator.stage == 0:
+            embeds = _embed(runner, ids, communicator.device).detach().contiguous()
+        else:
+            embeds = torch.empty((*ids.shape, anatomy.width), dtype=anatomy.dtype, device=communicator.device)
+        notes.mine = {"the ids": fingerprint(ids)}
+    check_same(notes.everyone)
+    communicator.broadcast_(embeds, communicator.pipeline[0], communicator.along_pp)
+    return arrive(embeds, runner.output_device(output_device, ids))
+
+
+def _embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | None) -> Tensor:
     assembly = runner.current()
     anatomy, ties = assembly.anatomy, assembly.ties
     if not isinstance(ids, Tensor) or ids.is_floating_point():
@@ -19,7 +44,7 @@ def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | Non
         raise ValueError(
             f"an id is outside the vocabulary (0 to {anatomy.vocab_size - 1}): use this model's tokenizer."
         )
-    with nullcontext() if current_frame(ties) else Frame(Call(ties, {0: ties.weights_of(0)}), 0).entered():
+    with _on_stage(ties, 0):
         embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
     return arrive(embeds.view(*ids.shape, anatomy.width), runner.output_device(output_device, ids))
 
@@ -43,9 +68,16 @@ def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: t
             f"output is, and not {list(x.shape)}: pass that, or `norm=False`."
         )
     x = x.reshape(*before, -1, 1, *(after if len(shape) > 1 else x.shape[-1:]))
-    with nullcontext() if outer else Frame(Call(assembly.ties, {last: assembly.ties.weights_of(last)}), last).entered():
+    with _on_stage(assembly.ties, last):
         normed = assembly.model_after_blocks()(x) if norm else x
         logits = assembly.model_after_blocks(after_head=True)(
             assembly.anatomy.module(assembly.anatomy.head or "")(normed)
         )
     return arrive(logits.view(*tokens, -1), device)
+
+
+def _on_stage(ties: Ties, stage: int) -> AbstractContextManager[None]:
+    """Inside a call, that call's frame stays."""
+    if current_frame(ties) is not None:
+        return nullcontext()
+    return Frame(Execution(ties, {stage: ties.weights_of(stage)}), stage).entered()

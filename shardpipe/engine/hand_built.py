@@ -1,7 +1,6 @@
-"""Calls on hand-built stages: any modules, chained, with rows on axis 0."""
+"""The parts of a step for hand-built stages. Nothing is known of their tokens, so each row is a leaf of the tree."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -10,39 +9,44 @@ from torch import Tensor, nn
 
 from shardpipe.compat.modes import active_checkpoint
 from shardpipe.compat.transforms import active_transform
-from shardpipe.engine.call import Options, loss_output
+from shardpipe.engine.call import Call
+from shardpipe.engine.facts import facts_of_call
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
-from shardpipe.engine.joiner import Losses, LossOutput, Value, call_loss_fn, rows_by_group, whole_groups
+from shardpipe.engine.inputs.tensor_rows import TensorRows, as_tuple
+from shardpipe.engine.jobs.hand_built import HandBuiltJob
 from shardpipe.engine.observers.capture import check_captures
-from shardpipe.engine.run import Runner, Turn
-from shardpipe.engine.runtime.block_wrapper import BlockWrapper, moved
-from shardpipe.engine.runtime.clipping import gradient_norms
-from shardpipe.engine.runtime.executor import Roots
-from shardpipe.engine.runtime.frames import Call, Frame, upload
-from shardpipe.engine.runtime.gradients import Gradients, together
-from shardpipe.engine.runtime.report import Decision
+from shardpipe.engine.ranks.group import RankGroup
+from shardpipe.engine.readouts.readout import Needs
+from shardpipe.engine.run import Runner
+from shardpipe.engine.runtime.block_wrapper import BlockWrapper
+from shardpipe.engine.runtime.joiner import rows_by_group, whole_groups
+from shardpipe.engine.runtime.report import Report
 from shardpipe.engine.runtime.ties import Ties
-from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
+from shardpipe.engine.runtime.transfer import check_routes, move_weight
+from shardpipe.partition.decision import Decision, decide
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
+from shardpipe.partition.layout.tree import Forest, grow
 from shardpipe.partition.model.placement import Device, as_device, check_present, place
 from shardpipe.partition.model.state import ModelState
+from shardpipe.partition.rules import PIPELINE
 
-ChainStages = Sequence[tuple[Device, nn.Module]]
+HandBuiltStages = Sequence[tuple[Device, nn.Module]]
 _MICRO_BATCHES_A_STAGE = 4  # Nothing is known of these modules' costs. This keeps the stages at least 80% busy.
 
 
-def is_chain(stages: object) -> TypeGuard[ChainStages]:
+def is_hand_built(stages: object) -> TypeGuard[HandBuiltStages]:
     given = list(stages) if isinstance(stages, Collection) else []
     is_pair = [isinstance(each, tuple | list) and len(each) == 2 for each in given]
     return bool(given) and all(is_pair) and all(isinstance(module, nn.Module) for _, module in given)
 
 
-class ChainRunner(Runner):
-    def __init__(self, stages: ChainStages, fast_paths: FastPaths) -> None:
-        self.stages: dict[int, nn.Module] = {i: module for i, (_, module) in enumerate(stages)}
-        if len(set(self.stages.values())) < len(stages):
+class HandBuiltRunner(Runner[TensorRows]):
+    def __init__(self, stages: HandBuiltStages, fast_paths: FastPaths) -> None:
+        modules = [module for _, module in stages]
+        if len(set(modules)) < len(stages):
             raise ValueError("one module is given as two stages: wrap each use in its own `nn.Sequential`.")
-        super().__init__(nn.Sequential(*self.stages.values()), [as_device(device) for device, _ in stages], fast_paths)
+        super().__init__(nn.Sequential(*modules), [as_device(device) for device, _ in stages], fast_paths, RankGroup())
+        self.stages = dict(enumerate(modules))
         check_present(self.devices)
         check_routes(self.devices)
         self._assemble()
@@ -51,159 +55,52 @@ class ChainRunner(Runner):
         parts = [(module, i, self.devices[i]) for i, module in self.stages.items()]
         with torch.inference_mode(False):
             place([(module, device) for module, _, device in parts], move_weight)
-            self.ties = Ties(parts)
+            self._ties = Ties(parts)
         for module, stage, device in parts:
-            BlockWrapper(module, stage, device, self.ties, self.controls)
+            BlockWrapper(module, stage, device, self._ties, self.controls)
         self.state = ModelState(self.model)
+
+    def refresh(self) -> None:
+        if not self.state.is_current():
+            earlier, self.state = self.state, ModelState(self.model)
+            if self.state.structure != earlier.structure:
+                self._assemble()
 
     def stage_of(self, name: str) -> int | None:
         return int(name.partition(".")[0])
 
-    def gradient_norms(self, order: float) -> list[Tensor]:
-        return gradient_norms(self.model.parameters(), order, self.devices[0])
+    def read_rows(self, call: Call) -> TensorRows:
+        for name, value in call.inputs.items():
+            if name != "input_ids" and (isinstance(value, Tensor) or value):
+                raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
+        tensors = as_tuple(call.inputs["input_ids"], "the input", None)
+        check_captures(call.observers, frees_graph=not call.keeps_graph)
+        return TensorRows(call, tensors, self.output_device(call.output_device, tensors[0]), any(self.state.training))
 
-    def forward(self, inputs: dict[str, object], options: Options) -> Value:
-        with self.calling() as turn, self._job(inputs, options, turn, None) as (job, device):
-            self._run(job, turn.is_nested)
-            joined = tuple(arrive(torch.cat(parts), device) for parts in zip(*job.outputs, strict=True))
-            return joined if job.is_tuple[-1] else joined[0]
+    def decide(self, rows: TensorRows, needs: Needs) -> Decision:
+        # A backward that stages run themselves never reaches a checkpoint around the call.
+        transform = active_transform() or (None if rows.call.method == "forward_backward" else active_checkpoint())
+        return decide(facts_of_call(self, rows, transform))
 
-    def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        if options.loss_fn is None:
-            raise ValueError("hand-built stages have no built-in loss: pass a `loss_fn`.")
-        with (
-            self.calling() as turn,
-            self.all_or_nothing(turn.is_nested) if backward else nullcontext() as gradients,
-            torch.set_grad_enabled(backward),
-            self._job(inputs, options, turn, gradients) as (job, device),
-        ):
-            check_captures(turn.observers, frees_graph=True)
-            counts = options.counts(job.rows, None)
-            divisor = options.divisor(counts)
-            job.loss_gradient = options.loss_gradient(divisor, self.devices[-1], torch.float64) if backward else None
-            self._run(job, turn.is_nested)
-            return loss_output(job.losses.whole(), counts, divisor, device)
+    def grow_tree(self, rows: TensorRows, needs: Needs, decision: Decision) -> Forest:
+        return grow(np.zeros((rows.count, 0), dtype=np.int64), np.ones(rows.count, dtype=np.int64), rows.groups)
 
-    @contextmanager
-    def _job(
-        self, inputs: dict[str, object], options: Options, turn: Turn, gradients: Gradients | None
-    ) -> Iterator[tuple["_ChainJob", torch.device]]:
-        x, is_nested = inputs.pop("input_ids"), turn.is_nested
-        for name in (name for name, value in inputs.items() if isinstance(value, Tensor) or value):
-            raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
-        tensors = _as_tuple(x, "the input", None)
-        if not is_nested and not self.state.is_current():
-            earlier, self.state = self.state, ModelState(self.model)
-            if self.state.structure != earlier.structure:
-                self._assemble()
-        seen, rows = self.state, len(tensors[0])
-        if transform := _needs_callers_thread(gradients):
-            self.warn_once(f"this call runs as one micro-batch, because {transform} is active.", DirectPathWarning)
-        size = rows if is_nested or transform else self._micro_batch_size(rows, options)
-        layout = _layout(rows, size, options.group_numbers(rows))
-        self.report(Decision("hand-built stages", layout))
-        device = self.output_device(options.output_device, tensors[0])
-        # Any module in train mode may call dropout, so seeds are drawn, and put back if none did.
-        before, seeds, after = (
-            torch.get_rng_state(),
-            options.seeds(rows, any(module.training for module in seen.modules)),
-            torch.get_rng_state(),
-        )
-        with ExitStack() as stack:
-            taps = stack.enter_context(self.taps(self.ties, rows, device, turn.observers))
-            tied_weights = stack.enter_context(self.ties.for_call(self.stages, gradients))
-            call = Call(self.ties, tied_weights, self.controls.recompute, seeds, taps=taps, has_user_code=True)
-            job = _ChainJob(
-                self.stages, self.devices, call, layout, x if isinstance(x, Tensor) else tensors, options, gradients
-            )
-            yield job, device
-        if not any(keys and keys.draws for keys in job.keys) and torch.get_rng_state().equal(after):
-            torch.set_rng_state(before)
+    def lay_out(self, rows: TensorRows, needs: Needs, tree: Forest, decision: Decision) -> tuple[Layout, Decision]:
+        """A group stays in one micro-batch, even if that makes it larger than the others."""
+        size = rows.call.micro_batch_size or -(-rows.count // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
+        groups = rows_by_group(np.array(tree.tree.groups or range(rows.count)))
+        stacks = whole_groups(groups, rows.count if decision.is_direct else size)
+        return Layout(tuple(MicroBatch(tuple(stack), 0, 1, (len(stack), 1)) for stack in stacks)), decision
 
-    def _micro_batch_size(self, rows: int, options: Options) -> int:
-        seen = self.state
-        reason = f"{seen.row_statistic} mixes rows" if seen.row_statistic else "a module has a plain hook"
-        if seen.library_hook or ((seen.row_statistic or seen.plain_hooked) and not options.sets_micro_batch_size):
+    def pipelined_job(
+        self, rows: TensorRows, needs: Needs, tree: Forest, layout: Layout, decision: Decision
+    ) -> HandBuiltJob:
+        self.report(Report("hand-built stages", layout))
+        return HandBuiltJob(self, self._ties, rows, tree, layout, decision)
+
+    def direct_job(self, rows: TensorRows, decision: Decision) -> HandBuiltJob:
+        if not rows.call.is_nested:
+            reason = decision.reasons[PIPELINE]
             self.warn_once(f"this call runs as one micro-batch, because {reason}.", DirectPathWarning)
-            return rows
-        return options.micro_batch_size or -(-rows // (_MICRO_BATCHES_A_STAGE * len(self.devices)))
-
-    def _run(self, job: "_ChainJob", is_nested: bool) -> None:
-        if not is_nested and _needs_callers_thread(job.gradients) is None:
-            self.execute(job)
-            return
-        outputs: tuple[Tensor, ...] = ()
-        for stage, device in enumerate(self.devices):
-            outputs = job.forward(stage, 0, moved(outputs, device))
-        job.finish(len(self.devices) - 1, 0, outputs)
-
-
-def _needs_callers_thread(gradients: Gradients | None) -> str | None:
-    return active_transform() or (active_checkpoint() if gradients is None else None)
-
-
-class _ChainJob:
-    def __init__(
-        self,
-        stages: dict[int, nn.Module],
-        devices: Sequence[torch.device],
-        call: Call,
-        layout: Layout,
-        x: Value,
-        options: Options,
-        gradients: Gradients | None,
-    ) -> None:
-        self.call, self.layout, self.gradients, self.virtual_stage_count = call, layout, gradients, len(stages)
-        self._stages, self._devices, self._loss_fn = stages, devices, options.loss_fn
-        self.is_tuple = [isinstance(x, tuple)] * (len(stages) + 1)  # Before each stage, and after the last.
-        self._inputs = []
-        for whole in x if isinstance(x, tuple) else (x,):
-            order = np.concatenate([each.leaves for each in layout.micro_batches])
-            ordered = whole if (np.diff(order) > 0).all() else whole[upload(order, whole.device)]
-            parts = ordered.split([len(each.leaves) for each in layout.micro_batches])
-            self._inputs.append([part if gradients is None else gradients.proxy(part, part) for part in parts])
-        self.rows = sum(len(each.leaves) for each in layout.micro_batches)
-        # One count of dropout calls runs through all stages, so masks do not depend on where the cuts are.
-        self.keys = [call.dropout_keys(np.array(each.leaves)) for each in layout.micro_batches]
-        self.outputs: list[tuple[Tensor, ...]] = []
-        self.losses = Losses((self.rows,), devices[-1])
-        self.loss_gradient: Tensor | None = None
-
-    def forward(self, stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        rows = np.array(self.layout.micro_batches[index].leaves)
-        if stage == 0:  # Copies, since a module may change its input in place.
-            inputs = tuple(arrive(parts[index], self._devices[0]).clone() for parts in self._inputs)
-        with Frame(self.call, stage, rows, dropout=self.keys[index]).entered():
-            output = self._stages[stage](inputs if self.is_tuple[stage] else inputs[0])
-        self.is_tuple[stage + 1] = isinstance(output, tuple)
-        outputs = _as_tuple(output, f"the output of stage {stage}", len(rows))
-        return together(*outputs) if self.gradients is None else outputs
-
-    def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
-        if self._loss_fn is None:
-            self.outputs.append(outputs)
-            return []
-        rows = np.array(self.layout.micro_batches[index].leaves)
-        losses = call_loss_fn(self._loss_fn, outputs if self.is_tuple[-1] else outputs[0], rows, self._devices[-1])
-        self.losses.add(rows, losses.detach())
-        return [] if self.loss_gradient is None else [(losses.sum(), self.loss_gradient.to(losses.dtype))]
-
-    def release(self, stage: int, index: int) -> Roots:
-        return []  # No micro-batch reads another.
-
-
-def _layout(rows: int, size: int, groups: np.ndarray | None) -> Layout:
-    """Each row is a leaf. A group stays in one micro-batch, even if that makes it larger than `size`."""
-    stacks = whole_groups(rows_by_group(np.arange(rows) if groups is None else groups), size)
-    return Layout(tuple(MicroBatch(tuple(stack), 0, 1, (len(stack), 1)) for stack in stacks))
-
-
-def _as_tuple(value: object, what: str, rows: int | None) -> tuple[Tensor, ...]:
-    tensors = value if isinstance(value, tuple) else (value,)
-    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError(f"{what} is {type(value).__name__}, but must be a tensor or a tuple of tensors.")
-    sizes = {len(x) if x.ndim else 0 for x in tensors}
-    if 0 in sizes or len(sizes | ({rows} if rows else set())) > 1:
-        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
-        raise ValueError(f"{what} has shape {shapes}: every tensor must have the same rows on axis 0.")
-    return tensors
+        tree = self.grow_tree(rows, Needs(), decision)
+        return self.pipelined_job(rows, Needs(), tree, *self.lay_out(rows, Needs(), tree, decision))

@@ -10,11 +10,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shardpipe.engine.ends import unembed
+from shardpipe.engine.ends import embed, unembed
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.capture import Capture, CaptureOptions
-from shardpipe.engine.observers.columns import not_by_token
-from shardpipe.engine.observers.observer import Intervention, RowFunction
+from shardpipe.engine.observers.columns import RowFunction, not_by_token
+from shardpipe.engine.observers.intervention import Intervention
 from shardpipe.engine.parts import PlacedModel
 from shardpipe.engine.runners import AnyRunner, of_language_model
 from shardpipe.engine.runtime.gradients import Replicas
@@ -84,7 +84,7 @@ class InspectableModel(PlacedModel):
         Args:
             ids: Token ids, in any shape.
         """
-        return of_language_model(self._runner).embed(ids, self._output_device)
+        return embed(of_language_model(self._runner), ids, self._output_device)
 
     def unembed(self, hidden: Tensor, norm: bool = True) -> Tensor:
         """The logits of a hidden state, with any scale or soft-cap that follows the head.
@@ -117,7 +117,9 @@ class InspectableModel(PlacedModel):
         Args:
             tensor: What to copy. Its gradient is gathered and sent once.
         """
-        return self._runner.replicate(tensor)
+        if tensor.requires_grad and not self._runner.is_nested:  # Then every rank gets here, and in the same order.
+            self._runner.group.note_replicated(tensor)
+        return Replicas(tensor, self._runner.devices)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Record when each stage works, for the calls in the `with` block."""
@@ -130,7 +132,7 @@ class InspectableModel(PlacedModel):
 
 @contextmanager
 def _opened(runner: AnyRunner, observer: _Observer) -> Iterator[_Observer]:
-    with runner.controls.opened(observer, runner.modules_at(observer.sites).values()):
+    with runner.controls.opened(observer, observer.modules(runner.model).values()):
         yield observer
 
 
@@ -144,15 +146,14 @@ def _listed(profiles: list[Profile], profile: Profile) -> Iterator[Profile]:
 
 
 def _watchable(runner: AnyRunner, patterns: str | Iterable[str], inputs: bool = False) -> list[Site]:
-    towers = runner.full_names(runner.current().anatomy.towers) if isinstance(runner, LanguageRunner) else []
+    assembly = runner.current() if isinstance(runner, LanguageRunner) else None
+    towers = [] if assembly is None else [assembly.prefix + name for name in assembly.anatomy.towers]
     sites = [Site(name, inputs) for name in matching_modules(runner.model, patterns, last_resort=towers)]
     if not sites:
         raise ValueError('name at least one module, by a pattern such as "mlp" or "layers.5".')
-    if isinstance(runner, LanguageRunner):
-        by_token = runner.current().probes.structure.token_shaped
-        for site, own in zip(sites, runner.own_sites(sites), strict=True):
-            if own not in by_token:
-                raise ValueError(not_by_token(site))
+    for site in sites:
+        if assembly is not None and assembly.own_site(site) not in assembly.probes.structure.token_shaped:
+            raise ValueError(not_by_token(site))
     return sites
 
 

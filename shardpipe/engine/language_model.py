@@ -1,67 +1,61 @@
-"""Calls on a transformers causal LM, in one process or across ranks: what all of them share."""
+"""The parts of a step for a transformers causal LM, and keeping up with the changes that users make to it."""
 
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from shardpipe.compat.modes import outside_checkpoint
+from shardpipe.compat.peft_models import is_peft
 from shardpipe.compat.transforms import outside_transforms
 from shardpipe.engine.advice import costly_declines
 from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.call import Options
-from shardpipe.engine.decision import Declines
-from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.call import Call
+from shardpipe.engine.facts import facts_of_language_model, with_trials
+from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
+from shardpipe.engine.inputs.batch import Batch
+from shardpipe.engine.inputs.reading import as_tensors, check_kept_tokens, read_batch
+from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.interop.adapters import has_own_prompt, outer_prompt
+from shardpipe.engine.interop.backbones import Arguments, Serve, serve_backbones
+from shardpipe.engine.jobs.direct import DirectJob
 from shardpipe.engine.jobs.pipelined import PipelinedJob
-from shardpipe.engine.joiner import LossOutput
-from shardpipe.engine.observers.early_stop import idle_stages_advice
-from shardpipe.engine.readouts.readout import Readout
+from shardpipe.engine.laying_out import grow_tree, lay_out
+from shardpipe.engine.observers.capture import check_captures
+from shardpipe.engine.observers.early_stop import find_stop, idle_stages_advice, whole_model_for
+from shardpipe.engine.ranks.group import RankGroup
+from shardpipe.engine.readouts.readout import Needs
 from shardpipe.engine.run import Runner
-from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.gradients import Gradients
 from shardpipe.engine.runtime.prefetcher import Prefetchers
-from shardpipe.engine.runtime.report import Decision
-from shardpipe.engine.work import Prepared, Work
+from shardpipe.engine.runtime.report import Report
+from shardpipe.engine.runtime.switches import check_unswitched
+from shardpipe.partition.decision import Decision, decide
 from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
-from shardpipe.partition.model.placement import Placement
-from shardpipe.partition.model.sites import Site
 from shardpipe.partition.model.stage import Stage, StageModel
 from shardpipe.partition.model.state import ModelState
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.rules import PIPELINE
 from shardpipe.partition.weights.quantized_layers import check_adapters, keep_packed
 
 _PROBINGS_BEFORE_WARNING = 10  # In a row. More than the sets of settings for which an assembly keeps probes.
-_Result = TypeVar("_Result")
 
 
-class RowNotFinite(Exception):  # Not an error: it makes the call start again with its rows apart.
-    def __init__(self, seeds: Tensor | None) -> None:
-        self.seeds = seeds
+class LanguageRunner(Runner[TokenRows]):
+    stages: dict[int, Stage]
+    _sizer: Sizer | None
+    serve: "weakref.WeakMethod[Serve] | None" = None  # The ShardedModel's, for calls of the wrapped model's parts.
 
-
-class LanguageRunner(Runner, ABC):
-    def __init__(
-        self,
-        model: nn.Module,
-        anatomy: Anatomy,
-        plan: Plan,
-        fast_paths: FastPaths,
-        placement: Placement | None = None,
-        only_stage: int | None = None,
-    ) -> None:
-        """A rank has a `placement` with its own device for the plan's, and runs `only_stage`."""
-        self.plan, self.placement = plan, placement or plan.placement
-        super().__init__(model, self.placement.devices, fast_paths)
-        self.local_stages = self.local_stages if only_stage is None else (only_stage,)
+    def __init__(self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths, group: RankGroup) -> None:
+        self.plan, self.placement = plan, group.placed(plan.placement)
+        super().__init__(model, self.placement.devices, fast_paths, group)
         self.owning_stages = [virtual_stage.stage for virtual_stage in self.placement.virtual_stages]
         self.prefetchers = Prefetchers(self.placement, self.local_stages)
         self.stages = {i: Stage([], partial(_new_stage_model, weakref.ref(self), i)) for i in range(len(self.devices))}
@@ -69,47 +63,98 @@ class LanguageRunner(Runner, ABC):
         has_own_prompt(model)
         self._assemble(anatomy)
 
-    @abstractmethod
-    def _new_assembly(self, anatomy: Anatomy) -> Assembly: ...
+    def read_rows(self, call: Call) -> TokenRows:
+        inputs = as_tensors(dict(call.inputs))
+        batch = self._read_batch(call, inputs)
+        check_captures(call.observers, whole_model_for=whole_model_for(call, batch), frees_graph=not call.keeps_graph)
+        given = inputs["input_ids"] if batch.embeds is None else batch.embeds
+        assert isinstance(given, Tensor)
+        device = self.output_device(call.output_device, given)
+        has_dropout = self.assembly.randomness(self.state.training).dropout
+        return TokenRows(call, self.assembly, batch, device, has_dropout=has_dropout)
 
-    @abstractmethod
-    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        """One attempt, which may raise `RowNotFinite`."""
+    def decide(self, rows: TokenRows, needs: Needs) -> Decision:
+        decision = decide(facts_of_language_model(self, rows, needs))
+        facts = decision.facts if decision.is_direct else with_trials(decision.facts, rows)
+        return decision if facts is decision.facts else decide(facts)
 
-    @abstractmethod
-    def fall_back(self, reason: str, *, is_expected: bool) -> None:
-        """Told that a call needs the direct path, before anything has run."""
+    def grow_tree(self, rows: TokenRows, needs: Needs, decision: Decision) -> Forest:
+        return grow_tree(rows, needs, decision)
+
+    def lay_out(self, rows: TokenRows, needs: Needs, tree: Forest, decision: Decision) -> tuple[Layout, Decision]:
+        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
+        return lay_out(self._sizer, rows, needs, tree, decision, recompute=self.controls.recompute)
+
+    def pipelined_job(
+        self, rows: TokenRows, needs: Needs, tree: Forest, layout: Layout, decision: Decision
+    ) -> PipelinedJob:
+        declined = {name: decision.reasons[name] for name in vars(self.fast_paths) if not decision.allows(name)}
+        self.report(Report("pipelined", layout, int(rows.lengths[tree.leaves >= 0].sum()), layout.slots, declined))
+        for message in costly_declines(rows, needs, tree, layout, decision):
+            self.warn_once(message)
+        if (stop := find_stop(self.assembly, rows.call)) and (advice := idle_stages_advice(self.assembly, stop)):
+            self.warn_once(advice)
+        return PipelinedJob(self, rows, tree, layout, decision)
+
+    def direct_job(self, rows: TokenRows, decision: Decision) -> DirectJob:
+        reason = decision.reasons[PIPELINE]
+        if not (rows.call.is_nested or rows.call.is_rerun or rows.batch.uses_cache):
+            self.warn_of_direct_path(reason)
+        self.report(Report(f"direct path, because {reason}"))
+        return DirectJob(self, self.direct_model, rows, decision)
+
+    def warn_of_direct_path(self, reason: str) -> None:
+        self.warn_once(f"this call runs its stages one after another, because {reason}.", DirectPathWarning)
+
+    def _read_batch(self, call: Call, inputs: dict[str, object]) -> Batch:
+        anatomy = self.assembly.anatomy
+        if call.backbone is not None:  # It takes any keyword, and knows nothing of a PEFT model's prompt.
+            return read_batch(replace(anatomy, keywords=anatomy.keywords | set(inputs)), **inputs)
+        known = anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
+        inputs = inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
+        if inputs.get("labels_are_shifted") is None:
+            inputs["labels_are_shifted"] = self.assembly.probes.takes_shifted_labels
+        batch = read_batch(replace(anatomy, keywords=known), **inputs)
+        self.assembly.check_prompt(batch)
+        if call.loss_fn is not None:
+            check_kept_tokens(batch)
+        return batch
 
     @contextmanager
     def turn(self) -> Iterator[bool]:
         with super().turn() as is_nested, nullcontext() if is_nested else self.prefetchers.opened():
             yield is_nested
 
+    def _serve(self, module: nn.Module, backbone: str | None, arguments: Callable[[], Arguments]) -> ModelOutput | None:
+        serve = self.serve and self.serve()
+        return serve and serve(module, backbone, arguments)
+
     def _assemble(self, anatomy: Anatomy) -> None:
         check_adapters(self.model)
         keep_packed(self.model)
-        self._look()
+        self._look(None)
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
-            self.assembly = self._new_assembly(anatomy)
+            if not self.group.spans_processes:
+                serve_backbones(self.model, anatomy, self._serve)
+            self.assembly = self.group.assemble(self.model, anatomy, self.placement, self.prefetchers, self.controls)
         for i, stage in self.stages.items():
             owned = (name for name, owner in self.assembly.stage_of_parts.items() if owner == i)
             stage.parts = nn.ModuleList(map(anatomy.module, owned))
-        self.state = self._look()
-        self._sizer: Sizer | None = None
+        self.state = self._look(anatomy)
+        self._sizer = None
 
-    def _look(self) -> ModelState:
+    def _look(self, anatomy: Anatomy | None) -> ModelState:
         for state in map(vars, self.model.modules()):
             if state.get("gradient_checkpointing"):  # It would drop the cache, and do nothing in eval mode.
                 state["gradient_checkpointing"] = False
                 self.controls.recompute = True
-        return ModelState(self.model)
+        return ModelState(self.model, anatomy)
 
     def refresh(self) -> Assembly:
-        """Catch up with what the user has changed since the last call. The caller must be inside `turn()`."""
         if self.state.is_current():
             self._probings_in_a_row = 0
             return self.assembly
-        seen = self._look()
+        seen = self._look(self.assembly.anatomy)
         with torch.inference_mode(False), outside_transforms(), outside_checkpoint():
             is_rebuilt = seen.structure != self.state.structure
             # An offloaded weight that is now trained becomes resident.
@@ -121,10 +166,10 @@ class LanguageRunner(Runner, ABC):
 
     def _follow_settings(self, seen: ModelState) -> None:
         probes = self.assembly.probes
-        changed = self.assembly.follow_settings()
+        changed = self.assembly.follow(seen.settings)
         is_same = self.assembly.probes is probes
         self._sizer = self._sizer if is_same and seen.trained == self.state.trained else None
-        self.state = seen if is_same else self._look()  # Other probes come with new gates.
+        self.state = seen if is_same else self._look(self.assembly.anatomy)  # Other probes bring new block wrappers.
         self._probings_in_a_row = self._probings_in_a_row + 1 if changed else 0
         if self._probings_in_a_row == _PROBINGS_BEFORE_WARNING:
             self.warn_once(
@@ -133,8 +178,12 @@ class LanguageRunner(Runner, ABC):
             )
 
     def current(self) -> Assembly:
-        with self.turn() as is_nested:
-            return self.assembly if is_nested else self.refresh()
+        """Up to date, unless a call is using it."""
+        if self.is_nested:
+            check_unswitched()
+            return self.assembly
+        with self.turn():
+            return self.refresh()
 
     def prompt_for(self, given: object) -> object:
         given = outer_prompt(self.model, given)
@@ -145,68 +194,6 @@ class LanguageRunner(Runner, ABC):
     @property
     def direct_model(self) -> nn.Module:
         return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
-
-    def losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        return self._keeping_rows_apart(partial(self._losses, inputs, backward=backward), options)
-
-    def _keeping_rows_apart(self, attempt: Callable[[Options], _Result], options: Options) -> _Result:
-        try:
-            return attempt(options)
-        except RowNotFinite as stop:
-            options = replace(options, is_repeat=True, row_seeds=stop.seeds)
-        self.warn_once("a row is not finite, so this call runs again with its rows apart, or it would spoil others.")
-        return attempt(options)
-
-    def _loss_readout(self, prepared: Prepared, backward: bool) -> Readout:
-        options, dtype = prepared.options, self.assembly.anatomy.dtype
-        gradient = options.loss_gradient(prepared.divisor, self.devices[-1], dtype) if backward else None
-        return Readout(prepared.batch.labels, False, options.loss_fn, prepared.groups, gradient)
-
-    def _layout(self, prepared: Prepared, work: Work) -> tuple[Layout, Declines]:
-        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
-        return work.laid_out(self.assembly, self._sizer, prepared)
-
-    def _job(
-        self, prepared: Prepared, work: Work, layout: Layout, declines: Declines, gradients: Gradients | None
-    ) -> PipelinedJob:
-        given = int(work.reader.tokens.lengths[work.forest.leaves >= 0].sum())
-        self.report(Decision("pipelined", layout, given, layout.slots, declines))
-        for message in costly_declines(declines, work.reader, work.forest, layout, len(self.devices)):
-            self.warn_once(message)
-        call = prepared.call
-        if advice := call.stop and idle_stages_advice(self.assembly, call.stop):
-            self.warn_once(advice)
-        call.recompute, call.parks = call.recompute or layout.recompute, layout.parks
-        call.replays = "replay" not in declines and not self.state.hooked
-        call.row_tokens = prepared.batch.counts
-        stages = {i: self.stages[i] for i in self.local_stages}
-        return PipelinedJob(self.assembly, stages, prepared, work, layout, gradients)
-
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            explain(error, self.model, lambda name: self.describe(self.stage_of(name)) if name else None)
-            raise
-
-    def full_names(self, names: Sequence[str]) -> list[str]:
-        """Names under the transformers model, as they are under a PEFT wrapper."""
-        prefix = self._prefix()
-        return [prefix + name for name in names]
-
-    def own_sites(self, sites: Sequence[Site]) -> list[Site]:
-        """The other way round."""
-        prefix = self._prefix()
-        return [site._replace(module=site.module.removeprefix(prefix)) for site in sites]
-
-    def _prefix(self) -> str:
-        base = self.assembly.anatomy.model
-        return next(name and f"{name}." for name, module in self.model.named_modules() if module is base)
-
-    def stage_of(self, name: str) -> int | None:
-        module = self.model.get_submodule(name)
-        return next((i for i, stage in self.stages.items() if any(module is part for part in stage.modules())), None)
 
 
 def _new_stage_model(runner: "weakref.ref[LanguageRunner]", stage: int) -> StageModel:

@@ -13,17 +13,21 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
-from shardpipe.engine.call import Options, check_micro_batch_size, take_settings
+from shardpipe.engine.call import Call, LossFunction, Value, check_micro_batch_size, take_settings
 from shardpipe.engine.fast_paths import FastPaths
+from shardpipe.engine.generation.across_ranks import generate_across
+from shardpipe.engine.generation.generate import generate
 from shardpipe.engine.generation.loop import generate_keywords
 from shardpipe.engine.generation.start import Generation
 from shardpipe.engine.inputs.reading import as_tensors
 from shardpipe.engine.inspection import InspectableModel
+from shardpipe.engine.interop.backbones import Arguments
+from shardpipe.engine.interop.inner_calls import serve_inner_call
 from shardpipe.engine.interop.trl_calls import call_for_trl
-from shardpipe.engine.joiner import LossFunction, LossOutput, Value
-from shardpipe.engine.local import LocalRunner
-from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, of_one_graph
-from shardpipe.engine.runtime.errors import letting_go
+from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.ranks.mesh_group import MeshGroup
+from shardpipe.engine.readouts.losses import LossOutput
+from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, run_for_losses, run_for_output
 from shardpipe.partition.model.placement import Device, Stages
 from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
 from shardpipe.partition.weights.loading import Loading
@@ -53,7 +57,7 @@ class ShardedModel(InspectableModel):
             Without `model`, a list of (device, module) pairs, which are chained.
         max_memory: The planner's budget: one size such as "24GiB", or a dict by device.
         step: The calls to plan for, in `make_plan`'s keywords: {"batch_size": 32, "labels_per_row": 1}.
-        offload: With "cpu", frozen blocks that do not fit the budget wait in host memory, and visit their device.
+        offload: With "cpu", frozen blocks that do not fit the budget wait in host memory, and are loaded when they run.
         micro_batch_size: Rows in a micro-batch. By default it is chosen for each call.
         recompute: Keep only each block's input, and run the block again in backward.
         output_device: Where results go. By default the inputs' device if that is an accelerator, and otherwise the
@@ -96,8 +100,8 @@ class ShardedModel(InspectableModel):
         self.micro_batch_size = micro_batch_size or (plan.micro_batch_size if plan else None)
         self.recompute |= recompute or bool(plan and plan.recompute)
         self.output_device, self.return_logits = output_device, return_logits
-        if isinstance(runner, LocalRunner):
-            runner.default_options = weakref.WeakMethod(self._options)
+        if isinstance(runner, LanguageRunner):
+            runner.serve = weakref.WeakMethod(self._serve)
 
     @classmethod
     def from_pretrained(
@@ -178,25 +182,23 @@ class ShardedModel(InspectableModel):
             row_seeds: Integers, `[rows]`, that decide dropout's masks.
             **hf_kwargs: The model's own keywords, which the direct path passes on.
         """
-        runner = of_one_graph(self._runner)
-        inputs: dict[str, object] = {
+        arguments: Arguments = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
             "inputs_embeds": inputs_embeds,
             "position_ids": position_ids,
             "labels": labels,
             "prompt_embeds": prompt_embeds,
+            "num_items_in_batch": num_items_in_batch,
+            "micro_batch_size": micro_batch_size,
+            "row_seeds": row_seeds,
         }
-        trl = self._forward_for_trl if TRL_KEYWORD in hf_kwargs else None
-        if trl is not None and isinstance(runner, LocalRunner) and hf_kwargs.pop(TRL_KEYWORD):
-            inputs |= {"num_items_in_batch": num_items_in_batch, "row_seeds": row_seeds}
-            inputs |= {"micro_batch_size": micro_batch_size, TRL_KEYWORD: True}
-            return call_for_trl(trl, runner, inputs | hf_kwargs, self._output_device)
+        runner, trl = self._runner, self._forward_for_trl if TRL_KEYWORD in hf_kwargs else None
+        if trl is not None and isinstance(runner, LanguageRunner) and hf_kwargs.pop(TRL_KEYWORD):
+            return call_for_trl(trl, runner, arguments | {TRL_KEYWORD: True} | hf_kwargs, self._output_device)
         as_tuple = hf_kwargs.pop("return_dict", None) is False
-        inputs |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep}
-        options = self._options(micro_batch_size, return_logits, num_items_in_batch, row_seeds)
-        with letting_go():
-            output = runner.run(lambda: runner.forward(inputs | hf_kwargs, options))
+        arguments |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep, "return_logits": return_logits}
+        output = run_for_output(runner, self._call(arguments | hf_kwargs))
         return output.to_tuple() if as_tuple and isinstance(output, ModelOutput) else output
 
     def forward_backward(
@@ -218,7 +220,8 @@ class ShardedModel(InspectableModel):
             grad_scaler: Scales the gradients, as `grad_scaler.scale(loss).backward()` would.
             **arguments: The other keywords of `forward`, such as `attention_mask`, `labels` and `prompt_embeds`.
         """
-        return self._losses({"input_ids": input_ids, **arguments}, loss_fn, groups, grad_scaler, backward=True)
+        call = self._call({"input_ids": input_ids, **arguments}, "forward_backward")
+        return run_for_losses(self._runner, replace(call, loss_fn=loss_fn, groups=groups, grad_scaler=grad_scaler))
 
     def score(
         self,
@@ -233,7 +236,8 @@ class ShardedModel(InspectableModel):
         Args:
             input_ids, loss_fn, groups, **arguments: As for `forward_backward`.
         """
-        return self._losses({"input_ids": input_ids, **arguments}, loss_fn, groups, None, backward=False)
+        call = self._call({"input_ids": input_ids, **arguments}, "score")
+        return run_for_losses(self._runner, replace(call, loss_fn=loss_fn, groups=groups))
 
     def generate(
         self,
@@ -252,40 +256,29 @@ class ShardedModel(InspectableModel):
         """
         keywords = as_tensors(generate_keywords(input_ids, hf_generate_args, hf_generate_kwargs))
         asked = Generation(keywords.pop("input_ids"), prompt_embeds, prompt_at, self._output_device, keywords)
-        return of_language_model(self._runner).generate(asked)
+        runner = of_language_model(self._runner)
+        if isinstance(runner.group, MeshGroup):
+            return generate_across(runner, runner.group.communicator, asked)
+        return generate(runner, asked)
 
-    def _losses(
-        self,
-        arguments: dict[str, object],
-        loss_fn: LossFunction | None,
-        groups: Tensor | None,
-        grad_scaler: GradScaler | None,
-        *,
-        backward: bool,
-    ) -> LossOutput:
-        arguments.pop("return_dict", None)
-        options = self._options(**take_settings(arguments))
-        options = replace(options, loss_fn=loss_fn, groups=groups, grad_scaler=grad_scaler)
-        with letting_go():
-            return self._runner.run(lambda: self._runner.losses(dict(arguments), options, backward=backward))
-
-    def _options(
-        self,
-        micro_batch_size: int | None = None,
-        return_logits: bool | None = None,
-        num_items_in_batch: float | Tensor | None = None,
-        row_seeds: Tensor | None = None,
-    ) -> Options:
-        size = self.micro_batch_size if micro_batch_size is None else micro_batch_size
+    def _call(self, arguments: Arguments, method: str = "forward") -> Call:
+        inputs = {name: value for name, value in arguments.items() if name != "return_dict"}
+        given = take_settings(inputs)
+        size = self.micro_batch_size if given["micro_batch_size"] is None else given["micro_batch_size"]
         check_micro_batch_size(size)
-        return Options(
+        return Call(
+            inputs=inputs,
+            method=method,
             micro_batch_size=size,
-            sets_micro_batch_size=micro_batch_size is not None,
+            sets_micro_batch_size=given["micro_batch_size"] is not None,
             output_device=self._output_device,
-            return_logits=self.return_logits if return_logits is None else return_logits,
-            num_items_in_batch=num_items_in_batch,
-            row_seeds=row_seeds,
+            return_logits=self.return_logits if given["return_logits"] is None else given["return_logits"],
+            num_items_in_batch=given["num_items_in_batch"],
+            row_seeds=given["row_seeds"],
         )
+
+    def _serve(self, module: nn.Module, backbone: str | None, arguments: Callable[[], Arguments]) -> ModelOutput | None:
+        return serve_inner_call(of_language_model(self._runner), self._call, module, backbone, arguments)
 
     def __repr__(self) -> str:
         return f"ShardedModel({self.module!r})" + ("" if self.plan is None else f"\n{self.plan}")

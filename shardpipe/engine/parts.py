@@ -1,6 +1,7 @@
 """The members of `ShardedModel` that concern its parts, its settings and its weights."""
 
 import os
+from contextlib import nullcontext
 from typing import cast
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.interop.identity import WrappedModel
 from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.ranks.mesh_group import MeshGroup
+from shardpipe.engine.ranks.weights import save_stages
 from shardpipe.engine.runners import of_language_model
 from shardpipe.engine.runtime.clipping import clip_
 from shardpipe.partition.model.placement import Device, as_device
 from shardpipe.partition.planning.plan import Plan
-from shardpipe.partition.weights.saving import SaveOptions
+from shardpipe.partition.weights.saving import SaveOptions, save_model
 
 
 class PlacedModel(WrappedModel):
@@ -32,8 +35,8 @@ class PlacedModel(WrappedModel):
     @property
     def block_names(self) -> list[str]:
         """The blocks' full names, in order."""
-        runner = of_language_model(self._runner)
-        return runner.full_names(runner.assembly.anatomy.blocks)
+        assembly = of_language_model(self._runner).assembly
+        return [assembly.prefix + name for name in assembly.anatomy.blocks]
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +94,10 @@ class PlacedModel(WrappedModel):
             max_norm: The most that the one norm over all stages may be afterwards.
             norm_type: The norm's order, which may be `math.inf`.
         """
-        return clip_(self.parameters(), self._runner.gradient_norms(norm_type), max_norm, norm_type, self.device)
+        runner = self._runner
+        with runner.turn() if runner.group.spans_processes else nullcontext():
+            norms = runner.group.gradient_norms(runner.model, norm_type, self.device)
+        return clip_(self.parameters(), norms, max_norm, norm_type, self.device)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **hf_kwargs: object) -> None:
         """Write safetensors that transformers, or PEFT, loads. If it fails, the earlier files are whole.
@@ -100,7 +106,11 @@ class PlacedModel(WrappedModel):
             save_directory: The folder. Across ranks, every rank makes the call and must see this folder.
             **hf_kwargs: For the wrapped model's `save_pretrained`. Across ranks, only `max_shard_size`.
         """
-        of_language_model(self._runner).save(save_directory, cast(SaveOptions, hf_kwargs))
+        runner, options = of_language_model(self._runner), cast(SaveOptions, hf_kwargs)
+        if isinstance(runner.group, MeshGroup):
+            save_stages(runner, runner.group.communicator, save_directory, **options)
+        else:
+            save_model(runner.model, save_directory, **options)
 
     def close(self) -> None:
         """End the stages' threads now. A later call starts new ones."""

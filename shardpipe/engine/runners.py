@@ -1,29 +1,45 @@
-"""The three kinds of runner, and the errors for asking one to do what only another can."""
+"""The two kinds of runner, the readout that each uses for a call, and errors for what one of them cannot do."""
 
-from shardpipe.engine.hand_built import ChainRunner
-from shardpipe.engine.local import LocalRunner
-from shardpipe.engine.ranks.mesh_group import RankRunner
+from functools import partial
 
-AnyRunner = LocalRunner | RankRunner | ChainRunner
+from transformers.utils import ModelOutput
+
+from shardpipe.engine.call import Call, Value
+from shardpipe.engine.hand_built import HandBuiltRunner
+from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.readouts.loss_fn import LanguageLossFn, LossFn
+from shardpipe.engine.readouts.losses import LossOutput, TokenLosses
+from shardpipe.engine.readouts.model_output import output_readout
+from shardpipe.engine.readouts.stage_output import StageOutput
+
+AnyRunner = LanguageRunner | HandBuiltRunner
 
 
-def of_language_model(runner: AnyRunner) -> LocalRunner | RankRunner:
-    if isinstance(runner, ChainRunner):
-        raise TypeError("this needs a transformers causal LM, and these stages are hand-built.")
-    return runner
-
-
-def of_one_graph(runner: AnyRunner) -> LocalRunner | ChainRunner:
-    if isinstance(runner, RankRunner):
+def run_for_output(runner: AnyRunner, call: Call) -> ModelOutput | Value:
+    if isinstance(runner, HandBuiltRunner):
+        return runner.run(call, StageOutput)
+    if runner.group.spans_processes:
         raise RuntimeError(
             "`model(...)` returns one connected graph, which cannot span ranks: use `forward_backward` or `score`, "
             "with a `loss_fn` to work on the logits."
         )
+    return runner.run(call, partial(output_readout, runner))
+
+
+def run_for_losses(runner: AnyRunner, call: Call) -> LossOutput:
+    if isinstance(runner, HandBuiltRunner):
+        return runner.run(call, LossFn)
+    return runner.run(call, TokenLosses if call.loss_fn is None else LanguageLossFn)
+
+
+def of_language_model(runner: AnyRunner) -> LanguageRunner:
+    if isinstance(runner, HandBuiltRunner):
+        raise TypeError("this needs a transformers causal LM, and these stages are hand-built.")
     return runner
 
 
 def check_copyable(runner: AnyRunner) -> None:
-    if isinstance(runner, RankRunner):
+    if runner.group.spans_processes:
         raise TypeError("a model that spans ranks cannot be copied or pickled: use `save_pretrained`.")
-    if isinstance(runner, LocalRunner) and runner.plan.offload == "disk":
+    if isinstance(runner, LanguageRunner) and runner.plan.offload == "disk":
         raise TypeError("a model whose weights wait on disk cannot be copied or pickled: load it again.")

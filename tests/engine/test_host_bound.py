@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from shardpipe.engine.jobs.pipelined import PipelinedJob
+from shardpipe.engine.jobs.pipelined import PipelinedWork
 from shardpipe.engine.runtime import gradients
 from tests.oracle import assert_exact, make_batch, sharded_pair
 
@@ -28,7 +28,7 @@ def retained(sharded, batch):
 def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, monkeypatch):
     monkeypatch.setattr(gradients, "has_compiled", lambda: False)  # Other tests compile.
     sharded, unsplit = sharded_pair("llama", config=config)
-    batch, forward, inside, met = make_batch(lengths), PipelinedJob.forward, threading.Lock(), []
+    batch, forward, inside, met = make_batch(lengths), PipelinedWork.forward, threading.Lock(), []
 
     def watched(*args):
         met.append(not (is_alone := inside.acquire(blocking=False)))
@@ -38,7 +38,7 @@ def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, 
             inside.release()
         return result
 
-    with mock.patch.object(PipelinedJob, "forward", watched), sharded.profile() as profile:
+    with mock.patch.object(PipelinedWork, "forward", watched), sharded.profile() as profile:
         assert retained(sharded, batch) == is_bound
     assert ("limited by the host" in str(profile)) == is_bound
     assert any(met) != is_bound

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from shardpipe import DirectPathWarning, ShardedModel
-from shardpipe.engine.readouts.head import Head
+from shardpipe.engine.readouts.head import ModelHead
 from tests import layouts
 from tests.adapted import adapted_pair
 from tests.forests import grown_rows, padded
@@ -20,8 +20,8 @@ from tests.oracle import assert_close, assert_same_gradients, make_batch, rows_a
 @pytest.fixture
 def logit_rows(monkeypatch):
     """For each time that the head makes logits, at how many positions."""
-    counts, whole_logits = [], Head.whole_logits
-    monkeypatch.setattr(Head, "whole_logits", lambda head, x: counts.append(len(x)) or whole_logits(head, x))
+    counts, whole_logits = [], ModelHead.whole_logits
+    monkeypatch.setattr(ModelHead, "whole_logits", lambda head, x: counts.append(len(x)) or whole_logits(head, x))
     return counts
 
 

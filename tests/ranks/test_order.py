@@ -17,6 +17,8 @@ from shardpipe import make_plan
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.communicator import ENDS_TAG, NEIGHBOURS_TAG, RankError
 from shardpipe.engine.runtime.executor import Links, run_stage
+from shardpipe.engine.runtime.frames import Execution
+from shardpipe.engine.runtime.ties import Ties
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
@@ -45,7 +47,7 @@ def program_of(stage, stages, layout):
     def nothing(*_):
         return []
 
-    job = SimpleNamespace(call=SimpleNamespace(is_cancelled=False), layout=layout, gradients=None)
+    job = SimpleNamespace(execution=Execution(Ties([])), layout=layout, gradients=None)
     job.forward = job.finish = job.release = nothing
     before, after = link(stage - 1), link(stage + 1)
     other_end = link(stages - 1 - stage, ENDS_TAG) if stage in (0, stages - 1) else None

@@ -16,21 +16,23 @@ from shardpipe.engine.generation.window import Window
 from shardpipe.engine.inputs.batch import Batch
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.capture import check_captures
+from shardpipe.engine.observers.observer import observing
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.communicator import Communicator, RankError
 from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.runtime.block_wrapper import moved
 from shardpipe.engine.runtime.executor import Links, rank_virtual_links
-from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.runtime.frames import Execution, Frame, upload
 from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.partition.model.stage_cache import StageCache, State
 
 
 def generate_across(runner: LanguageRunner, communicator: Communicator, asked: Generation) -> Tensor | ModelOutput:
     ids, keywords = asked.ids, asked.keywords
-    with runner.calling() as turn, torch.no_grad():
+    observers = runner.controls.observers()
+    with runner.calling(observers), torch.no_grad():
         with communicator.together("generate") as notes:
-            check_captures(turn.observers, whole_model_for="`generate`", frees_graph=True)
+            check_captures(observers, whole_model_for="`generate`", frees_graph=True)
             assembly = runner.refresh()
             start = read_start(assembly, ids, runner.prompt_for(asked.prompt), asked.prompt_at, keywords)
             batch, config = _checked_batch(start), start.config
@@ -47,7 +49,7 @@ def generate_across(runner: LanguageRunner, communicator: Communicator, asked: G
         assert ids is not None
         device = runner.output_device(asked.output_device, ids)
         with communicator.together("generating") as ends, rank_links(communicator) as links, runner.explained():
-            progress = Progress(turn.observers)
+            progress = Progress(observers)
             step = _Step(runner, communicator, links, batch, config.use_cache, device, progress)
             model = looping_copy(assembly.anatomy, step, whole_rows, start, progress)
             try:  # The loop hands over whole rows: each stage keeps its own state.
@@ -110,22 +112,23 @@ class _Step:
         window, rows = Window(self._batch.splice, self._done, ids.shape[1]), np.arange(len(ids))
         window.check_positions(anatomy)
         logits: Tensor | None = None
-        with self._runner.taps(self._assembly.ties, len(ids), self._output_device, self._progress.acting) as taps:
-            call = Call(self._assembly.ties, taps=taps, ended=self._progress.ended)
+        ties, acting = self._assembly.ties, self._progress.acting
+        with observing(self._runner.model, ties, acting, len(ids), self._output_device) as acts:
+            execution = Execution(ties, observers=acts, ended=self._progress.ended)
             own_ids = ids[:, window.start :]
             for virtual_stage, links in self._virtual_stages.items():
                 if links.inputs is not None:
                     passed = tuple(x for x in links.inputs.receive() if x is not None)
                 else:
-                    with Frame(call, self._stage, rows, window.token_columns, window.width).entered():
+                    with Frame(execution, self._stage, rows, window.token_columns, window.width).entered():
                         passed = (window.embeds(self._batch.prompt, anatomy.module(anatomy.embedding)(own_ids)),)
-                with Frame(call, self._stage, rows, window.columns, window.width).entered():
+                with Frame(execution, self._stage, rows, window.columns, window.width).entered():
                     passed = self._blocks(virtual_stage, passed, own_ids, window)
                     if links.outputs is not None:
                         links.outputs.send(passed)
                     else:
                         (x,) = passed
-                        logits = self._after_head(anatomy.module(anatomy.head or "")(x if taps else x[:, -1:]))[:, -1:]
+                        logits = self._after_head(anatomy.module(anatomy.head or "")(x if acts else x[:, -1:]))[:, -1:]
         self._done = window.stop * self._keeps_state
         if self._links.outputs is not None:
             logits = self._links.outputs.receive()[0]

@@ -17,8 +17,8 @@ from shardpipe.engine.generation.step import Forward, Inputs, SplicedRows
 from shardpipe.engine.inputs.batch import Batch
 from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.splice import Splice
-from shardpipe.engine.jobs.direct import row_groups
-from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.jobs.own_forward import row_groups
+from shardpipe.engine.runtime.frames import Execution, Frame, upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.model.rope import reset_rope
 
@@ -53,8 +53,8 @@ class StepApart:
                 places = np.flatnonzero(np.isin(rows, group))
                 self._groups.append(_Group(self._forward, self._batch, self._prepare, places, rows[places], inputs))
         new = ids[:, self._input_width :].cpu().numpy()
-        with self._forward.observed(len(ids)) as call:
-            parts = torch.cat([group.logits(call, new[group.places]) for group in self._groups])
+        with self._forward.observed(len(ids)) as execution:
+            parts = torch.cat([group.logits(execution, new[group.places]) for group in self._groups])
         index = upload(np.concatenate([group.places for group in self._groups]), parts.device)
         return CausalLMOutputWithPast(logits=parts.new_zeros(len(ids), *parts.shape[1:]).index_copy(0, index, parts))
 
@@ -83,7 +83,7 @@ class _Group:
                 upload(rows[:, None], self._device), upload(self._columns, self._device)
             ]
 
-    def logits(self, call: Call, new: np.ndarray) -> Tensor:
+    def logits(self, execution: Execution, new: np.ndarray) -> Tensor:
         """[rows, 1, vocabulary], after the input and the `new` tokens."""
         is_first = self._new is None
         self._follow_beams(new)
@@ -101,7 +101,7 @@ class _Group:
             columns = [np.take_along_axis(np.concatenate([self._columns, added], 1), x, 1) for x in columns]
         if self._anatomy.rope_limit is not None:
             reset_rope(self._anatomy.model)  # A longer group may have run just now.
-        before, after = (Frame(call, None, self._spliced.rows, x, width) for x in columns)
+        before, after = (Frame(execution, None, self._spliced.rows, x, width) for x in columns)
         output = self._spliced.run(window, before, after, inputs | {"return_dict": True})
         self._cache = cache_in(output) if self._keywords.get("use_cache") else None
         return output["logits"][:, -1:]

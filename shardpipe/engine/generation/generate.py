@@ -27,12 +27,13 @@ from shardpipe.engine.inputs.batch import Batch
 from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.images import naming_rows
 from shardpipe.engine.interop.adapters import adapter_objection, outer_prompt, prefix_length
-from shardpipe.engine.jobs.direct import counts_holes
+from shardpipe.engine.jobs.own_forward import counts_holes
 from shardpipe.engine.language_model import LanguageRunner
-from shardpipe.engine.observers.capture import Observers, captures_in, check_captures
+from shardpipe.engine.observers.capture import captures_in, check_captures
+from shardpipe.engine.observers.observer import Observers
 from shardpipe.engine.runtime.block_wrapper import moved
-from shardpipe.engine.runtime.frames import Call
-from shardpipe.engine.runtime.report import Decision
+from shardpipe.engine.runtime.frames import Execution
+from shardpipe.engine.runtime.report import Report
 from shardpipe.partition.model.anatomy import CACHE_NAMES, Anatomy
 from shardpipe.partition.model.rope import reset_rope
 
@@ -44,7 +45,8 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
     ids, keywords = asked.ids, asked.keywords
     if objection := adapter_objection(runner.model):
         raise ValueError(f"this model cannot generate step by step, as {objection}: call `model.module.generate`.")
-    with runner.calling() as (is_nested, observers), torch.no_grad():
+    observers = runner.controls.observers()
+    with runner.calling(observers) as is_nested, torch.no_grad():
         check_captures(observers, whole_model_for="`generate`", frees_graph=True)
         assembly = runner.assembly if is_nested else runner.refresh()
         anatomy, first = assembly.anatomy, runner.devices[0]
@@ -55,15 +57,15 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
         start = read_start(assembly, ids, prompt, asked.prompt_at, keywords)
         if prefix:
             _check_prefix(runner, start, prefix)
-        keywords |= _options_for_taps(runner, start, observers)
-        runner.report(Decision("direct path, because `generate` runs step by step"))
+        keywords |= _options_for_observers(runner, start, observers)
+        runner.report(Report("direct path, because `generate` runs step by step"))
         batch, given = start.batch, keywords.get("inputs_embeds") if ids is None else ids
         rows = 1 if given is None else len(given)
         with naming_rows(assembly, batch, keywords):
             positions = _image_positions(anatomy, start, keywords)
         forward = Forward(
             runner,
-            Call(assembly.ties, {stage: assembly.ties.weights_of(stage) for stage in runner.stages}),
+            Execution(assembly.ties, {stage: assembly.ties.weights_of(stage) for stage in runner.stages}),
             prompt=None if batch is None else batch.prompt,
             row_count=rows,
             adapter_names=_take_adapter_names(runner, keywords, rows),
@@ -89,8 +91,8 @@ def generate(runner: LanguageRunner, asked: Generation) -> Tensor | ModelOutput:
             return moved(output, forward.output_device)
 
 
-def _options_for_taps(runner: LanguageRunner, start: Start, observers: Observers) -> Inputs:
-    """Taps get the whole input in the first step, and one new token in each later one."""
+def _options_for_observers(runner: LanguageRunner, start: Start, observers: Observers) -> Inputs:
+    """Observers get the whole input in the first step, and one new token in each later one."""
     if start.mode == GenerationMode.ASSISTED_GENERATION and any(x.options.steps for x in captures_in(observers)):
         raise ValueError(
             "`capture(steps=True)` keeps a step for each new token, and assisted decoding makes several tokens in one "

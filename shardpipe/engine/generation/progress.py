@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from shardpipe.engine.observers.capture import Capture, Observers
+from shardpipe.engine.observers.capture import Capture
+from shardpipe.engine.observers.observer import Observers
 
 
 @dataclass

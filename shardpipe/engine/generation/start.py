@@ -14,11 +14,11 @@ from shardpipe.compat.pretrained import read_generation_config
 from shardpipe.compat.vision import is_for_images
 from shardpipe.engine.assembly import Assembly
 from shardpipe.engine.generation.step import Inputs
-from shardpipe.engine.inputs.batch import Batch
+from shardpipe.engine.inputs.batch import Batch, restarts
 from shardpipe.engine.inputs.caches import cache_in, held_prompt, note_prompt
-from shardpipe.engine.inputs.documents import documents_error, has_documents
+from shardpipe.engine.inputs.documents import documents_error
 from shardpipe.engine.inputs.reading import read_batch, read_prompt
-from shardpipe.engine.jobs.direct import check_continued, must_run_apart
+from shardpipe.engine.jobs.own_forward import check_continued, must_run_apart
 from shardpipe.partition.model.anatomy import Anatomy
 
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions")
@@ -104,7 +104,7 @@ def read_start(
 
 def _check_one_text(positions: object, real: np.ndarray) -> None:
     is_by_column = isinstance(positions, Tensor) and positions.shape in (real.shape, (1, real.shape[1]))
-    if is_by_column and has_documents(np.broadcast_to(cast(Tensor, positions).cpu().numpy(), real.shape), real):
+    if is_by_column and restarts(np.broadcast_to(cast(Tensor, positions).cpu().numpy(), real.shape), real).any():
         raise documents_error("`generate` would take the row for one text")
 
 

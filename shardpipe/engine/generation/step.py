@@ -17,7 +17,8 @@ from shardpipe.engine.generation.window import Window
 from shardpipe.engine.inputs.caches import cache_in, cached_columns, is_unused, note_prompt
 from shardpipe.engine.inputs.splice import Splice
 from shardpipe.engine.language_model import LanguageRunner
-from shardpipe.engine.runtime.frames import Call, Frame, upload
+from shardpipe.engine.observers.observer import observing
+from shardpipe.engine.runtime.frames import Execution, Frame, upload
 from shardpipe.engine.runtime.transfer import arrive
 
 Inputs = dict[str, Any]  # The keywords of a model's forward, as transformers' loop makes them.
@@ -32,7 +33,7 @@ class Forward:
     """What all forwards of one `generate` share."""
 
     runner: LanguageRunner
-    call: Call
+    execution: Execution
     prompt: Tensor | None
     row_count: int  # The caller's.
     adapter_names: list[str] | None  # One for each of the caller's rows.
@@ -46,21 +47,23 @@ class Forward:
         return np.arange(count) * self.row_count // count
 
     @contextmanager
-    def observed(self, count: int) -> Iterator[Call]:
+    def observed(self, count: int) -> Iterator[Execution]:
         """For one step of the loop, on `count` rows."""
-        with self.runner.taps(self.call.ties, count, self.output_device, self.progress.acting) as taps:
-            yield replace(self.call, taps=taps, ended=self.progress.ended)
+        ties, progress = self.execution.ties, self.progress
+        with observing(self.runner.model, ties, progress.acting, count, self.output_device) as acts:
+            yield replace(self.execution, observers=acts, ended=progress.ended)
 
     def run(self, frame: Frame, inputs: Inputs) -> ModelOutput:
         """Its logits are on the first device, where the loop keeps its ids."""
         assert frame.rows is not None
         width, asked = tokens_in(inputs).shape[1], inputs.get("logits_to_keep", 0)
         keep = asked if isinstance(asked, Tensor) else slice(-(asked or width * (self.prompt is not None)), None)
-        if self._is_head_observed(frame.call):
+        if self._is_head_observed():
             inputs.pop("logits_to_keep", None)  # An observer sees all of the caller's columns.
         elif isinstance(asked, Tensor):
             keep = slice(None)
-        elif asked and frame.call.taps:  # Given a count, Gemma 4 also drops the other columns from its last blocks.
+        elif asked and frame.execution.observers:
+            # Given a count, Gemma 4 also drops the other columns from its last blocks.
             inputs["logits_to_keep"] = torch.arange(-min(asked, width), 0, device="cpu")
         if self.adapter_names is not None:
             inputs["adapter_names"] = [self.adapter_names[row] for row in frame.rows]
@@ -69,9 +72,10 @@ class Forward:
         output.logits = arrive(output.logits[:, keep], self.runner.devices[0])
         return output
 
-    def _is_head_observed(self, call: Call) -> bool:
+    def _is_head_observed(self) -> bool:
         anatomy = self.runner.assembly.anatomy
-        return any(set(anatomy.module(anatomy.head or "").modules()) & set(tap.modules.values()) for tap in call.taps)
+        observed = (module for each in self.progress.acting for module in each.modules(self.runner.model).values())
+        return not set(observed).isdisjoint(anatomy.module(anatomy.head or "").modules())
 
 
 class PlainStep:
@@ -91,8 +95,8 @@ class PlainStep:
                 inputs["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -width:]
         if real is not None and real.shape[1] >= width:
             columns = np.where(real[:, -width:], columns, -1)
-        with forward.observed(count) as call:
-            return forward.run(Frame(call, None, rows, columns, width), inputs)
+        with forward.observed(count) as execution:
+            return forward.run(Frame(execution, None, rows, columns, width), inputs)
 
     def _needs_positions(self, mask: Tensor) -> bool:
         """Without them the model would count padding on the left."""
@@ -112,7 +116,7 @@ class SplicedRows:
     _stop: int = field(default=0, init=False)
 
     def window(self, inputs: Inputs) -> Window:
-        """Where the loop has got to. Call it once for each forward."""
+        """Where the loop has got to. Execution it once for each forward."""
         width, cache, length = tokens_in(inputs).shape[1], cache_in(inputs), self._splice.length
         if width > self._splice.real.shape[1] and is_unused(cache):
             self._stop = 0  # The loop sends whole rows again.
@@ -163,6 +167,8 @@ class PromptedStep:
             splice = Splice(self._splice.real[rows], self._splice.length, self._splice.at[rows])
             self._rows = SplicedRows(self._forward, rows, splice, None if self._ids is None else self._ids[rows])
         window = self._rows.window(inputs)
-        with self._forward.observed(len(rows)) as call:
-            before, after = (Frame(call, None, rows, x, window.width) for x in (window.token_columns, window.columns))
+        with self._forward.observed(len(rows)) as execution:
+            before, after = (
+                Frame(execution, None, rows, x, window.width) for x in (window.token_columns, window.columns)
+            )
             return self._rows.run(window, before, after, inputs)

@@ -1,6 +1,5 @@
-"""One call's rows, as arrays on the host."""
+"""One call's inputs as arrays on the host, still in the caller's rows and columns."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +25,7 @@ class Batch:
     mask: object  # As given, but with columns for a prompt that the cache holds.
     real: np.ndarray  # False at padding.
     positions: np.ndarray | None  # `position_ids`.
-    labels: np.ndarray | None  # IGNORED wherever the one rule ignores them.
+    labels: np.ndarray | None  # IGNORED under padding, and where nothing predicts them.
     kept: np.ndarray  # The columns whose logits are wanted.
     keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
     cache: Cache | None
@@ -68,11 +67,39 @@ class Batch:
         return bool((self.real & (self.predictors >= 0) & (self.predictors != np.arange(self.shape[1]) - 1)).any())
 
     @cached_property
-    def is_packed(self) -> bool:
+    def restarts(self) -> np.ndarray:
+        """True at the first token of each document but a row's first."""
+        return restarts(self.positions, self.real)
+
+    @cached_property
+    def has_documents(self) -> bool:
+        """Whether it has packed rows."""
+        return self.positions is not None and bool(self.restarts.any())
+
+    @cached_property
+    def documents(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each: its row, how many of the row's tokens come before it, and how many it has. A plain row is one."""
+        rows = np.arange(self.shape[0])
+        if not self.has_documents:
+            return rows, np.zeros_like(rows), self.counts
+        begins = self.restarts.copy()
+        begins[rows, self.first] = True
+        owners, columns = np.nonzero(begins)
+        before = (self.real.cumsum(1)[owners, columns] - 1).clip(0)
+        is_last = np.append(owners[1:] != owners[:-1], True)
+        return owners, before, np.where(is_last, self.counts[owners], np.roll(before, -1)) - before
+
+    @cached_property
+    def positions_skip(self) -> bool:
+        """Whether `position_ids` ever go on by other than 1 within a document."""
         if self.positions is None:
             return False
         steps = self.positions - np.take_along_axis(self.positions, self.predictors.clip(0), 1)
-        return bool((self.real & (self.predictors >= 0) & (steps != 1)).any())
+        return bool((self.real & (self.predictors >= 0) & (steps != 1) & ~self.restarts).any())
+
+    @property
+    def has_irregular_positions(self) -> bool:
+        return self.has_documents or self.positions_skip
 
     @property
     def plain_mask(self) -> Tensor | None:
@@ -98,18 +125,6 @@ class Batch:
             return self.prompt_length + int(self.counts.max())
         return self.prompt_length + int(self.positions[self.real].max()) + 1
 
-    def irregularity(self, handled: Collection[str]) -> str | None:
-        """What about this batch only the model's own forward can take. Stages take the keywords that are `handled`."""
-        if self.has_custom_mask:
-            return "the attention mask is not [rows, tokens]"
-        if self.has_holes:
-            return "the attention mask has holes"
-        if self.is_packed:
-            return "`position_ids` are packed"
-        if self.positions is not None and self.prompt is not None:
-            return "`position_ids` are given together with a prompt"
-        return next((f"`{name}` is set" for name in self.keywords if name not in handled), None)
-
     def finite_embeds(self) -> Tensor:
         """NaN under padding would spread through a masked attention, or into the gradients of weights."""
         assert self.embeds is not None
@@ -122,3 +137,11 @@ class Batch:
 def previous_real(real: np.ndarray) -> np.ndarray:
     latest = np.maximum.accumulate(np.where(real, np.arange(real.shape[1]), -1), axis=1)
     return np.concatenate([np.full((len(real), 1), -1), latest[:, :-1]], axis=1)
+
+
+def restarts(positions: np.ndarray | None, real: np.ndarray) -> np.ndarray:
+    """True where `positions` start again within a row. Those that only jump ahead are of one document."""
+    if positions is None:
+        return np.zeros_like(real)
+    before = previous_real(real)
+    return ((positions < np.take_along_axis(positions, before.clip(0), 1)) | (positions == 0)) & real & (before >= 0)

@@ -1,20 +1,17 @@
-"""Rows that hold several documents, whose `position_ids` start again with each. No document may see another."""
+"""Packed rows, whose `position_ids` start again with each document. No document may see another.
+
+Stages get each document as a row. What is here is for the model's own forward, and for keywords that describe them.
+"""
 
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.inputs.batch import Batch, previous_real
+from shardpipe.engine.inputs.batch import Batch
 
-
-def has_documents(positions: np.ndarray | None, real: np.ndarray) -> bool:
-    """Positions that only jump ahead are those of one document."""
-    if positions is None:
-        return False
-    before = previous_real(real)
-    restarts = (positions < np.take_along_axis(positions, before.clip(0), 1)) | (positions == 0)
-    return bool((restarts & real & (before >= 0)).any())
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 
 def documents_error(cause: str) -> ValueError:
@@ -24,12 +21,24 @@ def documents_error(cause: str) -> ValueError:
     )
 
 
-def with_documents_apart(assembly: Assembly, batch: Batch) -> Batch:
-    """The batch as the model must get it. transformers looks for documents only if it has no mask and no cache."""
-    if not has_documents(batch.positions, batch.real):
-        return batch
-    if cause := _objection(assembly, batch):
-        raise documents_error(cause)
+def document_keywords(batch: Batch) -> list[str]:
+    """Those of a flattening collator's keywords that say only what `position_ids` do."""
+    given = {name: x.cpu().numpy() for name, x in batch.keywords.items() if name in _BOUNDS and isinstance(x, Tensor)}
+    if not given or not batch.real.all():
+        return []
+    ends = np.append(0, batch.documents[2].cumsum())
+    for name, x in given.items():
+        if name == "seq_idx":
+            is_same = x.shape == batch.shape and np.array_equal(np.diff(x) != 0, batch.restarts[:, 1:])
+        else:
+            is_same = np.array_equal(x.ravel(), ends)
+        if not is_same:
+            return []
+    return [*given, "max_length_q", "max_length_k"]
+
+
+def as_transformers_packs(batch: Batch) -> Batch:
+    """transformers looks for documents only if it has no mask and no cache."""
     if batch.has_custom_mask:
         return batch
     assert batch.positions is not None
@@ -38,7 +47,8 @@ def with_documents_apart(assembly: Assembly, batch: Batch) -> Batch:
     return replace(batch, mask=None, positions=np.where(batch.real, batch.positions, first))
 
 
-def _objection(assembly: Assembly, batch: Batch) -> str | None:
+def leak_between_documents(assembly: Assembly, batch: Batch) -> str | None:
+    """Why the model's own forward cannot be given these packed rows."""
     anatomy, keeps_apart = assembly.anatomy, assembly.probes.keeps_documents_apart
     leaks = "this model would let a document see the one before it, through its attention or a recurrent state"
     if batch.has_custom_mask:  # It rules the attention, and nothing else.

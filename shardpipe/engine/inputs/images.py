@@ -63,7 +63,7 @@ class PlacedImages:
         return torch.is_grad_enabled() and any(x.requires_grad for x in self.images.tensors.values())
 
     def least_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        """Of rows that have `lengths` positions: to one past their last image, which is then whole in any shared prefix."""
+        """Of rows that have `lengths` positions: to one past their last image, which is then never cut."""
         least = np.zeros_like(lengths)
         for span in self.spans:
             least[span.row] = span.stop + 1

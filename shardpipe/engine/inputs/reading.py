@@ -264,7 +264,7 @@ def _check_prompt(anatomy: Anatomy, batch: Batch) -> None:
             "a prompt cannot be placed in rows that come with a cache. Pass it to the first call only, with "
             "`use_cache=True`: the cache that is returned holds it."
         )
-    if batch.has_custom_mask or batch.is_packed:
+    if batch.has_custom_mask or batch.has_irregular_positions:
         raise ValueError(
             "a prompt cannot be placed in rows that come with a 4-D mask or packed `position_ids`: "
             "put it into `inputs_embeds` yourself."

@@ -59,7 +59,7 @@ def odd_argument(inputs: dict[str, object]) -> str | None:
 
 
 class _Entrance:
-    """Sits where a gate would. Without a `name`, the module is the whole model."""
+    """Sits where a block wrapper would. Without a `name`, the module is the whole model."""
 
     def __init__(self, module: nn.Module, name: str | None, serve: Serve) -> None:
         self._module, self.name, self._serve = weakref.ref(module), name, weakref.WeakMethod(serve)

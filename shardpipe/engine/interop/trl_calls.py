@@ -10,7 +10,7 @@ from transformers.utils import ModelOutput
 from shardpipe.engine.inputs.batch import IGNORED
 from shardpipe.engine.interop.adapters import has_own_prompt
 from shardpipe.engine.interop.backbones import FIRST_COLUMN, backbones_served, is_served
-from shardpipe.engine.local import LocalRunner
+from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.capture import check_captures
 from shardpipe.engine.runtime.block_wrapper import moved
 
@@ -18,7 +18,10 @@ _ALSO_BY_COLUMN = ("shift_labels", "support_ids", "score_ids")
 
 
 def call_for_trl(
-    forward: Callable[..., ModelOutput], runner: LocalRunner, arguments: dict[str, object], device: torch.device | None
+    forward: Callable[..., ModelOutput],
+    runner: LanguageRunner,
+    arguments: dict[str, object],
+    device: torch.device | None,
 ) -> ModelOutput:
     """Its results go where those of `model(...)` do. TRL would fail on them on the head's device."""
     anatomy = runner.assembly.anatomy
@@ -36,7 +39,7 @@ def call_for_trl(
     return moved(output, device)
 
 
-def _columns_to_skip(runner: LocalRunner, given: dict[str, object]) -> int:
+def _columns_to_skip(runner: LanguageRunner, given: dict[str, object]) -> int:
     """Those before the first that predicts a label. Without its Triton kernel, TRL would run the head on them too."""
     labels = given.get("labels")
     may_trim = runner.fast_paths.trim and is_served(runner.assembly.anatomy.model.base_model)

@@ -1,282 +1,127 @@
 """The direct path: the model's own forward, with no overlap, for all that the pipelined path cannot take."""
 
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.vision import (
-    TOKEN_TYPES,
-    forget_images,
-    has_image_positions,
-    has_pixels,
-    image_shifts,
-    note_images,
-    recall_images,
+from shardpipe.engine.inputs.documents import (
+    as_transformers_packs,
+    document_keywords,
+    documents_error,
+    leak_between_documents,
 )
-from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.inputs.batch import IGNORED, Batch, previous_real
-from shardpipe.engine.inputs.caches import (
-    cache_in,
-    ends_in_padding,
-    held_prompt,
-    is_unused,
-    note_padding,
-    note_prompt,
-)
-from shardpipe.engine.inputs.documents import with_documents_apart
-from shardpipe.engine.inputs.images import naming_rows
-from shardpipe.engine.inputs.reading import read_integers
-from shardpipe.engine.inputs.splice import Splice
-from shardpipe.engine.joiner import Gathered, Losses, cross_entropies
-from shardpipe.engine.runtime.frames import Call, Frame, Stopped, upload
+from shardpipe.engine.inputs.token_rows import TokenRows
+from shardpipe.engine.jobs.job import executing
+from shardpipe.engine.jobs.own_forward import OwnForward, row_groups
+from shardpipe.engine.observers.early_stop import EarlyStop, find_stop
+from shardpipe.engine.ranks.group import Outcome
+from shardpipe.engine.readouts.head import Head
+from shardpipe.engine.readouts.own_loss import with_own_loss
+from shardpipe.engine.readouts.readout import Needs, Piece, Readout
+from shardpipe.engine.runtime.executor import Roots
+from shardpipe.engine.runtime.frames import Execution, Stopped, upload
+from shardpipe.engine.runtime.gradients import Gradients
+from shardpipe.engine.runtime.joiner import Placing
+from shardpipe.engine.runtime.runtime import Runtime
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.partition.model.rope import reset_rope
-from shardpipe.partition.probing.probes import Probes
+from shardpipe.partition.decision import Decision
+from shardpipe.partition.probing.output_sites import LAST_STATE
 
-_WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "attention_window_size", "attention_chunk_size")
-
-
-class DirectResult(NamedTuple):
-    output: ModelOutput | None  # The model's own, for its cache and other extras; None if rows ran apart.
-    logits: Tensor  # In the caller's kept columns. Of a backbone, its last hidden state.
-    token_losses: Tensor | None
+_Result = tuple[ModelOutput | None, Tensor, np.ndarray]  # The model's output, its states, and each position's slot.
 
 
-def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, padding: str) -> bool:
-    """Whether padding or other rows would change a row's result, in calls of up to `longest` positions.
+class DirectJob:
+    """It runs in the caller's thread, where the caller's hooks and modes are, and gives the readout one piece."""
 
-    `padding` says what kind `real` has, if it has any, in the words of `Probes.keeps_rows_apart`.
-    """
-    if real.all():
-        return len(real) > 1 and not assembly.probes.keeps_rows_apart("no")
-    if longest > (assembly.anatomy.rope_limit or longest):  # The longest row would choose the rotary table of all.
-        return True
-    return not assembly.probes.keeps_rows_apart(padding)
+    def __init__(self, runtime: Runtime, model: nn.Module, rows: TokenRows, decision: Decision) -> None:
+        """`model` is the wrapped one, or the one under a PEFT prompt."""
+        assembly, batch, call = rows.assembly, rows.batch, rows.call
+        self._runtime, self._rows, self._stop = runtime, rows, find_stop(assembly, call)
+        self._field = "logits" if call.backbone is None else LAST_STATE
+        if decision.facts.own_loss:
+            batch = with_own_loss(batch, call.num_items_in_batch, assembly.probes.takes_shifted_labels)
+        leak = leak_between_documents(assembly, batch) if batch.has_documents else None
+        if leak is not None:
+            is_whole = batch.cache is not None or batch.has_custom_mask or decision.facts.watching.interventions
+            if is_whole or batch.keywords.keys() - document_keywords(batch):
+                raise documents_error(leak)
+            batch = replace(batch, keywords={})
+        elif batch.has_documents:
+            batch = as_transformers_packs(batch)
+        module = model if call.backbone is None else assembly.anatomy.module(call.backbone)
+        self._forward = OwnForward(assembly, module, batch, self._stop)
+        self._groups = self._row_groups(leak)
 
-
-def counts_holes(assembly: Assembly, width: int) -> bool:
-    """Whether padding between a row's tokens changes the later ones, in rows of up to `width` columns."""
-    config = assembly.anatomy.model.config.get_text_config()
-    windows = (size for name in _WINDOWS if isinstance(size := getattr(config, name, None), int))
-    return any(0 < size < width for size in windows) or not assembly.probes.keeps_rows_apart("inner")
-
-
-def check_continued(
-    assembly: Assembly, cache: object, real: np.ndarray, width: int, *, has_cached_columns: bool
-) -> None:
-    """Refuse to go on from `cache` across padding that would change a row. `real` is the call's whole mask."""
-    if is_unused(cache):
-        return
-    if ends_in_padding(cache) and not has_cached_columns:
-        cause = "this cache holds padding after a row's tokens, and `attention_mask` has no columns for it"
-    elif (real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any() and counts_holes(assembly, width):
-        cause = "a row would go on from its cache across padding, which this model's state or sliding window counts"
-    else:
-        return
-    raise ValueError(f"{cause}: pad on the left in the call that makes the cache, or pass whole rows and no cache.")
-
-
-def row_groups(probes: Probes, counts: np.ndarray) -> list[np.ndarray]:
-    """Rows that can run together once their padding is gone, given how many tokens each has."""
-    rows = np.flatnonzero(counts)
-    if not probes.keeps_rows_apart("no"):
-        return list(rows[:, None])
-    return [rows[counts[rows] == count] for count in np.unique(counts[rows])]
-
-
-class DirectRun:
-    """One call. `forward` is the wrapped model, the model under a PEFT prompt, or a backbone, with its main `field`."""
-
-    def __init__(self, assembly: Assembly, forward: nn.Module, call: Call, batch: Batch, field: str) -> None:
-        self._field, batch = field, with_documents_apart(assembly, batch)
-        self._assembly, self._forward, self._call, self._batch = assembly, forward, call, batch
-        self._anatomy, self._device = assembly.anatomy, assembly.devices[0]
-        self._has_image_positions = has_image_positions(self._anatomy.model)
-        self._is_left = bool(batch.first.any()) or batch.has_holes
-        self._is_too_wide = batch.prompt_length + batch.shape[1] > (self._position_limit() or np.inf)
-
-    def _position_limit(self) -> int | None:
-        return self._anatomy.max_positions or self._anatomy.rope_limit
-
-    @cached_property
-    def _whole_mask(self) -> np.ndarray:
-        """With the columns of a cache."""
-        batch = self._batch
-        return batch.real if batch.cache is None or batch.plain_mask is None else batch.plain_mask.bool().cpu().numpy()
-
-    def groups(self) -> list[np.ndarray] | None:
-        """The rows that run together; None if the batch can run as it is."""
-        batch = self._batch
-        if batch.has_custom_mask or batch.is_packed:
-            return None
-        real, is_left = self._whole_mask, self._is_left or self._is_too_wide
-        if batch.cache is not None:
-            width = real.shape[1]
-            check_continued(self._assembly, batch.cache, real, width, has_cached_columns=width > batch.shape[1])
-            is_left |= bool((real[:, 1:] > real[:, :-1]).any())
-        if not must_run_apart(self._assembly, real, batch.longest, "left" if is_left else "right"):
-            return None
-        for asked in ["a cache"] if batch.cache is not None else [f"`{name}`" for name in batch.keywords]:
-            raise ValueError(
-                f"this model's results change with padding or other rows, so {asked} cannot "
-                "be had for this batch: pass one row at a time, without padding."
+    def _row_groups(self, leak: str | None) -> list[np.ndarray] | None:
+        """The rows that run together, without their padding; None if the batch can run as it is."""
+        rows, statistic = self._rows, self._runtime.state.row_statistic
+        counts = rows.lengths - rows.batch.prompt_length
+        if statistic and self._forward.needs_single_rows(statistic):
+            return list(np.flatnonzero(counts)[:, None])
+        if leak is not None:
+            self._runtime.warn_once(f"the documents of packed rows run apart, because {leak}.")
+        elif not statistic and self._forward.must_run_apart():
+            self._runtime.warn_once(
+                "rows of different lengths run apart, because this model's results change with padding."
             )
-        return row_groups(self._assembly.probes, batch.counts)
-
-    def single_rows(self, statistic: str) -> list[np.ndarray] | None:
-        """As `groups`, for a model in which `statistic` would mix the rows, or take in their padding."""
-        batch = self._batch
-        if batch.shape[0] == 1 and batch.real.all() and not batch.is_packed:
+        else:
             return None
-        if batch.has_custom_mask or batch.is_packed or batch.cache is not None or batch.keywords:
-            raise ValueError(f"{statistic} must get each row alone, which this call rules out: pass one unpadded row.")
-        return list(np.flatnonzero(batch.counts)[:, None])
+        return row_groups(rows.assembly.probes, counts)
 
-    def run(self, groups: list[np.ndarray] | None, labels: np.ndarray | None) -> DirectResult:
-        losses = Losses(self._batch.shape, self._assembly.devices[-1])
-        output, logits = self._whole(losses, labels) if groups is None else (None, self._apart(groups, losses, labels))
-        return DirectResult(output, logits, None if labels is None else losses.whole())
+    def run(self, readout: Readout[object], gradients: Gradients | None) -> Outcome:
+        runtime, rows, assembly = self._runtime, self._rows, self._rows.assembly
+        last, roots = assembly.last_stage, Roots()
+        readout.start({last: assembly.devices[last]}, runtime.group.weight)
+        with executing(runtime, rows, assembly.ties, None, gradients, [EarlyStop(assembly, self._stop)]) as execution:
+            with runtime.explained():
+                if self._stop is not None:
+                    self._until_stop(execution)
+                    return Outcome()
+                output, states, table = (self._whole if self._groups is None else self._apart)(execution, readout.needs)
+            placing = Placing(np.arange(len(table)), 0, table)
+            roots = readout.read(Piece(last, placing, states, Head(), roots.extend, output=output)) + roots
+            if roots and gradients is not None:
+                with runtime.explained():
+                    gradients.backward_whole(roots)
+        return Outcome()
 
-    def run_until_stop(self, groups: list[np.ndarray] | None) -> None:
-        """For the captures alone."""
-        batch = self._batch
-        whole = np.arange(batch.shape[0]), np.broadcast_to(np.arange(batch.shape[1]), batch.shape), batch.splice
-        for rows, columns, splice in [whole] if groups is None else map(self._unpadded, groups):
+    def _until_stop(self, execution: Execution) -> None:
+        for group in [None] if self._groups is None else self._groups:
             with suppress(Stopped):
-                self._run_rows(rows, columns, splice, 0, is_whole=groups is None)
+                self._forward.whole(execution, 0) if group is None else self._run_group(execution, group)
 
-    def _unpadded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Splice]:
-        batch = self._batch
-        columns = np.nonzero(batch.real[rows])[1].reshape(len(rows), -1)
-        return rows, columns, Splice(np.ones(columns.shape, dtype=bool), batch.prompt_length, batch.splice.at[rows])
+    def _whole(self, execution: Execution, needs: Needs) -> _Result:
+        rows, width = self._rows, self._rows.batch.splice.mask.shape[1]
+        output = self._forward.whole(execution, self._last_columns(needs))
+        states = arrive(output[self._field], rows.assembly.devices[-1])
+        columns = rows.spliced - (width - states.shape[1])
+        return output, states.flatten(0, 1), rows.places(np.where(rows.is_token, columns, -1), states.shape[1])
 
-    def _whole(self, losses: Losses, labels: np.ndarray | None) -> tuple[ModelOutput, Tensor]:
-        batch, splice, kept = self._batch, self._batch.splice, self._batch.kept
-        (count, width), by_row = batch.shape, batch.kept_by_row
-        rows, columns = np.arange(count), np.broadcast_to(np.arange(width), batch.shape)
-        places, real = np.take_along_axis(splice.places, by_row, 1), np.take_along_axis(batch.real, by_row, 1)
-        is_tail = bool((places == np.arange(-len(kept), 0) + width + splice.length)[real].all())
-        keep = len(kept) if is_tail and labels is None and len(kept) < width and not self._call.taps else 0
-        prompt_length = splice.length or held_prompt(batch.cache)
-        output = self._run_rows(rows, columns, splice, keep, is_whole=True)
-        note_prompt(cache_in(output), prompt_length)
-        note_padding(cache_in(output), self._whole_mask)
-        note_images(self._anatomy.model, cache_in(output))
-        own = arrive(output[self._field], self._assembly.devices[-1])
-        if labels is not None:
-            self._add_losses(losses, own, labels, rows, columns, splice)
-        own = own[:, -len(kept) :] if is_tail else own[upload(rows[:, None], own.device), upload(places, own.device)]
-        if not real.all():
-            own = own.masked_fill(upload(~real[..., None], own.device), 0)
-        return output, own.contiguous()
+    def _last_columns(self, needs: Needs) -> int:
+        """For the model's `logits_to_keep`, where no other column is needed."""
+        rows, count = self._rows, len(self._rows.batch.kept)
+        if needs.logits is None or needs.losses is not None or rows.call.observers or count >= rows.batch.shape[1]:
+            return 0
+        return count if (rows.spliced[needs.logits >= 0] >= rows.batch.splice.mask.shape[1] - count).all() else 0
 
-    def _apart(self, groups: list[np.ndarray], losses: Losses, labels: np.ndarray | None) -> Tensor:
-        batch, kept = self._batch, self._batch.kept
-        logits = Gathered(batch.shape[0], len(kept))
-        for rows, columns, splice in map(self._unpadded, groups):
-            own = self._run_rows(rows, columns, splice, 0, is_whole=False)[self._field]
-            own = arrive(own, self._assembly.devices[-1])
-            if labels is not None:
-                self._add_losses(losses, own, labels, rows, columns, splice)
-            row, token, place = np.nonzero(columns[:, :, None] == batch.kept_by_row[rows, None])
-            index = upload(np.stack([row, splice.places[row, token]]), own.device)
-            logits.add(rows[row] * len(kept) + place, own[(*index,)])
-        return logits.whole()
+    def _apart(self, execution: Execution, needs: Needs) -> _Result:
+        """Of each group's states, only those that the readout needs are kept."""
+        rows, parts, table = self._rows, list[Tensor](), np.full(self._rows.is_token.shape, -1)
+        wanted = [places >= 0 for places in (needs.logits, needs.losses) if places is not None]
+        is_needed = rows.is_token if needs.every_position or not wanted else np.logical_or.reduce(wanted)
+        for group in self._groups or ():
+            states = arrive(self._run_group(execution, group)[self._field], rows.assembly.devices[-1])
+            row, position = np.nonzero(is_needed[group])
+            table[group[row], position] = sum(map(len, parts)) + np.arange(len(row))
+            parts.append(states[upload(np.stack([row, position]), states.device).unbind()])
+        return None, torch.cat(parts), table
 
-    def _run_rows(
-        self, rows: np.ndarray, columns: np.ndarray, splice: Splice, keep: int, *, is_whole: bool
-    ) -> ModelOutput:
-        """`columns` are the caller's, for each of `rows`, and `splice` puts the prompt among them."""
-        batch, anatomy = self._batch, self._anatomy
-        positions = upload(splice.positions, torch.device("cpu")) if is_whole and self._is_left else None
-        own_columns = np.where(splice.real, columns, -1)
-        keys = None if batch.cache is not None else self._call.dropout_keys(rows, splice.mask.shape[1], positions)
-        if self._has_image_positions and is_unused(batch.cache):
-            forget_images([anatomy.model.base_model])
-        elif self._has_image_positions:
-            recall_images(anatomy.model, batch.cache)
-        inputs = {
-            "use_cache": batch.cache is not None,
-            **batch.keywords,
-            **self._placing(rows, columns, splice, is_whole),
-        }
-        inputs = {name: arrive(x, self._device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        if isinstance(own_labels := batch.keywords.get("labels"), Tensor):
-            # The model's loss would move them itself, even over a link that corrupts data.
-            inputs["labels"] = arrive(own_labels, self._assembly.probes.logits_device)
-        if batch.cache is not None:
-            inputs[anatomy.cache_keyword] = batch.cache
-        elif anatomy.rope_limit is not None:
-            reset_rope(anatomy.model)
-        if keep and "logits_to_keep" in anatomy.keywords:
-            inputs["logits_to_keep"] = keep
-        frame = Frame(
-            self._call, None, rows, splice.spread(own_columns, -1), batch.shape[1], keys, stop=self._call.stop
+    def _run_group(self, execution: Execution, group: np.ndarray) -> ModelOutput:
+        columns = self._rows.columns[group]
+        return self._forward.unpadded(
+            execution, self._rows.owners[group], columns[columns >= 0].reshape(len(group), -1)
         )
-        with Frame(self._call, None, rows, own_columns, batch.shape[1]).entered():
-            frame, tokens = self._tokens(frame, rows, columns, splice)
-        with naming_rows(self._assembly, batch, batch.keywords), frame.entered():
-            return self._forward(**inputs, **tokens, return_dict=True)
-
-    def _tokens(
-        self, frame: Frame, rows: np.ndarray, columns: np.ndarray, splice: Splice
-    ) -> tuple[Frame, dict[str, Tensor]]:
-        batch, anatomy, device = self._batch, self._anatomy, self._device
-        if batch.ids is None:
-            embeds = arrive(batch.finite_embeds(), device).to(anatomy.dtype)
-            if columns.shape != batch.shape:
-                embeds = embeds[upload(rows[:, None], device), upload(columns, device)]
-            return frame, {"inputs_embeds": embeds if batch.prompt is None else splice.embeds(batch.prompt, embeds)}
-        ids = batch.ids[rows[:, None], columns]
-        if batch.prompt is None:
-            return frame, {"input_ids": upload(ids, device)}
-        embeds = splice.embeds(batch.prompt, anatomy.module(anatomy.embedding)(upload(ids, device)))
-        spliced = partial(upload, splice.spread(ids, anatomy.filler_id), device)
-        return self._assembly.soft_inputs(frame, embeds, spliced, has_pixels(batch.keywords))
-
-    def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, object]:
-        """The attention mask and the positions."""
-        batch = self._batch
-        mask = batch.mask
-        if batch.prompt is not None or not is_whole:
-            mask = None if splice.mask.all() and batch.positions is None else torch.from_numpy(splice.mask).long()
-        result = {} if mask is None else {"attention_mask": mask}
-        for name in (name for name in TOKEN_TYPES if name in batch.keywords and batch.prompt is not None):
-            result[name] = torch.from_numpy(splice.spread(read_integers(name, batch.keywords[name], batch.shape), 0))
-        if batch.positions is None and self._has_image_positions and has_pixels(batch.keywords):
-            return result  # Only the model knows how images move the positions, and it skips padding.
-        if batch.positions is not None:
-            result["position_ids"] = torch.from_numpy(_given_positions(splice, batch.positions[rows[:, None], columns]))
-        elif isinstance(mask, Tensor) and not batch.has_custom_mask and "position_ids" in self._anatomy.keywords:
-            was_padded = batch.cache is not None and not mask.all()
-            shifts = image_shifts(self._anatomy.model)
-            if is_whole and (self._is_left or self._is_too_wide or was_padded or shifts is not None):
-                positions = (mask.long().cumsum(1) - 1).clamp(min=0)[:, -splice.mask.shape[1] :]
-                if shifts is not None:
-                    positions = positions + arrive(shifts, mask.device).repeat_interleave(len(mask) // len(shifts), 0)
-                result["position_ids"] = positions
-        return result
-
-    def _add_losses(
-        self, losses: Losses, logits: Tensor, labels: np.ndarray, rows: np.ndarray, columns: np.ndarray, splice: Splice
-    ) -> None:
-        targets = labels[rows[:, None], columns]
-        row, token = np.nonzero(targets != IGNORED)
-        own = splice.places[row, token]
-        predictors = own if self._batch.labels_are_shifted else previous_real(splice.mask)[row, own]
-        row_index, predictor, target = upload(np.stack([row, predictors, targets[row, token]]), logits.device)
-        places = rows[row] * self._batch.shape[1] + columns[row, token]
-        losses.add(places, cross_entropies(logits[row_index, predictor], target))
-
-
-def _given_positions(splice: Splice, given: np.ndarray) -> np.ndarray:
-    """The prompt goes on from the token before it, or from 0, and moves the tokens after it by its length."""
-    first = np.take_along_axis(given, splice.real.argmax(1)[:, None], 1)
-    after_prompt = given + splice.places - np.arange(given.shape[1])
-    others = splice.positions + first * (splice.at > 0)[:, None]
-    return np.where(splice.columns >= 0, splice.spread(after_prompt, 0), others)

@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.inputs.rows import Tokens
+from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.slots import Slots
 from shardpipe.partition.model.masks import Pack
@@ -13,34 +12,34 @@ from shardpipe.partition.model.wiring import Wiring
 
 
 class Placer:
-    def __init__(self, assembly: Assembly, tokens: Tokens, wiring: Wiring) -> None:
-        self._tokens, self._first = tokens, wiring.first_position
+    def __init__(self, rows: TokenRows, wiring: Wiring) -> None:
+        self._rows, self._first = rows, wiring.first_position
         self._ids = self._image_positions = None
         if wiring.takes_ids(is_first=True):
-            assert tokens.batch.ids is not None
-            filler = assembly.anatomy.filler_id
+            assert rows.batch.ids is not None
+            filler = rows.assembly.anatomy.filler_id
             # By position, with one that is past the end of every row: padding must not pass for part of an image.
-            self._ids = np.pad(tokens.by_position(tokens.batch.ids, filler), ((0, 0), (0, 1)), constant_values=filler)
-            if tokens.images is not None:
-                self._image_positions = tokens.images.positions(assembly, self._ids)
+            self._ids = np.pad(rows.by_position(rows.batch.ids, filler), ((0, 0), (0, 1)), constant_values=filler)
+            if rows.images is not None:
+                self._image_positions = rows.images.positions(rows.assembly, self._ids)
 
     def place(self, slots: Slots, device: torch.device) -> tuple[Pack | None, dict[str, Tensor]]:
         """The pack, if it is one; `position_ids` where the model's own would be wrong; and ids if it needs them."""
-        batch, pack, placing = self._tokens.batch, None, {}
+        batch, pack, placing = self._rows.batch, None, {}
         if slots.ends is not None:
             pack = Pack(*upload(Pack.table(slots.start, slots.positions[0], slots.ends), device))
             placing["position_ids"] = pack.positions[None, slots.start :]
         if self._first is not None:
             placing["position_ids"] = upload(slots.positions.clip(0, batch.longest - 1) + self._first, device)
         if batch.positions is not None:
-            positions = slots.positions + self._tokens.offsets[slots.source_rows]
+            positions = slots.positions + self._rows.offsets[slots.source_rows]
             placing["position_ids"] = upload(positions.clip(0, batch.longest - 1), device)
         if self._ids is not None:
             placing |= {name: upload(x, device) for name, x in self._from_ids(self._ids, slots).items()}
         return pack, placing
 
     def _from_ids(self, ids: np.ndarray, slots: Slots) -> dict[str, np.ndarray]:
-        rows, last, images = slots.source_rows, ids.shape[1] - 1, self._tokens.images
+        rows, last, images = slots.source_rows, ids.shape[1] - 1, self._rows.images
         result = {"input_ids": ids[rows, slots.positions.clip(max=last)]}
         if images is not None:  # Token types are of the keys, which include those of earlier micro-batches.
             keys = np.arange(slots.start + slots.positions.shape[1]).clip(max=last)

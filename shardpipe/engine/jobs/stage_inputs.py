@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.inputs.rows import Tokens
 from shardpipe.engine.inputs.splice import put_prompt
+from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.engine.runtime.gradients import Gradients, inlet
 from shardpipe.engine.runtime.transfer import arrive
@@ -16,12 +15,13 @@ from shardpipe.partition.layout.slots import Slots
 
 
 class Inputs:
-    def __init__(self, assembly: Assembly, tokens: Tokens, gradients: Gradients | None) -> None:
-        self._tokens, self._device, self._dtype = tokens, assembly.devices[0], assembly.anatomy.dtype
+    def __init__(self, rows: TokenRows, gradients: Gradients | None) -> None:
+        assembly = rows.assembly
+        self._rows, self._device, self._dtype = rows, assembly.devices[0], assembly.anatomy.dtype
         self._embedding = assembly.anatomy.module(assembly.anatomy.embedding)
-        self._gradients, batch = gradients, tokens.batch
+        self._gradients, batch = gradients, rows.batch
         self._prompt = None if batch.prompt is None else self._brought(batch.prompt)
-        self._images = {} if tokens.images is None else tokens.images.images.tensors
+        self._images = {} if rows.images is None else rows.images.images.tensors
         self._images = {name: self._brought(x) for name, x in self._images.items()}
         self.embeds = None
         if batch.embeds is not None:  # Only a row that is all padding reads what lies under padding.
@@ -38,31 +38,29 @@ class Inputs:
         return self._gradients.proxy(x, arrive(x.detach(), self._device))
 
     def images(self, slots: Slots) -> dict[str, Tensor]:
-        placed = self._tokens.images
+        placed = self._rows.images
         if placed is None:
             return {}
         images = placed.within(slots.source_rows[:, 0], slots.start, slots.start + slots.positions.shape[1])
-        return (
-            placed.images.keywords(images, lambda name, index: self._picked(self._images[name], index))
-            if images
-            else {}
-        )
+        if not images:
+            return {}
+        return placed.images.keywords(images, lambda name, index: self._picked(self._images[name], index))
 
     def embed(self, slots: Slots, frame: Frame) -> Tensor:
-        rows = slots.source_rows
-        sources = self._tokens.sources[rows, slots.source_positions]
+        rows = self._rows.owners[slots.source_rows]
+        sources = self._rows.sources[slots.source_rows, slots.source_positions]
         is_prompt = sources < 0
         if is_prompt.all():
             embeds = torch.zeros((), dtype=self._dtype, device=self._device)
         else:
             with frame.entered():  # The prompt's slots look up their row's first token, and drop it.
-                embeds = self._looked_up(rows, np.where(is_prompt, self._tokens.batch.first[rows], sources))
+                embeds = self._looked_up(rows, np.where(is_prompt, self._rows.batch.first[rows], sources))
         if self._prompt is None or not is_prompt.any():
             return embeds
-        return put_prompt(frame.call.use(self._prompt), sources, embeds)
+        return put_prompt(frame.execution.use(self._prompt), sources, embeds)
 
     def _looked_up(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
-        batch = self._tokens.batch
+        batch = self._rows.batch
         if batch.ids is not None:
             return self._embedding(upload(batch.ids[rows, columns], self._device))
         assert self.embeds is not None

@@ -1,7 +1,7 @@
 """`capture`: a module's values from all micro-batches, joined in the caller's rows and columns."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -13,11 +13,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardpipe.compat.offshoots import offshoot
 from shardpipe.compat.transforms import is_batched
-from shardpipe.engine.observers.columns import Columns, RowJoiner, as_rows
-from shardpipe.engine.observers.observer import Intervention, RowFunction, TapAct, call_on_rows, outside
+from shardpipe.engine.observers.columns import Columns, RowFunction, call_on_rows, in_callers_rows, outside, whole_rows
+from shardpipe.engine.observers.observer import Act, Observer, Observers
 from shardpipe.engine.runtime.gradients import scaffold
+from shardpipe.engine.runtime.joiner import Joiner, PendingRows
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.layout.demand import loss_fn_tokens
 from shardpipe.partition.model.sites import Site
+
+_Key = tuple[str, int, bool]  # A module's name, which of its uses in a forward, and whether it is the gradient.
 
 
 @dataclass(frozen=True)
@@ -40,18 +44,18 @@ class Collected(Mapping[str, Tensor]):
 
     def __init__(self, rows: int = 0, device: torch.device | None = None, like: "Collected | None" = None) -> None:
         self._rows, self._device, self._like = rows, device, like
-        self._parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        self._joiners: dict[str, Joiner] = {}
         self._counts: dict[str, np.ndarray] = {}  # How often each row has come.
         self._whole: dict[str, Tensor] = {}
 
     def expect(self, name: str) -> None:
-        if name not in self._parts:
-            self._counts[name], self._parts[name] = np.zeros(self._rows, dtype=np.int64), []
+        if name not in self._counts:
+            self._counts[name] = np.zeros(self._rows, dtype=np.int64)
 
     def add(self, name: str, rows: np.ndarray, part: Tensor) -> None:
         is_repeated = len(np.unique(rows)) < len(rows)  # Beams repeat each of the caller's rows, and come all at once.
         rows = np.arange(len(rows)) if is_repeated else rows
-        self._parts[name].append((as_rows(rows), part))
+        self._joiners.setdefault(name, Joiner((self._rows,), self._device)).add(rows, part)
         self._counts[name][rows] += 1
 
     def _has(self, name: str) -> bool:
@@ -63,23 +67,15 @@ class Collected(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if not self._has(name):
             raise KeyError(f"nothing was captured for {name!r}; there are {list(self)}.")
-        parts = self._parts[name]
-        if parts:
-            assert self._device is not None
-            first = parts[0][1]
-            with (
-                torch.inference_mode(first.is_inference()),
-                torch.set_grad_enabled(any(part.requires_grad for _, part in parts)),
-            ):
-                whole = torch.zeros(self._rows, *first.shape[1:], dtype=first.dtype, device=self._device)
-                for rows, part in parts:
-                    whole.index_copy_(0, arrive(rows, self._device), arrive(part, self._device))
+        if name in self._joiners:
+            whole = self._joiners[name].whole()
+            with torch.inference_mode(whole.is_inference()), torch.set_grad_enabled(whole.requires_grad):
                 self._whole[name] = offshoot(whole, _refuse_gradient) if whole.requires_grad else whole
-            parts.clear()
+            del self._joiners[name]
         return self._whole[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(filter(self._has, list(self._parts))))
+        return iter(list(filter(self._has, list(self._counts))))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -92,7 +88,7 @@ def _refuse_gradient() -> NoReturn:
     )
 
 
-class Capture(Mapping[str, Tensor]):
+class Capture(Observer, Mapping[str, Tensor]):
     """The latest forward's activations by module name, in execution order; `grads` holds their gradients."""
 
     def __init__(self, sites: list[Site], options: CaptureOptions) -> None:
@@ -110,12 +106,12 @@ class Capture(Mapping[str, Tensor]):
         self._values, self.grads = Collected(), Collected()
         self._steps: list[Collected] = []
 
-    def begin(self, rows: int, output_device: torch.device) -> TapAct:
+    def begin(self, rows: int, output_device: torch.device) -> Act:
         device = self.options.device or output_device
         self._values = Collected(rows, device)
         self.grads = Collected(rows, device, like=self._values)
         self._steps += [self._values] * self.options.steps
-        return _Capturing(self._values, self.grads, self.options).act
+        return in_callers_rows(_Capturing(self._values, self.grads, self.options).act)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._values[name]
@@ -125,9 +121,6 @@ class Capture(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._values)
-
-
-Observers = Sequence[Capture | Intervention]
 
 
 def captures_in(observers: Observers) -> list[Capture]:
@@ -154,7 +147,7 @@ class _Capturing:
 
     def __init__(self, values: Collected, grads: Collected, options: CaptureOptions) -> None:
         self._values, self._grads, self._options = values, grads, options
-        self._joiners: dict[tuple[str, int, bool], RowJoiner] = defaultdict(RowJoiner)
+        self._pending: dict[_Key, PendingRows[tuple[Columns, Tensor]]] = {}
         self._latest: dict[str, np.ndarray | None] = {}  # The rows of the frame in which each module last ran.
         self._uses: Counter[str] = Counter()  # A block may run one module several times. The last use is kept.
 
@@ -169,13 +162,13 @@ class _Capturing:
         uses = self._uses[name] = self._uses[name] + 1 if self._latest.get(name) is frame.rows else 0
         self._latest[name] = frame.rows
         self._values.expect(name)
-        self._keep(self._values, self._joiners[name, uses, False], name, columns.without_ended_rows(), x)
+        self._keep(self._values, name, uses, columns.without_ended_rows(), x)
         if has_gradient:
             self._grads.expect(name)
-            x.register_hook(partial(self._keep, self._grads, self._joiners[name, uses, True], name, columns))
+            x.register_hook(partial(self._keep, self._grads, name, uses, columns))
         return x
 
-    def _keep(self, collected: Collected, joiner: RowJoiner, name: str, columns: Columns, x: Tensor) -> None:
+    def _keep(self, collected: Collected, name: str, uses: int, columns: Columns, x: Tensor) -> None:
         fn, device, is_gradient = self._options.fn, self._options.device, collected is self._grads
         if is_gradient and is_batched(x):
             raise RuntimeError(
@@ -191,10 +184,24 @@ class _Capturing:
         ):
             if is_gradient:
                 columns.frame.check_finite(x)
-            for rows, part in joiner.add(columns, x):
+            for rows, part in self._whole_rows((name, uses, is_gradient), columns, x):
                 if fn is not None:
                     part = call_on_rows(fn, part, rows, columns.frame, counts_dropout=False)
                     if not isinstance(part, Tensor) or part.shape[:1] != rows.shape:
                         raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
                     part = part.clone()  # A slice would keep all that it was cut from alive.
                 collected.add(name, rows, part if device is None else arrive(part, device))
+
+    def _whole_rows(self, key: _Key, columns: Columns, x: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Those that `x` completes, a few at a time: shared tokens and padding take room only here."""
+        frame, part = columns.frame, (columns, x)
+        if frame.row_tokens is None or frame.columns is None:
+            yield columns.rows, columns.to_caller(x)
+            return
+        if key not in self._pending:
+            self._pending[key] = PendingRows(frame.row_tokens)
+        pending, counts = self._pending[key], (frame.columns >= 0).sum(1)
+        most = loss_fn_tokens(x.shape[0] * x.shape[1]) // frame.caller_width
+        for rows, parts in pending.add(part, columns.rows[counts > 0], counts[counts > 0], most):
+            yield rows, whole_rows(parts, rows)
+        pending.replace(part, lambda: (columns, x.clone()))  # The model may go on to change `x` in place.

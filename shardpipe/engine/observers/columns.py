@@ -1,16 +1,21 @@
 """Between a module's output for one micro-batch and whole rows in the caller's columns."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.engine.observers.observer import Act
 from shardpipe.engine.runtime.frames import Frame, upload
-from shardpipe.partition.layout.demand import loss_fn_tokens
+from shardpipe.engine.runtime.joiner import Joiner
+from shardpipe.engine.runtime.switches import users_code
 from shardpipe.partition.model.sites import Site
+
+RowFunction = Callable[[Tensor, Tensor], Tensor]  # The user's: given whole rows, and their indices in the batch.
 
 
 def not_by_token(site: Site) -> str:
@@ -30,7 +35,7 @@ class Columns:
 
     def without_ended_rows(self) -> "Columns":
         """In `generate`, a row that has ended is all padding."""
-        frame, ended = self.frame, self.frame.call.ended
+        frame, ended = self.frame, self.frame.execution.ended
         if ended is None or frame.columns is None:
             return self
         ended = ended if len(ended) == len(self.rows) else ended[self.rows]  # Rows that run apart are only some.
@@ -38,23 +43,16 @@ class Columns:
         result.frame = replace(frame, columns=np.where(ended[:, None], -1, frame.columns))
         return result
 
-    def _index(self, x: Tensor, among: np.ndarray | None = None) -> tuple[Tensor, ...]:
-        """The line and slot in `x` of each token of the rows `among`, sorted, and its row among them and column."""
+    def tokens(self, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For each token of the rows `among`, which are sorted: its flat place in those rows, and its slot."""
         frame = self.frame
         assert frame.columns is not None
         here = np.arange(len(self.rows)) if among is None else np.flatnonzero(np.isin(self.rows, among))
         row, offset = np.nonzero(frame.columns[here] >= 0)
         row = here[row]
-        line, slot = (row, offset) if frame.slots is None else np.divmod(frame.slots[row, offset], x.shape[1])
+        slots = row * frame.columns.shape[1] + offset if frame.slots is None else frame.slots[row, offset]
         place = row if among is None else np.searchsorted(among, self.rows[row])
-        return upload(np.stack([line, slot, place, frame.columns[row, offset]]), x.device).unbind()
-
-    def blank(self, x: Tensor, rows: int) -> Tensor:
-        return x.new_zeros(rows, self.frame.caller_width, *x.shape[2:])
-
-    def write(self, x: Tensor, whole: Tensor, among: np.ndarray | None = None) -> Tensor:
-        line, slot, row, column = self._index(x, among)
-        return whole.index_put_((row, column), x[line, slot])
+        return place * frame.caller_width + frame.columns[row, offset], slots
 
     @property
     def has_padding(self) -> bool:
@@ -62,52 +60,71 @@ class Columns:
         return columns is not None and 0 < (columns >= 0).sum() < len(self.rows) * self.frame.caller_width
 
     def to_caller(self, x: Tensor) -> Tensor:
-        return x.clone() if self.frame.columns is None else self.write(x, self.blank(x, len(self.rows)))
+        """A copy, with zeros at padding."""
+        return x.clone() if self.frame.columns is None else whole_rows([(self, x)], None)
 
     def filled(self, x: Tensor) -> Tensor:
         """As `to_caller`, with a copy of one real token in place of the zeros at padding."""
-        line, slot, _, _ = self._index(x)
-        return self.write(x, self.blank(x, len(self.rows)) + x.detach()[line[:1], slot[:1]])
+        (places, slots), shape = self.tokens(), (len(self.rows), self.frame.caller_width)
+        padding, joiner = np.setdiff1d(np.arange(shape[0] * shape[1]), places), Joiner(shape)
+        joiner.add(places, x.flatten(0, 1), slots)
+        joiner.add(padding, x.detach().flatten(0, 1), np.full_like(padding, slots[0]))
+        return joiner.whole()
 
     def from_caller(self, new: Tensor, x: Tensor) -> Tensor:
         if self.frame.columns is None:
             return new
-        line, slot, row, column = self._index(x)
+        places, slots = self.tokens()
+        index = np.stack([*np.divmod(slots, x.shape[1]), *np.divmod(places, new.shape[1])])
+        line, slot, row, column = upload(index, x.device).unbind()
         return x.index_put((line, slot), new[row, column])
 
 
-class RowJoiner:
-    """Puts together rows whose tokens lie in several micro-batches, in whatever order those come."""
-
-    def __init__(self) -> None:
-        self._held: list[tuple[Columns, Tensor, set[int]]] = []  # Each with the rows that it still has a part of.
-        self._seen: np.ndarray | None = None
-
-    def add(self, columns: Columns, x: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """The rows that are whole now, a few at a time: shared tokens and padding take room only here."""
-        frame, totals = columns.frame, columns.frame.call.row_tokens
-        if totals is None or frame.columns is None:
-            yield columns.rows, columns.to_caller(x)
-            return
-        self._seen = seen = np.zeros_like(totals) if self._seen is None else self._seen
-        counts = (frame.columns >= 0).sum(1)
-        seen[columns.rows] += counts
-        rows = columns.rows[counts > 0]
-        done = np.sort(rows[seen[rows] == totals[rows]])
-        seen[done] = 0  # A second backward through the same graph starts again.
-        # What is held is copied, since the model may go on to change it in place.
-        self._held.append((columns, x if len(done) == len(rows) else x.clone(), set(rows.tolist())))
-        most = max(loss_fn_tokens(x.shape[0] * x.shape[1]) // frame.caller_width, 1)
-        for some in (done[start : start + most] for start in range(0, len(done), most)):
-            whole = columns.blank(x, len(some))
-            for part, values, missing in self._held:
-                if not missing.isdisjoint(some.tolist()):
-                    part.write(values, whole, some)
-                    missing.difference_update(some.tolist())
-            yield some, whole
-        self._held = [each for each in self._held if each[2]]
+def whole_rows(parts: Iterable[tuple[Columns, Tensor]], rows: np.ndarray | None) -> Tensor:
+    """Some `rows`, sorted, from the values that hold their tokens. None stands for all rows of the only part."""
+    joiner = None
+    for columns, x in parts:
+        joiner = joiner or Joiner((len(columns.rows if rows is None else rows), columns.frame.caller_width))
+        places, slots = columns.tokens(rows)
+        joiner.add(places, x.flatten(0, 1), slots)
+    assert joiner is not None
+    return joiner.whole()
 
 
-def as_rows(rows: np.ndarray) -> Tensor:
-    """For a user's function, which may change what it is given."""
-    return torch.from_numpy(rows.copy())
+def in_callers_rows(act: Callable[[str, Tensor, Columns], Tensor]) -> Act:
+    """For an observer that shows values to the user. `act` gets the module's name, and gives the value to go on."""
+
+    def at_site(frame: Frame, site: Site, x: object) -> Tensor | None:
+        if frame.rows is None:
+            return None
+        columns = Columns(frame, site, x)
+        assert isinstance(x, Tensor)  # `Columns` has refused all else.
+        with outside(frame):
+            return act(site.module, x, columns)
+
+    return at_site
+
+
+def outside(frame: Frame) -> AbstractContextManager[None]:
+    """The user's function may itself call modules, as `unembed` does: they are not part of the row's forward."""
+    return replace(frame, rows=None, columns=None, dropout=None, stop=None, records=None).entered()
+
+
+def call_on_rows(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Frame, *, counts_dropout: bool) -> Tensor:
+    """Dropout inside `function` is keyed by these rows. Unless it counts, it does not move the block's later masks."""
+    keys = frame.dropout
+    if keys is None:
+        return _called(function, x, rows)
+    before = dict(vars(keys))
+    if frame.slots is not None and frame.execution.seeds is not None:
+        keys.seeds, keys.tokens = frame.execution.seeds[rows], x.shape[1]
+        keys.positions, keys.is_pack = None, False
+    try:
+        return _called(function, x, rows)
+    finally:
+        vars(keys).update(before | ({"count": keys.count, "draws": keys.draws} if counts_dropout else {}))
+
+
+def _called(function: RowFunction, x: Tensor, rows: np.ndarray) -> Tensor:
+    with users_code():
+        return function(x, torch.from_numpy(rows.copy()))

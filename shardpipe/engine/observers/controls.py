@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from shardpipe.engine.observers.capture import Capture, Observers
-from shardpipe.engine.observers.observer import Intervention
+from shardpipe.engine.observers.capture import Capture
+from shardpipe.engine.observers.observer import Observer, Observers
 
 
 @dataclass(frozen=True, eq=False)
 class _Context:
     """One open `capture` or `intervene`."""
 
-    observer: Capture | Intervention
+    observer: Observer
     modules: frozenset[nn.Module]
     thread: int
     depth: int  # How many calls of the model it was opened inside.
@@ -29,7 +29,7 @@ _OPENED: ContextVar[tuple[weakref.ref[_Context], ...] | None] = ContextVar("open
 
 
 class Controls:
-    """Shared by a model's runner and its gates, which must not keep the runner alive."""
+    """Shared by a model's runner and its block wrappers, which must not keep the runner alive."""
 
     def __init__(self) -> None:
         self.recompute = False
@@ -49,7 +49,7 @@ class Controls:
             _INSIDE.reset(token)
 
     @contextmanager
-    def opened(self, observer: Capture | Intervention, modules: Iterable[nn.Module]) -> Iterator[None]:
+    def opened(self, observer: Observer, modules: Iterable[nn.Module]) -> Iterator[None]:
         context = _Context(observer, frozenset(modules), threading.get_ident(), self.depth)
         _OPENED.set((*(each for each in _OPENED.get() or () if each() is not None), weakref.ref(context)))
         self._contexts.append(context)

@@ -1,52 +1,58 @@
 """Hidden states and the like: read from modules as micro-batches pass, and put in the model's own output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from shardpipe.engine.inputs.rows import Tokens
-from shardpipe.engine.joiner import Gathered
+from shardpipe.engine.inputs.token_rows import TokenRows
+from shardpipe.engine.observers.observer import Act, Observer
 from shardpipe.engine.runtime.frames import Frame
-from shardpipe.partition.layout.slots import Slots
+from shardpipe.engine.runtime.joiner import Joiner, Placing
 from shardpipe.partition.model.sites import Site
 from shardpipe.partition.probing.output_sites import OutputSites
 
 Fields = dict[str, object]
 
 
-def note_record(frame: Frame, site: Site, x: object) -> None:
-    """The hook. It makes no tensor, since a recomputed block must save the same ones both times."""
+class HiddenStates(Observer):
+    """As on the direct path, they have columns for a soft prompt too. They are 0 at padding."""
+
+    def __init__(self, rows: TokenRows, found: OutputSites) -> None:
+        self.found, self.sites, self._anatomy = found, list(found.sites), rows.assembly.anatomy
+        shape = rows.batch.splice.mask.shape
+        self._places = rows.places(np.where(rows.is_token, rows.spliced, -1), shape[1])
+        self._joiners = {site: Joiner(shape) for site in self.sites}
+        self._flat: set[Site] = set()  # Where the model has one axis for rows and tokens, as in a router's logits.
+
+    def modules(self, model: nn.Module) -> Mapping[Site, nn.Module]:
+        return super().modules(self._anatomy.model)
+
+    def begin(self, rows: int, output_device: torch.device) -> Act:
+        return _note
+
+    def collect(self, placing: Placing, values: dict[Site, Tensor]) -> None:
+        """After a stage's forward. Takes them out of `values`, which a recomputed block would keep alive."""
+        places, slots = placing.find(self._places)
+        while values:
+            site, x = values.popitem()
+            if site in self._joiners:
+                if x.ndim == 2:
+                    self._flat.add(site)
+                self._joiners[site].add(places, x if x.ndim == 2 else x.flatten(0, 1), slots)
+
+    def whole(self) -> list[Tensor]:
+        joined = {site: joiner.whole() for site, joiner in self._joiners.items()}
+        return [x.flatten(0, 1) if site in self._flat else x for site, x in joined.items()]
+
+
+def _note(frame: Frame, site: Site, x: object) -> None:
+    """It makes no tensor, since a recomputed block must save the same ones both times."""
     if frame.records is not None and not frame.is_recomputing:
         assert isinstance(x, Tensor)
         frame.records[site] = x
-
-
-class Records:
-    """As on the direct path, they have columns for a soft prompt too. They are 0 at padding."""
-
-    def __init__(self, sites: Sequence[Site], tokens: Tokens) -> None:
-        self._tokens, self._shape = tokens, tokens.batch.splice.mask.shape
-        self._gathered = {site: Gathered(*self._shape) for site in sites}
-        self._shapes: dict[Site, tuple[int, ...]] = {}
-
-    def add(self, slots: Slots, values: dict[Site, Tensor]) -> None:
-        """Takes them out of `values`, which a recomputed block would keep alive."""
-        positions = slots.start + np.arange(slots.table.shape[1])
-        row, offset = np.nonzero((slots.table >= 0) & (positions < self._tokens.lengths[slots.rows, None]))
-        rows = slots.rows[row]
-        places = rows * self._shape[1] + self._tokens.first[rows, 0] + positions[offset]
-        while values:
-            site, x = values.popitem()
-            if site not in self._gathered:
-                continue
-            is_flat = x.ndim == 2  # As a router's logits are.
-            self._shapes[site] = (-1, x.shape[1]) if is_flat else (*self._shape, *x.shape[2:])
-            self._gathered[site].add(places, x if is_flat else x.flatten(0, 1).flatten(1), slots.table[row, offset])
-
-    def whole(self) -> list[Tensor]:
-        return [each.whole().view(self._shapes[site]) for site, each in self._gathered.items()]
 
 
 def as_fields(found: OutputSites, values: Sequence[Tensor | None]) -> Fields:

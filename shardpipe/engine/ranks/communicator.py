@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -101,9 +101,9 @@ class Communicator:
     def of(cls, mesh: DeviceMesh) -> "Communicator":
         """One for each mesh: a group's threads and sockets last until the process group is destroyed."""
         _read_mesh(mesh)
-        if "_shardpipe_team" not in vars(mesh):
-            vars(mesh)["_shardpipe_team"] = cls(mesh)
-        return vars(mesh)["_shardpipe_team"]
+        if "_shardpipe_communicator" not in vars(mesh):
+            vars(mesh)["_shardpipe_communicator"] = cls(mesh)
+        return vars(mesh)["_shardpipe_communicator"]
 
     def _group(self, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup | None:
         return dist.new_group(ranks, timeout, self._backend) if len(ranks) > 1 else None
@@ -115,9 +115,17 @@ class Communicator:
         try:
             yield notes
         except BaseException as error:
-            self._exchange({"error": f"{type(error).__name__}: {error}"})
+            self.tell_of(error)
             raise
-        everyone = self._exchange({"doing": doing, "value": notes.mine})
+        notes.everyone = self.compare(doing, notes.mine)
+
+    def tell_of(self, error: BaseException) -> None:
+        """In place of this rank's next note. The others then raise."""
+        self._exchange({"error": f"{type(error).__name__}: {error}"})
+
+    def compare(self, doing: str, mine: _Note) -> list[_Note]:
+        """Everyone's note, by rank, as `json.loads` gives it. `doing` must be the same on all."""
+        everyone = self._exchange({"doing": doing, "value": mine})
         for rank, note in enumerate(everyone):
             if "error" in note:
                 raise RankError(f"rank {rank} failed with {note['error']}")
@@ -126,7 +134,7 @@ class Communicator:
                     f"rank {rank} is in `{note['doing']}` while rank {self.rank} is in `{doing}`: "
                     "every rank must make the same calls in the same order."
                 )
-        notes.everyone = [note["value"] for note in everyone]
+        return [cast(_Note, note["value"]) for note in everyone]
 
     def _exchange(self, note: _Note) -> list[_Note]:
         """Everyone's note. Each pair talks directly, so a rank that is gone holds up no other."""

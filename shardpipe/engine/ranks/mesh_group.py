@@ -1,51 +1,43 @@
-"""Calls on a language model whose stages are the ranks of a mesh."""
+"""The ranks of a mesh as a group: each runs one stage, and they compare notes before and after the stages run."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypedDict
+from typing import TypedDict, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.utils import ModelOutput
 
-from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.call import Options, loss_output
-from shardpipe.engine.decision import Declines, Watching
-from shardpipe.engine.ends import embed
-from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.generation.across_ranks import generate_across
-from shardpipe.engine.generation.start import Generation
-from shardpipe.engine.joiner import LossOutput
-from shardpipe.engine.language_model import LanguageRunner, RowNotFinite
+from shardpipe.engine.inputs.rows import Rows
 from shardpipe.engine.observers.capture import captures_in
-from shardpipe.engine.preparing import prepare
+from shardpipe.engine.observers.controls import Controls
 from shardpipe.engine.ranks.agreement import Fingerprint, check_same, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.communicator import Communicator
+from shardpipe.engine.ranks.group import LayOut, Linked, NeedsT, Outcome, RankGroup, RowsT
 from shardpipe.engine.ranks.link import rank_links
 from shardpipe.engine.ranks.sums import RankGradients
 from shardpipe.engine.ranks.totals import Totals, anyone
-from shardpipe.engine.ranks.weights import save_stages
 from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.executor import rank_virtual_links
-from shardpipe.engine.runtime.gradients import Replicas
-from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.engine.runtime.workers import Workers
-from shardpipe.engine.work import Prepared, Work
+from shardpipe.engine.runtime.prefetcher import Prefetchers
+from shardpipe.partition.decision import Decision, decide
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
+from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.model.anatomy import Anatomy
-from shardpipe.partition.planning.plan import Plan
-from shardpipe.partition.weights.saving import Folder, SaveOptions
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.rules import PIPELINE, Watching
+
+_Note = TypeVar("_Note")
 
 
 class _Opening(TypedDict):
-    """What a rank tells the others at the start of a call."""
+    """What a rank tells the others at the start of a step."""
 
     call: dict[str, Fingerprint]
-    watch: Sequence[bool]
+    watching: Sequence[bool]
     has_head: bool
     seeds: list[int] | None
     is_new: bool
@@ -57,187 +49,150 @@ class _LayoutNote(TypedDict):
     recompute: bool
     parks: bool
     wave: int
-    declines: Declines
+    reasons: Mapping[str, str]
 
 
-class RankRunner(LanguageRunner):
-    """No graph spans ranks, so there is neither a `forward` nor a direct path."""
+class MeshGroup(RankGroup):
+    """No graph spans ranks, so there is neither `model(...)` nor a direct path."""
 
-    assembly: RankAssembly
+    spans_processes = True
     gradients_type = RankGradients
 
-    def __init__(
-        self, model: nn.Module, anatomy: Anatomy, plan: Plan, fast_paths: FastPaths, communicator: Communicator
-    ) -> None:
+    def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
         self._replicated: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        placement = replace(plan.placement, devices=(communicator.device,) * communicator.stages)
-        super().__init__(model, anatomy, plan, fast_paths, placement, communicator.stage)
-        self.workers = Workers([communicator.device])
+        self._summed: list[Tensor] = []  # The replicated tensors whose gradients the present step sums.
+        self._is_awaited = False  # Other ranks will wait for another note from this one.
 
-    def _new_assembly(self, anatomy: Anatomy) -> RankAssembly:
-        self._has_shared_weights = False
-        return RankAssembly(self.model, anatomy, self.placement, self.prefetchers, self.controls, self.communicator)
+    def local_stages(self, count: int) -> Sequence[int]:
+        return (self.communicator.stage,)
 
-    def fall_back(self, reason: str, *, is_expected: bool) -> None:
-        raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
+    def placed(self, placement: Placement) -> Placement:
+        return replace(placement, devices=(self.communicator.device,) * self.communicator.stages)
 
-    def _losses(self, inputs: dict[str, object], options: Options, *, backward: bool) -> LossOutput:
-        communicator = self.communicator
-        with self.calling() as turn, ExitStack() as stack:
-            with communicator.together("forward_backward" if backward else "score") as start:
-                if options.grad_scaler is not None:
-                    raise ValueError("a GradScaler would skip a step on some ranks and not on others: use bf16.")
-                gradients = stack.enter_context(self.all_or_nothing(False)) if backward else None
-                stack.enter_context(torch.set_grad_enabled(backward))
-                prepared = stack.enter_context(prepare(self, inputs, options, turn, gradients))
-                replicated = list(self._replicated.values()) if backward else []
-                start.mine = self._opening_note(prepared, replicated)
-            prepared = self._agreed(prepared, start.everyone)
-            # The last stage lays out for all: a rank that has replaced one of its modules would choose otherwise.
-            with communicator.together("laying out") as layouts:
-                work, is_spare = self._own_work(prepared, backward, start.everyone)
-                if communicator.stage == communicator.stages - 1:
-                    layouts.mine = _as_note(*self._layout(prepared, work))
-            with communicator.together("the stages") as end, rank_links(communicator) as links:
-                job = self._job(prepared, work, *_from_note(layouts.everyone[communicator.pipeline[-1]]), gradients)
-                self.execute(
-                    job, rank_virtual_links(self.owning_stages, communicator.stage, communicator.device, links)
-                )
-                captures = captures_in(turn.observers)
-                totals = Totals(communicator, self.assembly, job, prepared.batch, replicated, captures, is_spare)
-                end.mine = totals.note() | {"is_finite": job.are_mixed_rows_finite()}
-            if not all(note["is_finite"] for note in end.everyone):
-                raise RowNotFinite(prepared.call.seeds)
-            totals.add_up(end.everyone)
-            losses = job.losses().detach().type(torch.float32) * (not is_spare)
-            for group in (communicator.along_dp, communicator.along_pp):  # The first stage has those of lent heads.
-                communicator.sum_(losses, group)
-            return loss_output(losses, prepared.counts, prepared.divisor, prepared.output_device)
+    def assemble(
+        self, model: nn.Module, anatomy: Anatomy, placement: Placement, prefetchers: Prefetchers, controls: Controls
+    ) -> RankAssembly:
+        self._has_shared_weights, self._controls = False, controls
+        self._assembly = RankAssembly(model, anatomy, placement, prefetchers, controls, self.communicator)
+        return self._assembly
 
-    def turn(self) -> AbstractContextManager[bool]:  # type: ignore[override]
-        if self.is_nested:
-            raise RuntimeError("across ranks the model cannot be called from inside one of its own calls.")
-        return super().turn()
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self._is_awaited = True
+        try:
+            yield
+        except BaseException as error:
+            if self._is_awaited:
+                self.communicator.tell_of(error)
+            raise
+        finally:
+            self._summed = []
 
-    def current(self) -> Assembly:
-        return self.assembly if self.is_nested else super().current()
+    def _compare(self, doing: str, note: _Note, *, is_last: bool = False) -> list[_Note]:
+        """Everyone's note. If this raises, it does so on all ranks."""
+        self._is_awaited = False
+        notes = self.communicator.compare(doing, note)
+        self._is_awaited = not is_last
+        return notes
 
-    def _opening_note(self, prepared: Prepared, replicated: list[Tensor]) -> _Opening:
-        batch, options, seeds = prepared.batch, prepared.options, prepared.call.seeds
+    def agree(self, rows: RowsT, decision: Decision) -> tuple[RowsT, Decision]:
+        if rows.call.grad_scaler is not None:
+            raise ValueError("a GradScaler would skip a step on some ranks and not on others: use bf16.")
+        if decision.is_direct:
+            reason = decision.reasons[PIPELINE]
+            raise RuntimeError(f"across ranks there is no direct path, which this call needs because {reason}.")
+        self._summed = list(self._replicated.values()) if rows.call.method == "forward_backward" else []
+        notes = self._compare(rows.call.method, self._opening(rows, decision))
+        check_same([note["call"] for note in notes])
+        if any(note["is_new"] for note in notes):
+            self._assembly.share_weights()
+            self._has_shared_weights = True
+        if notes[0]["seeds"] is not None:
+            rows = rows.with_seeds(torch.tensor(notes[0]["seeds"], device="cpu"))
+        watching = Watching(*anyone(note["watching"] for note in notes))
+        lacks_head = not notes[self.communicator.pipeline[0]]["has_head"]
+        return rows, decide(replace(decision.facts, watching=watching, first_stage_lacks_head=lacks_head))
+
+    def _opening(self, rows: Rows, decision: Decision) -> _Opening:
+        call, facts, assembly = rows.call, decision.facts, self._assembly
         must_match = {
-            "`input_ids`": batch.ids,
-            "`inputs_embeds`": batch.embeds,
-            "`attention_mask`": batch.real,
-            "`position_ids`": batch.positions,
-            "`labels`": batch.labels,
-            "`labels_are_shifted`": batch.labels_are_shifted,
-            "the prompt": batch.prompt,
-            "`prompt_at`": batch.splice.at,
-            "`groups`": prepared.groups,
-            "`logits_to_keep`": batch.kept,
-            "`row_seeds`": options.row_seeds,
-            "`num_items_in_batch`": prepared.divisor,
-            "their settings": (
-                options.micro_batch_size,
-                options.loss_fn is None,
-                self.controls.recompute,
-                self.fast_paths,
-            ),
-            "the tensors given to `replicate`": [tuple(x.shape) for x in replicated],
-            "train or eval mode": seeds is None,
-            "which weights are trained": np.array(self.state.trained),
+            **rows.contents(),
+            "their settings": (call.micro_batch_size, not call.loss_fn, self._controls.recompute, facts.switched_off),
+            "the tensors given to `replicate`": [tuple(x.shape) for x in self._summed],
+            "which weights are trained": facts.state and np.array(facts.state.trained),
         }
         return {
             "call": {name: fingerprint(value) for name, value in must_match.items()},
-            "watch": prepared.watching,
-            "has_head": self.assembly.anatomy.is_head_the_embedding and self.assembly.probes.head_form is not None,
-            "seeds": None if seeds is None or self.communicator.rank else seeds.tolist(),
+            "watching": facts.watching,
+            "has_head": assembly.anatomy.is_head_the_embedding and assembly.probes.head_form is not None,
+            "seeds": None if rows.seeds is None or self.communicator.rank else rows.seeds.tolist(),
             "is_new": not self._has_shared_weights,
         }
 
-    def _agreed(self, prepared: Prepared, notes: list[_Opening]) -> Prepared:
-        check_same([note["call"] for note in notes])
-        if any(note["is_new"] for note in notes):
-            self.assembly.share_weights()
-            self._has_shared_weights = True
-        if notes[0]["seeds"] is not None:
-            prepared.call.seeds = torch.tensor(notes[0]["seeds"], device="cpu")
-        return replace(prepared, watching=Watching(*anyone(note["watch"] for note in notes)))
+    def own_part(self, tree: Forest) -> Forest:
+        """A replica that is left nothing repeats a part with a weight of 0, to keep in step."""
+        own = tree.part(self.communicator.replica, self.communicator.replicas)
+        self.weight = 0.0 if own is None else 1.0
+        return own or tree.part(0, len(tree.tree)) or tree
 
-    def _own_work(self, prepared: Prepared, backward: bool, notes: list[_Opening]) -> tuple[Work, bool]:
-        """Replicas divide the tree. One that is left nothing repeats a part at no weight, to keep in step."""
+    def choose(
+        self, lay_out: LayOut[RowsT, NeedsT], rows: RowsT, needs: NeedsT, tree: Forest, decision: Decision
+    ) -> tuple[Layout, Decision]:
+        """The last stage does: a rank that has replaced one of its modules would choose otherwise."""
         communicator = self.communicator
-        work = Work.of(self.assembly, prepared, self._loss_readout(prepared, backward), self.fast_paths)
-        if not notes[communicator.pipeline[0]]["has_head"]:
-            work = replace(work, declines={"lend_head": "the first stage does not hold the head"} | work.declines)
-        own = work.forest.part(communicator.replica, communicator.replicas)
-        if own is not None:
-            return replace(work, forest=own), False
-        gradient = work.readout.loss_gradient
-        readout = replace(work.readout, loss_gradient=None if gradient is None else gradient * 0)
-        return replace(work, forest=work.forest.part(0, len(work.forest.tree)) or work.forest, readout=readout), True
+        is_last = communicator.stage == communicator.stages - 1
+        notes = self._compare("laying out", _as_note(*lay_out(rows, needs, tree, decision)) if is_last else None)
+        note = cast(_LayoutNote, notes[communicator.pipeline[-1]])
+        return _layout_in(note), replace(decision, reasons=note["reasons"])
 
-    def replicate(self, tensor: Tensor) -> Replicas:
-        if tensor.requires_grad and not self.is_nested:  # Then every rank gets here, and in the same order.
-            self._replicated[id(tensor)] = tensor
-        return super().replicate(tensor)
-
-    def generate(self, asked: Generation) -> Tensor | ModelOutput:
-        return generate_across(self, self.communicator, asked)
-
-    def save(self, folder: Folder, options: SaveOptions) -> None:
-        save_stages(self, self.communicator, folder, **options)
-
-    def gradient_norms(self, order: float) -> list[Tensor]:
-        """The norms of all the model's gradients, each once, and the same on every rank."""
+    @contextmanager
+    def links(self, owners: Sequence[int], devices: Sequence[torch.device]) -> Iterator[Linked]:
+        """A rank sees at its next action that it is cancelled, and so needs no waking."""
         communicator = self.communicator
-        with self.turn(), communicator.together("clip_grad_norm_") as notes:
+        with rank_links(communicator) as links:
+            yield rank_virtual_links(owners, communicator.stage, communicator.device, links), lambda: None
+
+    def add_up(self, rows: Rows, outcome: Outcome) -> None:
+        captures = captures_in(rows.call.observers)
+        totals = Totals(self.communicator, self._assembly, outcome, self._summed, captures, is_spare=not self.weight)
+        notes = self._compare("the stages", totals.note(), is_last=True)
+        super().add_up(rows, Outcome(is_finite=all(note["is_finite"] for note in notes)))
+        totals.add_up(notes)
+
+    def summed(self, x: Tensor) -> Tensor:
+        x = x.detach().float() * self.weight
+        for group in (self.communicator.along_dp, self.communicator.along_pp):
+            self.communicator.sum_(x, group)
+        return x
+
+    def note_replicated(self, tensor: Tensor) -> None:
+        self._replicated[id(tensor)] = tensor
+
+    def gradient_norms(self, model: nn.Module, order: float, device: torch.device) -> list[Tensor]:
+        """The same on every rank."""
+        communicator = self.communicator
+        with communicator.together("clip_grad_norm_") as notes:
             # The first stage also counts what several hold: tied weights, and a PEFT model's prompt.
-            weights = self.assembly.own_weights if communicator.stage else self.model.parameters()
-            norms = gradient_norms(weights, order, self.devices[0])
+            weights = self._assembly.own_weights if communicator.stage else model.parameters()
+            norms = gradient_norms(weights, order, device)
             notes.mine = torch.stack(norms).tolist() if norms else []
-        return list(
-            torch.tensor(
-                [norm for rank in communicator.grid[0] for norm in notes.everyone[rank]], device=communicator.device
-            )
-        )
-
-    def embed(self, ids: Tensor, output_device: torch.device | None) -> Tensor:
-        """The first stage's result, on every rank."""
-        communicator = self.communicator
-        with self.turn(), communicator.together("embed") as notes:
-            anatomy = self.refresh().anatomy
-            if torch.is_grad_enabled() and any(w.requires_grad for w in anatomy.module(anatomy.embedding).parameters()):
-                raise RuntimeError(
-                    "across ranks `embed` gives no gradient to the embedding: pass `input_ids` to the call, "
-                    "or use `embed` under `torch.no_grad()`."
-                )
-            if communicator.stage == 0:
-                embeds = arrive(embed(self, ids, output_device), communicator.device).detach().contiguous()
-            else:
-                embeds = torch.empty((*ids.shape, anatomy.width), dtype=anatomy.dtype, device=communicator.device)
-            notes.mine = {"the ids": fingerprint(ids)}
-        check_same(notes.everyone)
-        communicator.broadcast_(embeds, communicator.pipeline[0], communicator.along_pp)
-        return arrive(embeds, self.output_device(output_device, ids))
+        return list(torch.tensor([x for rank in communicator.grid[0] for x in notes.everyone[rank]], device=device))
 
 
-def _as_note(layout: Layout, declines: Declines) -> _LayoutNote:
-    micro_batches = [each._replace(leaves=tuple(each.leaves)) for each in layout.micro_batches]
+def _as_note(layout: Layout, decision: Decision) -> _LayoutNote:
     return _LayoutNote(
-        micro_batches=micro_batches,
+        micro_batches=[each._replace(leaves=tuple(each.leaves)) for each in layout.micro_batches],
         lookahead=layout.lookahead,
         recompute=layout.recompute,
         parks=layout.parks,
         wave=layout.wave,
-        declines=declines,
+        reasons=decision.reasons,
     )
 
 
-def _from_note(note: _LayoutNote) -> tuple[Layout, Declines]:
+def _layout_in(note: _LayoutNote) -> Layout:
     """From JSON, in which tuples have become lists."""
     listed = note["micro_batches"]
     micro_batches = (MicroBatch._make(tuple(x) if isinstance(x, list) else x for x in fields) for fields in listed)
-    layout = Layout(tuple(micro_batches), note["lookahead"], note["recompute"], parks=note["parks"], wave=note["wave"])
-    return layout, note["declines"]
+    return Layout(tuple(micro_batches), note["lookahead"], note["recompute"], parks=note["parks"], wave=note["wave"])

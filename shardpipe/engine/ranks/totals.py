@@ -6,12 +6,11 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from shardpipe.engine.inputs.batch import Batch
-from shardpipe.engine.jobs.pipelined import PipelinedJob
 from shardpipe.engine.observers.capture import Capture
 from shardpipe.engine.ranks.agreement import Fingerprint, fingerprint
 from shardpipe.engine.ranks.assembly import RankAssembly
 from shardpipe.engine.ranks.communicator import Communicator, RankError
+from shardpipe.engine.ranks.group import Outcome
 from shardpipe.engine.ranks.sums import RankGradients, filled_gradients, sum_all_
 
 
@@ -20,6 +19,7 @@ class TotalsNote(TypedDict):
 
     has_gradient: dict[str, list[bool]]  # For each leaf, by kind of leaf.
     has_run: bool
+    is_finite: bool
     along_dp: list[list[int | str]]  # Shapes and dtypes.
     closed_over: list[Fingerprint]
 
@@ -33,20 +33,19 @@ class Totals:
         self,
         communicator: Communicator,
         assembly: RankAssembly,
-        job: PipelinedJob,
-        batch: Batch,
+        outcome: Outcome,
         replicated: Sequence[Tensor],
         captures: Sequence[Capture],
+        *,
         is_spare: bool,
     ) -> None:
-        self._communicator, self._gradients = communicator, job.gradients
-        self._leaves = {"own": assembly.own_weights, "tied": assembly.tied_weights, "inputs": job.inputs.leaves}
+        self._communicator, self._gradients, self._is_finite = communicator, outcome.gradients, outcome.is_finite
+        self._leaves = {"own": assembly.own_weights, "tied": assembly.tied_weights, "inputs": outcome.input_leaves}
         self._closed_over: dict[Tensor, Tensor] = {}
-        if isinstance(job.gradients, RankGradients):
+        if isinstance(outcome.gradients, RankGradients):
             weights = set(assembly.anatomy.model.parameters())
-            given = [x for x in (batch.prompt, batch.embeds) if x is not None]
-            self._leaves["known"] = job.gradients.known_to_all(given, replicated, weights)
-            self._closed_over = job.gradients.closed_over(weights | set(self._leaves["known"]))
+            self._leaves["known"] = outcome.gradients.known_to_all(outcome.inputs, replicated, weights)
+            self._closed_over = outcome.gradients.closed_over(weights | set(self._leaves["known"]))
         captured = [x for each in captures if communicator.replicas > 1 for x in (*each.values(), *each.grads.values())]
         for x in captured if is_spare else ():
             x.zero_()
@@ -56,6 +55,7 @@ class Totals:
         return {
             "has_gradient": {name: [x.grad is not None for x in leaves] for name, leaves in self._leaves.items()},
             "has_run": self._gradients is not None and self._gradients.has_run,
+            "is_finite": self._is_finite,
             "along_dp": [[*x.shape, str(x.dtype)] for x in self._along_dp],
             "closed_over": [fingerprint(x.reshape(1, -1)) for x in self._closed_over],
         }

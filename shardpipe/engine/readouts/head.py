@@ -8,26 +8,47 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.joiner import cross_entropies
-from shardpipe.engine.runtime.frames import Call
+from shardpipe.engine.runtime.frames import Execution
 from shardpipe.kernels import cross_entropy
 from shardpipe.kernels.sizes import rounded_size
+from shardpipe.partition.decision import Decision
 
 
 class Head:
-    """The head for one call. `is_watched`: a hook or an observer on it must see every position."""
+    """What is left to do where the states are logits already, as on the direct path."""
 
-    def __init__(self, assembly: Assembly, call: Call, fast_paths: FastPaths, *, is_watched: bool) -> None:
+    is_plain = True  # What is left of it has no adapter.
+
+    def logits(self, picked: Tensor) -> Tensor:
+        """For some of a piece's states."""
+        return picked
+
+    def losses(
+        self, stage: int, states: Tensor, index: Tensor, targets: Tensor, *, summed: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The sum and the losses. With `summed` only the sum has a gradient, which saves a trained head work."""
+        logits = self.logits(states.index_select(0, index))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        losses = functional.cross_entropy(logits, targets, reduction="none")
+        return losses.sum(), losses.detach() if summed else losses
+
+
+def head_runs_whole(assembly: Assembly, decision: Decision) -> bool:
+    """At every position, as a hook or an observer on it needs. So does dropout inside it, such as LoRA's."""
+    facts = decision.facts
+    has_dropout = assembly.probes.head_form is None and bool(facts.randomness and facts.randomness.dropout)
+    return facts.watching.head or "fused_head" in facts.switched_off or has_dropout
+
+
+class ModelHead(Head):
+    """The model's head, for one pipelined job."""
+
+    def __init__(self, assembly: Assembly, execution: Execution, decision: Decision) -> None:
         self._assembly, self._module = assembly, assembly.anatomy.module(assembly.anatomy.head or "")
-        self.vocab_size = assembly.anatomy.vocab_size
-        self._form = assembly.probes.head_form
-        self._triton = fast_paths.triton
-        # Dropout inside a head, as LoRA's, is keyed by row and position.
-        self.runs_whole = is_watched or not fast_paths.fused_head or (self._form is None and call.seeds is not None)
-        self.is_fused = self._form is not None and not self.runs_whole
-        self.is_plain = self._form is not None or self.runs_whole  # What is left of it after `states` has no adapter.
-        self._call = call
+        self._execution, self._triton = execution, decision.allows("triton")
+        self._runs_whole = head_runs_whole(assembly, decision)
+        self._form = assembly.probes.head_form if decision.allows("fused_head") else None
+        self.is_plain = self._form is not None or self._runs_whole
 
     @cached_property
     def _after(self) -> Callable[[Tensor], Tensor]:
@@ -35,7 +56,7 @@ class Head:
 
     def prepare(self, device: torch.device) -> None:
         """Before the stages start: the kernel's first use checks it, which waits for the device."""
-        if self.is_fused and self._triton and not (weight := self._module.get_parameter("weight")).is_meta:
+        if self._form is not None and self._triton and not (weight := self._module.get_parameter("weight")).is_meta:
             is_cast = torch.is_autocast_enabled(device.type)
             cross_entropy.prepare(device, torch.get_autocast_dtype(device.type) if is_cast else weight.dtype)
 
@@ -44,11 +65,10 @@ class Head:
 
     def states(self, hidden: Tensor) -> Tensor:
         """[rows * tokens, ...]: what `logits` and `losses` pick positions from."""
-        return (self.whole_logits(hidden) if self.runs_whole else hidden).flatten(0, 1)
+        return (self.whole_logits(hidden) if self._runs_whole else hidden).flatten(0, 1)
 
     def logits(self, picked: Tensor) -> Tensor:
-        """For some of `states`."""
-        if self.runs_whole:
+        if self._runs_whole:
             return picked
         if not len(picked):  # Models reshape with -1, which fails on nothing.
             return self.whole_logits(functional.pad(picked, (0, 0, 0, 1))[:, None])[:0, 0]
@@ -57,14 +77,12 @@ class Head:
     def losses(
         self, stage: int, states: Tensor, index: Tensor, targets: Tensor, *, summed: bool
     ) -> tuple[Tensor, Tensor]:
-        """The sum and the losses. With `summed` only the sum has a gradient, which saves a trained head work."""
-        if self._form is None or not self.is_fused:
-            losses = cross_entropies(self.logits(states.index_select(0, index)), targets)
-            return losses.sum(), losses.detach() if summed else losses
+        if self._form is None:
+            return super().losses(stage, states, index, targets, summed=summed)
         assert isinstance(self._module, nn.Linear)
         fused = cross_entropy.summed_linear_cross_entropy if summed else cross_entropy.linear_cross_entropy
-        tied, own = self._call.tied_weights[stage], (self._module.weight, self._module.bias)
-        weight, bias = (x if x is None else self._call.use(tied.get(x, x)) for x in own)
+        tied, own = self._execution.tied_weights[stage], (self._module.weight, self._module.bias)
+        weight, bias = (x if x is None else self._execution.use(tied.get(x, x)) for x in own)
         result = fused(
             _picked(states, index),
             weight,

@@ -1,81 +1,97 @@
-"""What the caller wants of a call, and reading it from a micro-batch's last hidden state."""
+"""What the caller wants from the last stage. A readout is written once, and reads the pieces of any job.
 
-from collections.abc import Sequence
+To add one, subclass `Readout`, and hand `runner.run` a function that makes it from the call's rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from shardpipe.engine.inputs.batch import IGNORED
-from shardpipe.engine.inputs.rows import Tokens
-from shardpipe.engine.joiner import LossFunction
+from shardpipe.engine.observers.hidden_states import HiddenStates
+from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.readouts.head import Head
+from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import upload
-from shardpipe.partition.layout.slots import Slots
-from shardpipe.partition.model.sites import Site
+from shardpipe.engine.runtime.joiner import Placing
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a readout will ask of its pieces. Tokens after the last that it needs in a row are not computed."""
+
+    # Each is [rows, positions]: the place in the result that a position fills, or -1.
+    logits: np.ndarray | None = None
+    losses: np.ndarray | None = None
+    every_position: bool = False  # It reads hidden states.
+    loss_fn_columns: int = 0  # Of the logits that a `loss_fn` may read for each row.
+    may_lend: bool = False  # It can read some pieces on the first stage, which then runs the head for them.
+
+    @property
+    def head(self) -> bool:
+        return self.logits is not None or self.losses is not None
+
+
+def _as_is(x: Tensor) -> Tensor:
+    return x
 
 
 @dataclass(frozen=True)
-class Readout:
-    labels: np.ndarray | None = None  # Token losses for these, which are in the caller's columns.
-    logits: bool = False
-    loss_fn: LossFunction | None = None
-    groups: np.ndarray | None = None  # [rows], counted from 0: rows that `loss_fn` must get together.
-    loss_gradient: Tensor | None = None  # Set if backward follows at once.
-    records: Sequence[Site] = ()  # Values to collect at every position.
+class Piece:
+    """The end of one forward: of a micro-batch, or on the direct path of the whole batch."""
 
-    @property
-    def needs_head(self) -> bool:
-        return self.logits or self.labels is not None or self.loss_fn is not None
+    stage: int
+    placing: Placing
+    states: Tensor  # [slots, ...]: what `head` is still to turn into logits.
+    head: Head
+    go_back: Callable[[Roots], object]  # Starts a backward that ends at the results of `share`, or later goes on.
+    share: Callable[[Tensor], Tensor] = _as_is  # For a result that is used together with those of later pieces.
+    ended: np.ndarray | None = None  # Which of `placing.rows` end here. None if all are whole, and so are their groups.
+    output: object = None  # The model's own, or the last hand-built stage's.
+    is_optional: bool = False  # Later pieces read it, and so give it a backward even if it holds no result.
 
+    def may_skip(self, wanted: np.ndarray) -> bool:
+        """Whether it fills none of these places, and need not be read for its gradient of zeros either."""
+        return self.is_optional and not len(self.placing.find(wanted)[0])
 
-class Wanted(NamedTuple):
-    """Results that a micro-batch has for the caller: the row and column of each, and its slot."""
+    def logits(self, slots: np.ndarray) -> Tensor:
+        """[slots, vocabulary]"""
+        return self.head.logits(self.states.index_select(0, upload(slots, self.states.device)))
 
-    rows: np.ndarray
-    columns: np.ndarray
-    slots: np.ndarray
-
-
-class Reader:
-    def __init__(self, tokens: Tokens, head: Head, labels: np.ndarray | None) -> None:
-        self.tokens, self.head, self._labels = tokens, head, labels
-        # By position, the column that it predicts, if that has a label.
-        self.predicted = None if labels is None else predicted_columns(tokens, labels)
-
-    def wanted_logits(self, slots: Slots, among: np.ndarray | None = None) -> Wanted:
-        """Columns count among the kept ones. `among` are some rows, if not all are wanted."""
-        here = np.arange(len(slots.rows)) if among is None else np.flatnonzero(np.isin(slots.rows, among))
-        offsets = self.tokens.kept[slots.rows[here]] - slots.start
-        row, column = np.nonzero((offsets >= 0) & (offsets < slots.table.shape[1]))
-        return Wanted(slots.rows[here[row]], column, slots.table[here[row], offsets[row, column]])
-
-    def wanted_losses(self, slots: Slots) -> Wanted:
-        assert self.predicted is not None
-        columns = slots.of_rows(self.predicted, -1)
-        row, offset = np.nonzero(columns >= 0)
-        return Wanted(slots.rows[row], columns[row, offset], slots.table[row, offset])
-
-    def losses(self, stage: int, states: Tensor, wanted: Wanted, *, summed: bool) -> tuple[Tensor, Tensor]:
+    def token_losses(self, slots: np.ndarray, targets: np.ndarray, *, summed: bool) -> tuple[Tensor, Tensor]:
         """As `Head.losses`. Rows that share a slot often share its label too, and the head then runs once."""
-        assert self._labels is not None
-        targets = self._labels[wanted.rows, wanted.columns]
-        firsts, repeats = distinct(wanted.slots * (targets.max(initial=0) + 1) + targets)
-        index, labels = upload(np.stack([wanted.slots[firsts], targets[firsts]]), states.device)
-        total, losses = self.head.losses(stage, states, index, labels, summed=summed and repeats is None)
+        firsts, repeats = distinct(slots * (targets.max(initial=0) + 1) + targets)
+        index, labels = upload(np.stack([slots[firsts], targets[firsts]]), self.states.device)
+        total, losses = self.head.losses(self.stage, self.states, index, labels, summed=summed and repeats is None)
         if repeats is None:
             return total, losses
-        losses = losses[upload(repeats, states.device)]
+        losses = losses[upload(repeats, losses.device)]
         return losses.sum(), losses.detach() if summed else losses
 
 
-def predicted_columns(tokens: Tokens, labels: np.ndarray) -> np.ndarray:
-    """[rows, positions]: the caller's column whose label each position predicts, or -1."""
-    labelled = np.where(tokens.by_position(labels, IGNORED) != IGNORED, tokens.columns, -1)
-    if tokens.batch.labels_are_shifted:
-        return labelled
-    return np.pad(labelled[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
+class Readout(ABC, Generic[_Result_co]):
+    needs = Needs()
+
+    def start(self, devices: Mapping[int, torch.device], weight: float) -> None:
+        """Before the job: where pieces will end, by stage, and what to multiply this process's gradients by."""
+
+    def hidden_states(self) -> HiddenStates | None:
+        """Asked by a pipelined job, which then collects them as micro-batches pass."""
+        return None
+
+    @abstractmethod
+    def read(self, piece: Piece) -> Roots:
+        """Keep what is wanted of a piece, in its stage's thread. Returns where the piece's backward starts, if any."""
+
+    @abstractmethod
+    def result(self, group: RankGroup) -> _Result_co:
+        """After the job, in the caller's thread."""
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray | None]:

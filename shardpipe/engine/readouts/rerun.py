@@ -1,30 +1,33 @@
 """Running a finished call once more on the direct path, for something that its caller turns out to want."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
-from shardpipe.engine.jobs.direct import DirectResult
-from shardpipe.engine.observers.observer import Intervention
+from shardpipe.engine.inputs.token_rows import TokenRows
+from shardpipe.engine.observers.intervention import Intervention
+from shardpipe.engine.readouts.readout import Readout
+from shardpipe.engine.run import Runner
 from shardpipe.engine.runtime.modes import Numerics
-from shardpipe.engine.runtime.switches import switches
-from shardpipe.engine.work import Prepared
 from shardpipe.partition.model.snapshots import versions
+from shardpipe.partition.model.state import read_switches
 
-if TYPE_CHECKING:
-    from shardpipe.engine.local import LocalRunner
+_Result = TypeVar("_Result")
 
 
 class Rerun:
     """Made during the call. It does not keep the model alive."""
 
-    def __init__(self, runner: "LocalRunner", inputs: dict[str, object], prepared: Prepared) -> None:
-        self._runner, self._inputs, self._numerics = weakref.ref(runner), inputs, Numerics()
+    def __init__(self, runner: Runner[TokenRows], rows: TokenRows) -> None:
+        self._runner, self._numerics = weakref.ref(runner), Numerics()
+        interventions = [each for each in rows.call.observers if isinstance(each, Intervention)]
+        self._call = replace(rows.call, row_seeds=rows.seeds, observers=interventions, is_rerun=True)
         self._state = self._state_of(runner)
-        interventions = [each for each in prepared.observers if isinstance(each, Intervention)]
-        self._options = replace(prepared.options, row_seeds=prepared.call.seeds, observers=interventions)
 
-    def run(self, wanted: str, remedy: str, **keywords: object) -> DirectResult:
+    def run(
+        self, make_readout: Callable[[TokenRows], Readout[_Result]], wanted: str, remedy: str, **keywords: object
+    ) -> _Result:
         runner = self._runner()
         if runner is None or self._state_of(runner) != self._state:
             raise RuntimeError(
@@ -33,9 +36,10 @@ class Rerun:
             )
         runner.warn_once(f"a call runs again with its stages in turn, because {wanted} is wanted: {remedy}.")
         with self._numerics.applied():
-            return runner.rerun(self._inputs | keywords, self._options)
+            return runner.run(replace(self._call, inputs={**self._call.inputs, **keywords}), make_readout)
 
-    def _state_of(self, runner: "LocalRunner") -> list[object]:
+    def _state_of(self, runner: Runner[TokenRows]) -> list[object]:
         modules = runner.state.modules
-        tensors = versions([*self._inputs.values(), *(x for module in modules for x in module._parameters.values())])
-        return [switches(modules), [(id(x), version) for x, version in tensors.items()]]
+        weights = (x for module in modules for x in module._parameters.values())
+        tensors = versions([*self._call.inputs.values(), *weights])
+        return [read_switches(modules), [(id(x), version) for x, version in tensors.items()]]

@@ -20,7 +20,7 @@ from shardpipe.compat.parametrized import adds_parametrizations, has_parametriza
 from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.observers.controls import Controls
-from shardpipe.engine.runtime.frames import Call, Frame, Stopped, current_frame
+from shardpipe.engine.runtime.frames import Execution, Frame, Stopped, current_frame
 from shardpipe.engine.runtime.precise_sums import needs_precise_sum
 from shardpipe.engine.runtime.prefetcher import Prefetcher
 from shardpipe.engine.runtime.recompute import FirstPass
@@ -53,7 +53,7 @@ class BlockWrapper:
         has_rope: bool = False,
         may_call_sdpa: bool = False,
         prefetcher: Prefetcher | None = None,  # Of its stage, if the model is offloaded.
-        offloaded_index: int | None = None,  # Its number, if it is a visiting block.
+        offloaded_index: int | None = None,  # Its number, if it is an offloaded block.
     ) -> None:
         self._module = weakref.ref(module)
         self._stage, self._device, self._ties, self._site = stage, device, ties, site
@@ -64,9 +64,8 @@ class BlockWrapper:
         self._writes_state = adds_parametrizations(module) or (has_rope and rope_limit(module) is not None)
         self._avoids_cudnn = may_call_sdpa and prefers_cudnn(device)
         earlier = wrapper_of(module)
-        self.inner: Callable[..., object] | None = (
-            earlier.inner if isinstance(earlier, BlockWrapper) else earlier
-        )  # If compiled.
+        # What `Module.compile` had put there, if anything.
+        self.inner: Callable[..., object] | None = earlier.inner if isinstance(earlier, BlockWrapper) else earlier
         set_wrapper(module, self)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -75,7 +74,7 @@ class BlockWrapper:
             return frame.given_outputs[self._site]
         if frame is not None and frame.stop is not None and frame.stop.before == self._site:
             raise Stopped(cast(Tensor, hidden_of(args, kwargs)))
-        if (frame is None or frame.call.has_user_code) and (module := self._module()) is not None:
+        if (frame is None or frame.execution.has_user_code) and (module := self._module()) is not None:
             self._controls.refuse_unwatched(module)
         is_from_elsewhere = frame is None or frame.stage != self._stage
         if is_from_elsewhere:
@@ -85,10 +84,10 @@ class BlockWrapper:
         # A call that is not ours, such as `model.module(ids)`. Hand-built stages are recomputed only in ours.
         if frame is None and self._is_block and self._site and self._controls.recompute and torch.is_grad_enabled():
             tied = {self._stage: self._ties.weights_of(self._stage) if self._is_tied else {}}
-            frame = Frame(Call(self._ties, tied, recompute=True, restores_generators=True))
+            frame = Frame(Execution(self._ties, tied, recompute=True, restores_generators=True))
         if frame is None:
             output = self._runner(frame)(*args, **kwargs)
-        elif frame.call.is_cancelled:
+        elif frame.execution.cancelled.is_set():
             raise Cancelled
         else:
             output = self._run_in(frame, args, kwargs)
@@ -101,35 +100,37 @@ class BlockWrapper:
         assert module is not None
         swaps: Mapping[Tensor, Tensor] = {}
         if self._is_tied:
-            swaps = self._ties.weights_of(self._stage) if frame is None else frame.call.tied_weights[self._stage]
-        if frame is not None and frame.call.aliases is not None:
+            swaps = self._ties.weights_of(self._stage) if frame is None else frame.execution.tied_weights[self._stage]
+        if frame is not None and frame.execution.aliases is not None:
             summed = filter(needs_precise_sum, module.parameters())
-            swaps = {**swaps} | {weight: frame.call.use(swaps.get(weight, weight)) for weight in summed}
+            swaps = {**swaps} | {weight: frame.execution.use(swaps.get(weight, weight)) for weight in summed}
         if frame is not None and frame.is_recomputing:
             # Batch norm must not count a batch twice.
             norms = (part for part in module.modules() if part.training and vars(part).get("track_running_stats"))
             swaps = {**swaps} | {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
-        visiting = None
+        loaded = None
         if self._prefetcher is not None and self._offloaded_index is not None:
-            visiting = self._prefetcher.runner(self._offloaded_index, module, swaps)
-            module = visiting.module
+            loaded = self._prefetcher.runner(self._offloaded_index, module, swaps)
+            module = loaded.module
         elif swaps:
             module = twin(module, lambda tensor: swaps.get(tensor, tensor), keep_hooks=True)
         run = unwrapped(module)
         # Compiled code saves other tensors for backward than plain code.
-        if self.inner is not None and not swaps and visiting is None:
+        if self.inner is not None and not swaps and loaded is None:
             run = self.inner if module is real else torch.compile(run)
         if frame is not None and self._avoids_cudnn:
             run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
-        return run if visiting is None else partial(visiting.run, run)
+        return run if loaded is None else partial(loaded.run, run)
 
     def _run_in(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         keys = frame.dropout if self._site is not None else None
         if keys is not None:
             outside = (f"after {self._site}", 0) if self._is_block else (keys.site, keys.count)
             keys.site, keys.count = self._site or "", 0
-        recomputes = self._is_block and frame.call.recompute and torch.is_grad_enabled() and not frame.is_recomputing
+        recomputes = (
+            self._is_block and frame.execution.recompute and torch.is_grad_enabled() and not frame.is_recomputing
+        )
         if recomputes and active_transform() is None:  # torch cannot checkpoint under one.
             output = self._recomputed(frame, args, kwargs)
         else:
@@ -140,7 +141,7 @@ class BlockWrapper:
 
     def _recomputed(self, frame: Frame, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         keys = frame.dropout and frame.dropout.copy()
-        call, module = frame.call, self._module()
+        execution, module = frame.execution, self._module()
         assert module is not None
         # A stage's own cache is read-only, so it needs no snapshot.
         given = (*args, *kwargs.values()) if frame.stage != self._stage else ()
@@ -154,7 +155,7 @@ class BlockWrapper:
                 return self._runner(frame)(*args, **kwargs)
             earlier = first.module()  # With the observers' hooks, though backward may come after the user's `with`.
             with ExitStack() as stack:
-                if call.has_user_code and not call.restores_generators:
+                if execution.has_user_code and not execution.restores_generators:
                     stack.enter_context(_NoRandomDraws())
                 if self._has_rope:
                     reset_rope(earlier)
@@ -163,9 +164,9 @@ class BlockWrapper:
                 named = {name: first.argument(moved(fetched(x), self._device)) for name, x in kwargs.items()}
                 return self._runner(again, earlier)(*map(first.argument, args), **named)
 
-        parked = Parked(self._device) if call.parks and self._device.type != "cpu" else None
+        parked = Parked(self._device) if execution.parks and self._device.type != "cpu" else None
         with nullcontext() if parked is None else saving_apart(parked.add):
-            output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=call.restores_generators)
+            output = checkpoint(block, *args, use_reentrant=False, preserve_rng_state=execution.restores_generators)
         if parked is not None and self._prefetcher is not None:
             kwargs = parked.keywords(kwargs)
             self._prefetcher.park(parked)

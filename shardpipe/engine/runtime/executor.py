@@ -11,7 +11,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from shardpipe.engine.runtime.frames import Call
+from shardpipe.engine.runtime.frames import Execution
 from shardpipe.engine.runtime.gradients import Gradients, inlet, outlet
 from shardpipe.engine.runtime.transfer import arrive, mark_ready
 from shardpipe.engine.runtime.workers import Cancelled
@@ -22,10 +22,10 @@ Message = tuple[Tensor | None, ...]
 Roots = list[tuple[Tensor, Tensor]]  # Where a backward starts, with the gradient there.
 
 
-class Job(Protocol):
-    """What the micro-batches of one call compute."""
+class StageWork(Protocol):
+    """What a job's micro-batches compute."""
 
-    call: Call
+    execution: Execution
     layout: Layout
     virtual_stage_count: int  # It may end before the model does.
     gradients: Gradients | None  # Set when each stage runs its own backward.
@@ -87,7 +87,7 @@ class Links:
 Working = Callable[[int, Action], AbstractContextManager[object]]
 
 
-def run_stage(job: Job, stage: int, links: Mapping[int, Links], program: Program, working: Working) -> None:
+def run_stage(job: StageWork, stage: int, links: Mapping[int, Links], program: Program, working: Working) -> None:
     """One stage's part in one call. `links` are by virtual stage."""
     runs = {
         virtual_stage: _VirtualStageRun(job, stage, virtual_stage, ends, working, len(links) > 1)
@@ -95,7 +95,7 @@ def run_stage(job: Job, stage: int, links: Mapping[int, Links], program: Program
     }
     try:
         for virtual_stage, action in program:
-            if job.call.is_cancelled:
+            if job.execution.cancelled.is_set():
                 raise Cancelled
             _METHODS[action.kind](runs[virtual_stage], action)
     finally:
@@ -104,18 +104,13 @@ def run_stage(job: Job, stage: int, links: Mapping[int, Links], program: Program
 
 
 class _VirtualStageRun:
-    """Every backward sends a message, if only an empty one, so no virtual stage runs further ahead than its schedule says."""
+    """Every backward sends a message, if only an empty one, so none runs further ahead than its schedule says."""
 
     def __init__(
-        self, job: Job, stage: int, virtual_stage: int, links: Links, working: Working, is_one_of_many: bool
+        self, job: StageWork, stage: int, virtual_stage: int, links: Links, working: Working, is_one_of_many: bool
     ) -> None:
-        self._job, self._stage, self._virtual_stage, self._links, self._working = (
-            job,
-            stage,
-            virtual_stage,
-            links,
-            working,
-        )
+        self._job, self._stage, self._virtual_stage = job, stage, virtual_stage
+        self._links, self._working = links, working
         self._drops_outputs = is_one_of_many  # Or its stage would hold those of every virtual stage and micro-batch.
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
         self._roots: dict[int, Roots] = {}
@@ -133,7 +128,7 @@ class _VirtualStageRun:
         inputs = () if links.inputs is None else links.inputs.receive()
         with self._working(self._stage, action):
             inputs, self._input_gradients[i] = self._cut_off(inputs)
-            if job.call.aliases is not None and self._virtual_stage == 0 and i % MOST_HALF_PRECISION_TERMS == 0:
+            if job.execution.aliases is not None and self._virtual_stage == 0 and i % MOST_HALF_PRECISION_TERMS == 0:
                 torch.clear_autocast_cache()  # Its copy of a weight would sum all their gradients in half precision.
             outputs = job.forward(self._virtual_stage, i, inputs)
             if onward is None and not (trains and micro_batch.late_head):
@@ -194,8 +189,9 @@ class _VirtualStageRun:
     def _go_back(self, roots: Roots) -> None:
         job, roots = self._job, [(x, grad) for x, grad in roots if x.requires_grad]
         if roots and job.gradients is not None:  # There are none before the first stage that has something to train.
-            frees_late = job.layout.is_host_bound and not job.call.recompute
-            job.gradients.backward(roots, self._stage, has_user_code=job.call.has_user_code, frees_late=frees_late)
+            frees_late = job.layout.is_host_bound and not job.execution.recompute
+            has_user_code = job.execution.has_user_code
+            job.gradients.backward(roots, self._stage, has_user_code=has_user_code, frees_late=frees_late)
 
 
 _METHODS = {
@@ -224,7 +220,10 @@ def thread_links(devices: Sequence[torch.device]) -> tuple[list[Links], Callable
 
 
 def rank_virtual_links(stages: Sequence[int], own: int, device: torch.device, rank: Links) -> dict[int, Links]:
-    """For one rank's virtual stages. `stages` has each virtual stage's. A new round goes over the link between the two ends."""
+    """For one rank's virtual stages. `stages` has the stage of each.
+
+    From the last stage back to the first, tensors go over the link between the two ends.
+    """
     local, _ = thread_links([device] * len(stages))  # A stage never waits for itself.
     result = {}
     for virtual_stage in (virtual_stage for virtual_stage, stage in enumerate(stages) if stage == own):

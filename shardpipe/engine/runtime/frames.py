@@ -1,9 +1,10 @@
 """What the modules that are running now, in this thread, are working on."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +15,6 @@ from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.model.sites import Site
-
-if TYPE_CHECKING:
-    from shardpipe.engine.observers.observer import Tap
 
 
 class Stop(NamedTuple):
@@ -32,26 +30,23 @@ class Stopped(Exception):  # Not an error: it ends a forward at a `Stop`.
         self.value = value  # The latest activation.
 
 
-@dataclass
-class Call:
-    """What holds on every stage throughout one call."""
+@dataclass(frozen=True)
+class Execution:
+    """What holds on every stage throughout one job."""
 
     ties: Ties  # Also tells one model's calls from another's.
     tied_weights: Mapping[int, TiedWeights] = field(default_factory=dict)  # By stage.
     recompute: bool = False
-    seeds: Tensor | None = None  # One a row, if dropout is active.
-    restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
-    taps: Sequence["Tap"] = ()
-    stop: Stop | None = None
-    has_user_code: bool = False  # Hooks, observers, `loss_fn` or hand-built stages.
-    replays: bool = False  # Stages may skip the model's code around the blocks when shapes repeat.
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
-    is_cancelled: bool = False
-    row_tokens: np.ndarray | None = None  # [rows], if a row's tokens may lie in several micro-batches.
+    seeds: Tensor | None = None  # One for each of the caller's rows, if dropout is active.
+    restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
+    observers: Collection[object] = ()  # What `observing` gave. The hooks of an outer call's do not act in this one.
+    has_user_code: bool = False  # Hooks, observers, `loss_fn` or hand-built stages.
+    aliases: Aliases | None = None  # Set if many micro-batches join one graph.
     ended: np.ndarray | None = None  # [rows] of the loop in `generate`: True where it now feeds padding.
+    cancelled: threading.Event = field(default_factory=threading.Event)
     # Sums over lines of several rows, which a NaN in any would spoil.
     finite_checks: list[Tensor] = field(default_factory=list)
-    aliases: Aliases | None = None  # Set if many micro-batches join one graph.
 
     def check_finite(self, x: Tensor | None) -> None:
         if x is not None:
@@ -69,7 +64,9 @@ class Call:
 
 @dataclass(frozen=True)
 class Frame:
-    call: Call
+    """One forward of a stage, or of the whole model."""
+
+    execution: Execution
     stage: int | None = None  # None on the direct path.
     rows: np.ndarray | None = None  # The caller's; None where observers must not fire.
     columns: np.ndarray | None = None  # [rows, tokens]: the caller's column, or -1 for the prompt and padding.
@@ -79,6 +76,7 @@ class Frame:
     # Where a module's output is not a line for each row: its shape, and the slot of each entry of `columns`.
     shape: tuple[int, int] | None = None
     slots: np.ndarray | None = None
+    row_tokens: np.ndarray | None = None  # For each of the caller's rows, if its tokens may lie in several forwards.
     is_pack: bool = False
     given_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # By name: parts that return these, unrun.
     stop: Stop | None = None
@@ -86,7 +84,7 @@ class Frame:
 
     def check_finite(self, x: Tensor) -> None:
         if self.is_pack:
-            self.call.check_finite(x)
+            self.execution.check_finite(x)
 
     def entered(self) -> "_Entered":
         return _Entered(self)
@@ -115,7 +113,7 @@ _FRAME: ContextVar[Frame | None] = ContextVar("frame", default=None)
 
 def current_frame(ties: Ties) -> Frame | None:
     frame = _FRAME.get()
-    return frame if frame is not None and frame.call.ties is ties else None
+    return frame if frame is not None and frame.execution.ties is ties else None
 
 
 def upload(indices: np.ndarray, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from shardpipe.engine.runtime.report import Decision, count_tokens
+from shardpipe.engine.runtime.report import Report, count_tokens
 from shardpipe.partition.layout.schedule import Action, Span
 
 _Moment = float | torch.Event  # On an accelerator the host runs ahead, so the device's own clock is read, later.
@@ -42,14 +42,14 @@ class Profile:
         self._devices = devices
         self._calls: list[_CallRecord] = []
         # Calls that took the same path with the same declines are told of once, by the latest.
-        self._decisions: dict[tuple[str, ...], Decision] = {}
+        self._reports: dict[tuple[str, ...], Report] = {}
         self._counts: Counter[tuple[str, ...]] = Counter()
 
-    def add(self, decision: Decision) -> None:
-        self.tokens_given += decision.tokens_given
-        self.tokens_computed += decision.tokens_computed
-        kind = decision.path, *decision.declines()
-        self._decisions[kind] = decision
+    def add(self, report: Report) -> None:
+        self.tokens_given += report.tokens_given
+        self.tokens_computed += report.tokens_computed
+        kind = report.path, *report.declines()
+        self._reports[kind] = report
         self._counts[kind] += 1
 
     @contextmanager
@@ -118,9 +118,9 @@ class Profile:
             lines.append(
                 f"{stage:>5}  {device!s:<8} {busy:>5.0%} {_total(line, 'FH'):>7.3f} s {_total(line, 'B'):>7.3f} s"
             )
-        for kind, decision in self._decisions.items():
+        for kind, report in self._reports.items():
             count = self._counts[kind]
-            lines += ["", f"{'1 call' if count == 1 else f'The last of {count} such calls'}: {decision}"]
+            lines += ["", f"{'1 call' if count == 1 else f'The last of {count} such calls'}: {report}"]
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -10,7 +10,7 @@ LOGGER = logging.getLogger("shardpipe")
 
 
 @dataclass(frozen=True)
-class Decision:
+class Report:
     path: str  # With the reason, if it is the direct one.
     layout: Layout | None = None
     tokens_given: int = 0  # Without padding, and with the prompt counted for each row.

@@ -9,29 +9,24 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardpipe.compat.peft_models import adapter_switches, check_adapter_names
+from shardpipe.engine.runtime.restart import NeedsTurns
 from shardpipe.partition.model.snapshots import Watch
-from shardpipe.partition.model.state import ModelState
+from shardpipe.partition.model.state import ModelState, read_switches, switches_of
 
-Switches = dict[nn.Module, object]
 _FREEZING = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
-
-
-class NeedsTurns(BaseException):  # Not an Exception, which the user's function might catch.
-    """Ends a call whose stages must not overlap."""
 
 
 class _SwitchWatch(TorchFunctionMode):
     """Sees each use of a weight. It only takes note: an error could leave PEFT halfway through a switch."""
 
-    def __init__(self, state: ModelState, before: Switches) -> None:
+    def __init__(self, state: ModelState) -> None:
         super().__init__()
         self.state = Watch(state.watch.containers)
         self.has_seen_switch = False
-        self._holders, self._before = state.holders, before
+        self._holders, self._before = state.holders, state.switches
 
     def __torch_function__(
         self,
@@ -42,7 +37,7 @@ class _SwitchWatch(TorchFunctionMode):
     ) -> object:
         for x in () if torch.compiler.is_compiling() else args:
             for module in self._holders.get(id(x), ()):
-                if func in _FREEZING or _switches_of(module) != self._before[module]:
+                if func in _FREEZING or switches_of(module) != self._before[module]:
                     self.has_seen_switch = True
         return func(*args, **(kwargs or {}))
 
@@ -53,8 +48,8 @@ _WATCH: ContextVar[_SwitchWatch | None] = ContextVar("watch", default=None)  # S
 @contextmanager
 def watching_switches(state: ModelState, *, overlaps: bool) -> Iterator[None]:
     """Around the stages of a call that has users' code in it."""
-    before = switches(state.modules)
-    watch = _SwitchWatch(state, before) if overlaps else None
+    before = state.switches
+    watch = _SwitchWatch(state) if overlaps else None
     token = _WATCH.set(watch)
     try:
         yield
@@ -63,10 +58,10 @@ def watching_switches(state: ModelState, *, overlaps: bool) -> Iterator[None]:
             raise
     finally:
         _WATCH.reset(token)
-    if switches(state.modules) != before:
+    if read_switches(state.modules) != before:
         raise RuntimeError(
-            "a `loss_fn`, tap or hook left the model in another mode or with another adapter, so rows of one batch "
-            "saw different models: switch back before the function returns, or switch between calls."
+            "a `loss_fn`, observer or hook left the model in another mode or with another adapter, so rows of one "
+            "batch saw different models: switch back before the function returns, or switch between calls."
         )
     if watch is not None and watch.has_seen_switch:
         raise NeedsTurns
@@ -82,12 +77,3 @@ def check_unswitched(*, writes_state: bool = False) -> None:
     watch = _WATCH.get()
     if watch is not None and (writes_state or not watch.state.is_current()):
         raise NeedsTurns
-
-
-def switches(modules: list[nn.Module]) -> Switches:
-    check_adapter_names()
-    return {module: _switches_of(module) for module in modules}
-
-
-def _switches_of(module: nn.Module) -> object:
-    return module.training, adapter_switches(module)

@@ -1,17 +1,29 @@
-"""One look over the model before each call: users change modules, flags and hooks whenever they like."""
+"""The one fingerprint of a model: its modules, weights, hooks, settings, modes and adapters.
 
+Users change any of these whenever they like, and what was learnt of the model holds only until they do.
+"""
+
+from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property, partial
 from operator import attrgetter
 
 from torch import nn
+from transformers import PreTrainedConfig
 
-from shardpipe.compat.calls import HOOK_TABLES, global_hook_tables, wrapper_of
+from shardpipe.compat.calls import HOOK_TABLES, WRAPPER_SLOT, global_hook_tables, wrapper_of
 from shardpipe.compat.known_hooks import is_by_token, is_librarys, origin_of
 from shardpipe.compat.ops import is_batch_norm
-from shardpipe.compat.peft_models import adapter_switches, is_peft
+from shardpipe.compat.peft_models import adapter_switches, check_adapter_names, is_peft
 from shardpipe.compat.quantizers import keep_differentiable
+from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.snapshots import Watch, containers_of
 
+Settings = dict[str, object]  # The plain attributes of modules and configs, by dotted name.
+Switches = dict[nn.Module, object]  # Each module's mode, and which of its adapters are on.
+
+_PLAIN = (bool, int, float, str, type(None))
+# torch's own tables, the mode and the block wrapper, which are followed apart, and a copy of `forward` that PEFT swaps.
+_NOT_SETTINGS = {*vars(nn.Module()), WRAPPER_SLOT, "forward", "prepare_inputs_for_generation"}
 _BY_ROW = {"adapter_names", "alora_offsets"}
 _WEIGHT_STATE = attrgetter("dtype", "device", "shape", "requires_grad")
 
@@ -19,7 +31,8 @@ _WEIGHT_STATE = attrgetter("dtype", "device", "shape", "requires_grad")
 class ModelState:
     """What the model holds now. On the way, 4-bit weights are kept in the form that has a backward."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, anatomy: Anatomy | None = None) -> None:
+        self._anatomy = anatomy
         self.modules = list(model.modules())
         self.structure: list[object] = []  # When this changes, all that was learnt of the model is out of date.
         self.training = [module.training for module in self.modules]
@@ -40,10 +53,20 @@ class ModelState:
         self.watch = Watch([*containers_of(model), *global_hooks])
 
     def is_current(self) -> bool:
-        """Several times as fast as a new survey."""
+        """Several times as fast as taking the fingerprint again."""
         is_same = self.watch.is_current() and list(map(type, self.modules)) == self._types
         is_same = is_same and all(kind.forward == forward for kind, forward in self._forwards.items())
         return is_same and list(map(_WEIGHT_STATE, self._weights)) == self._weight_states
+
+    @cached_property
+    def settings(self) -> Settings:
+        """What the probes found holds while these stay the same. Read them first while `is_current`."""
+        return {} if self._anatomy is None else read_settings(self._anatomy.model, self._anatomy.blocks)
+
+    @cached_property
+    def switches(self) -> Switches:
+        """Users' code may change these during a call, if it changes them back. Read them first while `is_current`."""
+        return read_switches(self.modules)
 
     @cached_property
     def holders(self) -> dict[int, list[nn.Module]]:
@@ -78,3 +101,48 @@ class ModelState:
         if not is_by_token(hook):
             self.plain_hooked.add(module)
             self.library_hook = origin_of(hook)[1] if is_librarys(hook) else self.library_hook
+
+
+def read_switches(modules: Iterable[nn.Module]) -> Switches:
+    check_adapter_names()
+    return {module: switches_of(module) for module in modules}
+
+
+def switches_of(module: nn.Module) -> object:
+    return module.training, adapter_switches(module)
+
+
+def read_settings(model: nn.Module, blocks: Collection[str]) -> Settings:
+    """In a block, a float counts only as zero or not: schedules change rates and scales at every step."""
+    settings: Settings = {}
+    in_blocks = {module for name in blocks for module in model.get_submodule(name).modules()}
+    seen: set[int] = set()
+
+    def read(prefix: str, holder: object, is_in_block: bool) -> None:
+        for name, value in vars(holder).items():
+            if name in _NOT_SETTINGS or name.endswith("_cached"):  # Dynamic RoPE's memory of the longest call.
+                continue
+            if not isinstance(value, PreTrainedConfig):
+                settings[prefix + name] = _frozen(value, is_in_block)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                read(f"{prefix}{name}.", value, False)
+
+    for name, module in model.named_modules():
+        read(f"{name}." if name else "", module, module in in_blocks)
+        settings[f"{name}.__class__"] = type(module), type(module).forward
+    return settings
+
+
+def changed_settings(old: Settings, new: Settings) -> set[str]:
+    return set() if old == new else {name for name, _ in old.items() ^ new.items()}
+
+
+def _frozen(value: object, is_in_block: bool, depth: int = 3) -> object:
+    if isinstance(value, _PLAIN):
+        return bool(value) if is_in_block and isinstance(value, float) else repr(value)  # `repr`: NaN equals NaN.
+    if isinstance(value, dict) and depth:
+        return tuple((key, _frozen(item, is_in_block, depth - 1)) for key, item in value.items())
+    if isinstance(value, list | tuple | set | frozenset) and depth:
+        return tuple(_frozen(item, is_in_block, depth - 1) for item in value)
+    return value if callable(value) and isinstance(value, Hashable) else type(value)

@@ -24,6 +24,7 @@ from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.model.rope import reset_rope
 from shardpipe.partition.model.stage import Move
 from shardpipe.partition.model.stage_cache import Held, least_width
+from shardpipe.partition.model.state import changed_settings, read_settings
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
 from shardpipe.partition.probing.bench import HALF_TOLERANCE, LONG, PAD, SHORT, Bench
@@ -36,7 +37,6 @@ from shardpipe.partition.probing.output_sites import OutputSites, find_output_si
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
 from shardpipe.partition.probing.own_loss import takes_shifted_labels, try_loss
 from shardpipe.partition.probing.rounding import kernels_may_use_tf32, steadiest_first_id, torch_uses_tf32
-from shardpipe.partition.probing.settings import changed_settings, read_settings
 from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sharing
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
 from shardpipe.partition.probing.structure import trace_structure

@@ -4,8 +4,18 @@ import sys
 
 from torch import Tensor
 
+from shardpipe.partition.decision import decide
 from shardpipe.partition.planning.outline import Plannable, outline_of
 from shardpipe.partition.probing.probes import narrow_probes
+from shardpipe.partition.rules import Facts
+
+_TOLD = {
+    "overlap": "overlap",
+    "share_prefix": "shared starts",
+    "token_chunks": "token chunks",
+    "pack": "packs",
+    "fused_head": "fused head",
+}
 
 
 def describe_fast_paths(model: Plannable, *, vision: bool = False, **hf_kwargs: object) -> str:
@@ -19,20 +29,15 @@ def describe_fast_paths(model: Plannable, *, vision: bool = False, **hf_kwargs: 
     probes = narrow_probes(outline_of(model, None, vision, hf_kwargs).config, None, Tensor.to)
     if probes is None:
         return "Fast paths: not known until the model is loaded, as no small copy of it can be made."
+    decision = decide(
+        Facts(probes=probes, sharing_objection=probes.sharing_objection, pack_objection=probes.pack_objection)
+    )
     if probes.stage_objection:
         return f"Fast paths: none, and the stages take turns, because {probes.stage_objection}."
-    unpadded = None if probes.may_pad else "its results change with padding"
-    sharing = unpadded or probes.sharing_objection
-    objections = {
-        "overlap": None,
-        "shared starts": sharing,
-        "token chunks": sharing,
-        "packs": unpadded or probes.pack_objection,
-        "fused head": None if probes.head_form else "the head is not a plain linear layer",
-    }
+    objections = {words: decision.reasons.get(name) for name, words in _TOLD.items()}
     lines = [f"Fast paths: {', '.join(name for name, objection in objections.items() if not objection)}."]
     for reason in dict.fromkeys(filter(None, objections.values())):
         lines.append(f"No {' or '.join(name for name, each in objections.items() if each == reason)}: {reason}.")
-    if not sharing and probes.pick_limit < sys.maxsize:
+    if decision.allows("share_prefix") and probes.pick_limit < sys.maxsize:
         lines.append(f"Rows share nothing in a call with one of over {probes.pick_limit:,} tokens.")
     return " ".join(lines)

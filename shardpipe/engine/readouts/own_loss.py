@@ -1,41 +1,28 @@
-"""What `model(...)` returns: a transformers output whose loss hangs on the very logits that the caller gets."""
+"""The model's own output and its own loss, which only the direct path has."""
 
 from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.pytrees import tree_map_only
+from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.engine.inputs.batch import IGNORED, Batch
-from shardpipe.engine.joiner import cross_entropies
+from shardpipe.engine.inputs.token_rows import TokenRows
+from shardpipe.engine.interop.adapters import adapter_loss_objection
 from shardpipe.engine.runtime.block_wrapper import moved
-from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
 
 
-def split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The labels that the returned logits predict, and the others, such as those that the prompt predicts."""
-    if batch.labels is None or not has_logits or not np.array_equal(batch.kept, np.arange(batch.shape[1])):
-        return None, batch.labels
-    if batch.labels_are_shifted:
-        return batch.labels, None
-    follows_prompt = batch.real.cumsum(1) == batch.splice.at[:, None] + 1
-    others = np.where(follows_prompt, batch.labels, IGNORED)
-    return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
-
-
-def token_losses_of(logits: Tensor, labels: np.ndarray, batch: Batch) -> Tensor:
-    row, column = np.nonzero(labels != IGNORED)
-    width = batch.shape[1]
-    predictors = column if batch.labels_are_shifted else batch.predictors[row, column]
-    wanted = np.stack([row * width + predictors, labels[row, column], row * width + column])
-    sources, targets, places = upload(wanted, logits.device)
-    losses = cross_entropies(logits.flatten(0, 1).index_select(0, sources), targets)
-    return losses.new_zeros(labels.size).index_copy(0, places, losses).view(labels.shape)
+def own_loss_reason(model: nn.Module, rows: TokenRows) -> str | None:
+    """Why this call's loss must come from the model's forward."""
+    if rows.batch.labels is None or rows.call.loss_fn is not None:
+        return None
+    if has_forward_hooks(model) or has_forward_hooks(rows.assembly.anatomy.model):
+        return "the whole model, which spans the stages, has a hook that may change it"
+    return rows.assembly.loss_objection or adapter_loss_objection(model)
 
 
 def model_output(
@@ -73,28 +60,15 @@ def with_own_loss(batch: Batch, num_items_in_batch: float | Tensor | None, takes
     return replace(batch, keywords={"labels": torch.from_numpy(labels), **divisor, **batch.keywords})
 
 
-def whole_loss(model: PreTrainedModel, output: ModelOutput | None, cross_entropy: Tensor) -> Tensor:
+def whole_loss(model: PreTrainedModel, output: object, cross_entropy: Tensor) -> Tensor:
     """The loss in the model's `output`, if it was asked for one. Otherwise `cross_entropy` and any auxiliary loss."""
     own = getattr(output, "loss", None)
     if own is not None:
         return arrive(own, cross_entropy.device)
-    return cross_entropy + auxiliary_loss(model, output, cross_entropy.device)
+    return cross_entropy + _auxiliary_loss(model, output, cross_entropy.device)
 
 
-def in_order(output: ModelOutput, rows: np.ndarray) -> ModelOutput:
-    """With its rows in this order."""
-
-    def ordered(x: Tensor) -> Tensor:
-        return x[upload(rows, x.device)] if x.shape[:1] == rows.shape else x
-
-    if (np.diff(rows) > 0).all():
-        return output
-    result = type(output)(**tree_map_only(Tensor, ordered, dict(output)))
-    result.token_losses = tree_map_only(Tensor, ordered, output.token_losses)
-    return result
-
-
-def auxiliary_loss(model: PreTrainedModel, output: ModelOutput | None, device: torch.device) -> Tensor | float:
+def _auxiliary_loss(model: PreTrainedModel, output: object, device: torch.device) -> Tensor | float:
     """A mixture of experts' balancing loss, which transformers adds when router logits are asked for."""
     auxiliary = getattr(output, "aux_loss", None)
     if not isinstance(auxiliary, Tensor):

@@ -1,0 +1,40 @@
+"""Turning a call of a backbone, or of the wrapped model itself, into a call of the sharded model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+from transformers.utils import ModelOutput
+
+from shardpipe.engine.call import Call
+from shardpipe.engine.inputs.caches import cache_in
+from shardpipe.engine.interop.adapters import forward_objection, has_own_prompt
+from shardpipe.engine.interop.backbones import Arguments, odd_argument
+from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.readouts.model_output import output_readout
+
+
+def serve_inner_call(
+    runner: LanguageRunner,
+    make_call: Callable[[Arguments], Call],
+    module: nn.Module,
+    backbone: str | None,
+    arguments: Callable[[], Arguments],
+) -> ModelOutput | None:
+    """None if the module's own forward must take the call, as the wrapped model's does unless it is observed."""
+    is_observed = bool(runner.controls.observers())
+    if (runner.is_nested or backbone is None) and not is_observed:
+        return None
+    is_under_peft = backbone is None and module is not runner.model
+    if is_under_peft and (has_own_prompt(runner.model) or forward_objection(runner.model)):
+        return None  # `model(...)` would do the part of PEFT's wrapper as well.
+    inputs = arguments()
+    if odd := odd_argument(inputs):
+        reason = f"`{odd}` is in a form that only the model's own forward reads"
+        if is_observed:
+            raise ValueError(f"`capture` and `intervene` cannot follow this call, because {reason}.")
+        if not inputs.get("use_cache") and cache_in(inputs) is None:
+            runner.warn_of_direct_path(reason)
+        return None
+    return runner.run(replace(make_call(inputs), backbone=backbone), partial(output_readout, runner))
