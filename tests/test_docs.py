@@ -9,7 +9,6 @@ import click
 import pytest
 import torch
 
-import shardpipe
 from shardpipe.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -119,4 +118,6 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_api_page_has_every_public_name():
-    assert set(shardpipe.__all__) <= set(re.findall(r"\w+", read(ROOT / "docs" / "api.md")))
+    names = re.compile(r"--[a-z-]+|(?<![\w<])[A-Za-z]\w*")
+    listed = re.sub(r" = .*| \(flag\)|'.*'", "", read(ROOT / "tests" / "public_api.txt"))  # Without the defaults.
+    assert set(names.findall(listed)) - set(names.findall(read(ROOT / "docs" / "api.md"))) == set()
