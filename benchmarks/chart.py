@@ -9,20 +9,18 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?P<speed>[\d.]+)x \| (?P<target>[\d.]+)x")
+ROW = re.compile(r"\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?P<speed>[\d.]+)x")
 
 
 def main():
     rows = [match for line in (DOCS / "benchmarks.md").read_text().splitlines() if (match := ROW.match(line))]
     figure = Figure(figsize=(10, 1 + 0.6 * len(rows)), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
-    bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6, label="shardpipe")
+    bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6)
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=9)
-    axes.scatter([float(row["target"]) for row in rows], places, s=500, c="black", marker="|", label="target")
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
     axes.set_xlabel("times as fast as the peer (at GPT-2's size, fp32, two CPU cores)")
     axes.invert_yaxis()
-    axes.legend(loc="lower right", frameon=False, markerscale=0.5)
     figure.savefig(DOCS / "pictures" / "speed.png", dpi=90)
 
 
