@@ -117,12 +117,15 @@ def relative_loss(out, _rows):
 @main.command()
 def layout():
     """All that the host does with the batch, from its checks to each micro-batch's slots."""
+    from types import SimpleNamespace
+
     import numpy as np
 
     from shardpipe import make_plan
+    from shardpipe.engine.call import Call
+    from shardpipe.engine.inputs.keys import token_keys
     from shardpipe.engine.inputs.reading import read_batch
-    from shardpipe.engine.inputs.rows import Tokens
-    from shardpipe.engine.readouts.readout import predicted_columns
+    from shardpipe.engine.inputs.token_rows import TokenRows
     from shardpipe.partition.layout.demand import Demand
     from shardpipe.partition.layout.slots import Slots
     from shardpipe.partition.layout.tree import grow
@@ -145,9 +148,10 @@ def layout():
     for name, levels in trees.items():
         ids, labels = tree_batch(levels, config.vocab_size)
         start = time.perf_counter()
-        tokens = Tokens(batch := read_batch(anatomy, input_ids=ids, labels=labels))
-        counts = (predicted_columns(tokens, batch.labels) >= 0).sum(1)
-        forest = grow(tokens.keys(prompt=True, prefix=True), tokens.lengths - 1)
+        batch = read_batch(anatomy, input_ids=ids, labels=labels)
+        tokens = TokenRows(Call(inputs={}), SimpleNamespace(anatomy=anatomy), batch, ids.device, has_dropout=False)
+        counts = (tokens.label_places(batch.labels) >= 0).sum(1)
+        forest = grow(token_keys(tokens, prompt=True, prefix=True), tokens.lengths - 1)
         by_leaf = counts[forest.longest_rows(np.arange(len(forest.tree)))]
         demand = Demand(
             forest.tree, tuple(by_leaf.tolist()), tuple((511 - by_leaf).tolist()), may_chunk=True, pack_limit=2**20

@@ -1,6 +1,7 @@
 """Imports go one way, and only to what an install brings."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -69,3 +70,13 @@ def test_importing_the_package_or_the_command_line_imports_no_torch():
     loaded = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert "shardpipe.cli" in loaded.split()
     assert not {"torch", "transformers", "numpy"} & set(loaded.split())
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Not even inside a function, or behind `TYPE_CHECKING`. The top `__init__` loads its names lazily."""
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in ROOT.glob("shardpipe/*/**/*.py")}
+    graph = {
+        module: {each for name in imports_in(file) for each in (name, name.rpartition(".")[0]) if each in files}
+        for module, file in files.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from shardpipe.engine.inputs.caches import cache_in
-from tests.generating import scaled_rope
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -34,12 +33,12 @@ def test_a_mask_with_holes_warns_once():
     assert len(caught) == 1
 
 
-def test_four_dimensional_masks_and_packed_positions_go_as_they_are():
+def test_four_dimensional_masks_and_positions_that_skip_go_as_they_are():
     sharded, unsplit = sharded_pair("llama")
     ids = make_batch((8, 8))["input_ids"]
     cases = {
         "not .rows, tokens.": {"attention_mask": torch.ones(2, 1, 8, 8, dtype=torch.bool)},
-        "packed": {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])},
+        "skip": {"position_ids": torch.tensor([[0, 1, 2, 5, 6, 7, 8, 9]])},
     }
     for reason, given in cases.items():
         expected = unsplit(ids, labels=ids, use_cache=False, **given)
@@ -174,58 +173,3 @@ def test_a_cache_does_not_go_on_past_padding_that_the_model_counts(model_type, c
             sharded(whole["input_ids"][:, -1:], mask, past_key_values=cache)
     with pytest.raises(ValueError, match="pad on the left"):
         sharded.generate(**whole, past_key_values=cache, max_new_tokens=1)
-
-
-DOCUMENTS = torch.tensor([[*range(7), *range(5)]])
-
-
-@pytest.fixture
-def direct_path(fallback_is_an_error):
-    warnings.simplefilter("ignore", DirectPathWarning)
-
-
-@pytest.mark.usefixtures("direct_path")
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
-@pytest.mark.parametrize("pads", [None, (0, 0), (2, 0), (0, 2)], ids=str)
-def test_packed_documents_do_not_see_each_other(model_type, pads):
-    sharded, unsplit = sharded_pair(model_type)
-    ids = make_batch((12, 12))["input_ids"]
-    expected = torch.cat([unsplit(part).logits for part in ids.split(7, 1)], 1)
-    mask = None if pads is None else functional.pad(torch.ones_like(ids), pads)
-    pads = pads or (0, 0)
-    out = sharded(functional.pad(ids, pads), mask, position_ids=functional.pad(DOCUMENTS, pads))
-    assert_close(out.logits, functional.pad(expected, (0, 0, *pads)))
-
-
-@pytest.mark.usefixtures("direct_path")
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2", "bamba", "recurrent_gemma", "bloom"])
-def test_packed_documents_are_refused_where_they_would_see_each_other(model_type):
-    skip_if_absent(model_type)
-    sharded, ids = sharded_pair(model_type)[0], make_batch((12,))["input_ids"]
-    for call in (sharded, sharded.score, sharded.forward_backward, sharded.base_model):
-        with pytest.raises(ValueError, match="each document a row"):
-            call(ids, position_ids=DOCUMENTS, labels=ids)
-
-
-@pytest.mark.usefixtures("direct_path")
-def test_a_mask_of_your_own_separates_documents_only_in_attention():
-    ids = make_batch((12,))["input_ids"]
-    mask = torch.block_diag(torch.ones(7, 7), torch.ones(5, 5)).tril().bool()[None, None]
-    sharded, unsplit = sharded_pair("opt")
-    assert_close(sharded(ids, mask, position_ids=DOCUMENTS).logits[:, 7:], unsplit(ids[:, 7:]).logits)
-    with pytest.raises(ValueError, match="each document a row"):
-        sharded_pair("lfm2")[0](ids, mask, position_ids=DOCUMENTS)
-
-
-@pytest.mark.usefixtures("direct_path")
-def test_packed_documents_are_refused_with_a_cache_or_where_the_rows_length_matters():
-    sharded, ids = sharded_pair("llama")[0], make_batch((12,))["input_ids"]
-    for call in (partial(sharded, use_cache=True), partial(sharded.generate, max_new_tokens=1)):
-        with pytest.raises(ValueError, match="each document a row"):
-            call(ids, position_ids=DOCUMENTS)
-    with pytest.raises(ValueError, match="each document a row"):
-        sharded_pair("llama4_text", config={"floor_scale": 12})[0](ids, position_ids=DOCUMENTS)
-    model_type, config = scaled_rope("longrope")
-    positions = torch.tensor([[*range(20), *range(5)]])
-    with pytest.raises(ValueError, match="each document a row"):
-        sharded_pair(model_type, config=config)[0](make_batch((25,))["input_ids"], position_ids=positions)

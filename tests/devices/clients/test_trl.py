@@ -33,14 +33,14 @@ def train(client, on_devices, tmp_path):
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w2")
 
-    def run(kind, model, **given):
+    def run(kind, model, config=None, **given):
         """Each step's loss and gradient norm."""
         settings = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.1, "optim": "sgd"}
         settings |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
         if kind == "GRPO":  # Two updates from the same samples, the second with a ratio and a distance that count.
             settings |= {"num_generations": 2, "max_completion_length": 4, "num_iterations": 2, "beta": 0.1}
             given["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
-        args = on_devices(getattr(trl, f"{kind}Config"))(output_dir=tmp_path, bf16=False, **settings)
+        args = on_devices(getattr(trl, f"{kind}Config"))(output_dir=tmp_path, bf16=False, **settings | (config or {}))
         args._n_gpu = 1
         rows = datasets.Dataset.from_list(ROWS[kind])
         torch.manual_seed(0)
@@ -76,6 +76,26 @@ def test_they_give_the_unsplit_models_losses_pipelined(train, stages, kind, adap
     assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
     batch = make_batch((6, 6))  # Its own calls stay pipelined afterwards.
     assert_close(sharded.eval().score(**batch).loss, unsplit.cpu().eval()(**batch).loss)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {"padding_free": True}),
+        ("llama", {"packing": True, "max_length": 60}),
+        ("lfm2", {"padding_free": True}),
+    ],
+    ids=["padding_free", "packing", "hybrid"],
+)
+def test_sft_on_packed_rows_is_pipelined(train, stages, model_type, config):
+    """The unsplit hybrid would let documents see each other, so it gets them as padded rows."""
+    config = {"max_length": None} | config
+    expected = train("SFT", tiny_model(model_type), config if model_type == "llama" else None)
+    sharded = ShardedModel(tiny_model(model_type), stages=stages)
+    with sharded.profile() as profile:
+        torch.testing.assert_close(train("SFT", sharded, config), expected, rtol=1e-4, atol=1e-6)
+    assert "direct path" not in str(profile)
+    assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
 
 
 def test_trls_head_runs_only_from_the_first_label(client, stages, monkeypatch):
