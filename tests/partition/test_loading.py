@@ -294,3 +294,48 @@ def test_a_saved_adapter_that_names_no_task_but_holds_a_head_is_refused(tmp_path
     peft.get_peft_model(classifier, peft.LoraConfig(modules_to_save=["score"])).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match=r"score\.weight, of a head that LlamaForCausalLM lacks"):
         load(tmp_path / "adapter")
+
+
+def with_extras(folder, shapes):
+    model = saved(folder, "gpt2")
+    rewrite(folder / "model.safetensors", lambda tensors: tensors | {k: torch.ones(v) for k, v in shapes.items()})
+    return model
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"regression_head.weight": (1, 64)},
+        {"transformer.judge.weight": (5, 64)},
+        {"critic.0.weight": (24, 64), "critic.2.weight": (3, 24)},
+        {"as_conv1d.weight": (64, 1)},
+    ],
+    ids=lambda shapes: next(iter(shapes)),
+)
+def test_a_head_of_any_name_is_refused(tmp_path, shapes):
+    with_extras(tmp_path, shapes)
+    with pytest.raises(ValueError, match=f"{next(iter(shapes))}, of a head that GPT2LMHeadModel lacks"):
+        load(tmp_path)
+
+
+def test_a_class_for_any_other_task_is_refused(tmp_path):
+    tiny_config("gpt2", architectures=["GPT2ForScore"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a GPT2ForScore, not a causal LM"):
+        make_plan(tmp_path)
+
+
+def test_unused_weights_that_are_no_head_are_left_out(tmp_path):
+    shapes = {
+        "transformer.h.0.attn.masked_bias": (),
+        "transformer.h.61.mlp.gate.weight": (8, 64),
+        "mtp.fc.weight": (64, 128),
+        "mtp.layers.0.mlp.shared_expert_gate.weight": (1, 64),
+        "vision_tower.patches.weight": (64, 3, 2, 2),
+        "vision_tower.positions.weight": (17, 64),
+        "projector.0.weight": (40, 24),
+        "projector.2.weight": (64, 40),
+        "embed_audio.embedding.weight": (12, 64),
+        "medusa_head.0.weight": (tiny_config("gpt2").vocab_size, 64),
+    }
+    model = with_extras(tmp_path, shapes)
+    assert_same_model(load(tmp_path), model)

@@ -4,31 +4,60 @@ Its backbone would load, and with a tied embedding nothing would be missing. Onl
 """
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 if TYPE_CHECKING:
     from peft import PeftConfig
 
-_OTHER_CLASSES = re.compile("Classification|QuestionAnswering|MultipleChoice|DoubleHeads|Reward|ValueHead")
-_OTHER_HEADS = {"score", "classifier", "qa_outputs", "multiple_choice_head", "v_head", "value_head", "reward_head"}
+_TASK = re.compile(r".+For([A-Z]\w*)")  # transformers names a class <Model>For<Task>.
+_PREDICTS_TOKENS = re.compile(r"LM|Generation|2Text|2Seq|TextToText|PreTraining")
+_NAMES_A_HEAD = re.compile("Classifi|Reward|ValueHead|DoubleHeads")  # for classes that are named otherwise
+_OF_A_NETWORK = re.compile(r"attn|attention|embed|\.\d+(\.\w+){3}")  # The last is a layer inside a numbered block.
 _REMEDY = "Other heads are not supported. To use it without its head, load it with AutoModelForCausalLM and shard that."
 
 
 def check_architecture(name: str, config: PreTrainedConfig) -> None:
-    for architecture in filter(_OTHER_CLASSES.search, config.architectures or ()):
-        raise ValueError(f"{name!r} is a {architecture}, not a causal LM. {_REMEDY}")
+    for architecture in config.architectures or ():
+        task = _TASK.fullmatch(architecture)
+        if (task and not _PREDICTS_TOKENS.search(task[1])) or _NAMES_A_HEAD.search(architecture):
+            raise ValueError(f"{name!r} is a {architecture}, not a causal LM. {_REMEDY}")
 
 
-def check_keys(name: str, keys: Iterable[str], model: nn.Module) -> None:
-    """For a head that the config does not tell of, such as the value head that TRL saves beside a causal LM."""
-    foreign = _OTHER_HEADS - {part for path, _ in model.named_modules() for part in path.split(".")}
-    for key in keys:
-        if key.removeprefix("base_model.model.").partition(".")[0] in foreign:
+def check_unused(name: str, shapes: Mapping[str, Sequence[int]], model: PreTrainedModel) -> None:
+    """For a head that the config does not tell of, such as the value head that TRL saves beside a causal LM.
+
+    `shapes` are those of stored tensors. The ones of modules that `model` has are passed over.
+    """
+    paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
+    lacking: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)  # by the outermost module that the model lacks
+    for key, shape in shapes.items():
+        owners = accumulate(key.split(".")[:-1], "{}.{}".format)
+        outermost = next((path for path in owners if path not in paths), None)
+        if outermost and not any(map(str.isdecimal, outermost.split("."))):  # Nothing among the blocks is a head.
+            lacking[outermost][key] = shape
+    for tensors in lacking.values():
+        if _is_head(tensors, model.config.get_text_config()):
+            key = min(tensors, key=lambda key: (len(tensors[key]) != 2, key))
             raise ValueError(f"{name!r} holds {key}, of a head that {type(model).__name__} lacks. {_REMEDY}")
+
+
+def _is_head(shapes: Mapping[str, Sequence[int]], config: PreTrainedConfig) -> bool:
+    """Linear layers that turn hidden states into something else than hidden states or logits over the vocabulary.
+
+    A vision tower or a multi-token predictor is a network of its own, and a projector gives hidden states.
+    """
+    if any(_OF_A_NETWORK.search(key) or len(shape) > 3 for key, shape in shapes.items()):
+        return False
+    matrices = [shape for key, shape in shapes.items() if key.endswith(".weight") and len(shape) == 2]
+    outputs, inputs = {shape[0] for shape in matrices}, {shape[1] for shape in matrices}
+    widths = {getattr(config, field, None) for field in ("hidden_size", "word_embed_proj_dim")}
+    results = outputs - inputs - widths - {getattr(config, "vocab_size", None)}
+    return bool(results and inputs & widths) or 1 in inputs | outputs  # GPT-2's layers are stored transposed.
 
 
 def check_task(peft_config: "PeftConfig") -> None:

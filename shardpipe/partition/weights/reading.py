@@ -9,7 +9,7 @@ import dataclasses
 import mmap
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from types import EllipsisType
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -22,7 +22,7 @@ from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from shardpipe.compat.pretrained import drop_ignored_keys, load_with
 from shardpipe.partition.model.anatomy import Reached
-from shardpipe.partition.weights.heads import check_keys
+from shardpipe.partition.weights.heads import check_unused
 from shardpipe.partition.weights.mapped import MappedFile
 from shardpipe.partition.weights.sources import Source, clear_hub_errors
 
@@ -146,13 +146,15 @@ def read_model(
             for path in paths
             for key, outline in outlines_in(path, settings.weights_only).items()
         }
-        check_keys(source.name, stored, model)
         # With any entry on "disk" transformers reads in order. Its threads would run ahead of the merging of experts.
         settings = dataclasses.replace(settings, device_map={**devices, "no such module": "disk"})
         report, offloaded = convert_and_load_state_dict_in_model(model=model, state_dict=stored, load_config=settings)
         steps.after_weights(model, report)
         files.drop_pages()
-        _check_complete(model, source.name, copy.copy(report))
+        faults = copy.copy(report)
+        drop_ignored_keys(model, faults)
+        check_unused(source.name, _shapes_of(faults.unexpected_keys, stored), model)
+        _check_complete(model, source.name, faults)
         return report, offloaded
 
     model = _from_pretrained(model_class, source, config, config.dtype, read_weights)
@@ -183,12 +185,18 @@ def _from_pretrained(
         return load_with(model_class, read_weights, source.name, config=config, dtype=dtype, **source.options)
 
 
+def _shapes_of(keys: Iterable[str], stored: Mapping[str, _Stored]) -> dict[str, tuple[int, ...]]:
+    """transformers may have changed the start of a key. One that it made up of several has no shape."""
+    by_end = {tuple(key.split(".")[-2:]): each for key, each in stored.items()}
+    found = {key: stored.get(key) or by_end.get(tuple(key.split(".")[-2:])) for key in keys}
+    return {key: tuple(each.outline.shape) if each else () for key, each in found.items()}
+
+
 def _check_complete(model: PreTrainedModel, name: str, report: "LoadStateDictInfo") -> None:
     """Before transformers makes up random weights for what is missing."""
     if report.conversion_errors:
         key, reason = min(report.conversion_errors.items())
         raise ValueError(f"{name!r} has an incomplete or misshapen set of weights for {key}:\n{reason}")
-    drop_ignored_keys(model, report)
     tied = model.all_tied_weights_keys
     present = {tied.get(key, key) for key in (*tied, *tied.values()) if key not in report.missing_keys}
     if missing := sorted(key for key in report.missing_keys if tied.get(key, key) not in present):

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from shardpipe.partition.model.anatomy import base_model
-from shardpipe.partition.weights.heads import check_keys, check_task
+from shardpipe.partition.weights.heads import check_task, check_unused
 from shardpipe.partition.weights.outlines import Trainable
 from shardpipe.partition.weights.reading import outlines_in
 from shardpipe.partition.weights.sources import Source, find_file
@@ -39,7 +39,8 @@ def load_adapter(model: "PeftModel", source: Source, home: torch.device) -> "Pef
     # PEFT does not name a damaged file, and looks on the Hub for one that a folder lacks.
     name, usual = str(source.adapter), "adapter_model.safetensors"
     files = (find_file(name, file, source.adapter_options) for file in (usual, "adapter_model.bin"))
-    check_keys(name, outlines_in(next(filter(None, files), f"{name}/{usual}")), base_model(model))
+    stored = outlines_in(next(filter(None, files), f"{name}/{usual}"))
+    check_unused(name, {key.removeprefix("base_model.model."): x.shape for key, x in stored.items()}, base_model(model))
     if model.active_peft_config.is_prompt_learning:  # Every rank needs the prompt.
         model.prompt_encoder.to_empty(device=home)
     with warnings.catch_warnings():
