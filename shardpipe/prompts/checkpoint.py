@@ -15,15 +15,11 @@ from torch import Tensor
 from shardpipe.prompts.atomic import write_atomically
 from shardpipe.prompts.evaluation import Evaluation
 
-VERSION = 2  # adds the checksum
+VERSION = 3  # 2 added the checksum, and 3 the digests of the model and `reading`
+READING = 2  # of a data file. For 1, see `data/first_reading.py`.
 _METADATA_KEY = "shardpipe_checkpoint"
 _ZEROS_IN_A_ROW = 4  # A trained value may be zero by chance, but not so many neighbours.
 _IF_ABSENT = {"prompt_at": "start", "system": None}
-_READ_OTHERWISE = (
-    " If the data is unchanged, the shardpipe that began the run left out something that is read now: a `system`, "
-    "`tools`, `input` or `history` column, a turn's mark of what to learn, or indentation in a table. Only that "
-    "release can finish the run."
-)
 
 
 class Settings(TypedDict):
@@ -59,7 +55,9 @@ class Checkpoint:
     losses: list[float]
     before: Evaluation | None
     signature: list[float] | None = None  # the model's losses on a few fixed tokens
-    weights: str | None = None  # a digest, which the first two releases did not save
+    weights: str | None = None  # a digest of those that are not quantized
+    other_state: str | None = None  # a digest of quantized weights and of buffers
+    reading: int = READING  # the one by which `settings` names the data
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.to_bytes())
@@ -73,7 +71,7 @@ class Checkpoint:
         }
         before = self.before and asdict(self.before)
         header = {"version": VERSION, "settings": self.settings, "before": before, "signature": self.signature}
-        header |= {"weights": self.weights} if self.weights else {}
+        header |= {"weights": self.weights, "other_state": self.other_state, "reading": self.reading}
         header["sha256"] = _checksum(header, tensors)
         return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
 
@@ -94,6 +92,8 @@ class Checkpoint:
                 before=header["before"] and Evaluation(**header["before"]),
                 signature=header.get("signature"),
                 weights=header.get("weights"),
+                other_state=header.get("other_state"),
+                reading=header.get("reading", 1),
             )
             if header["version"] == 1 and "sha256" not in header:
                 damage = saved._visible_damage()
@@ -121,8 +121,14 @@ class Checkpoint:
             return "a part of it is zeroed"
         return None
 
-    def check_model(self, signature: list[float], weights: str | None) -> None:
+    def check_model(self, signature: list[float], weights: str | None, other_state: str | None) -> None:
         """The losses show what the digest cannot, such as an adapter that is switched off."""
+        if self.other_state not in (None, other_state) and self.weights == weights:
+            raise ValueError(
+                f"cannot resume: the quantized weights or the buffers of {self.settings['model']!r} have changed. "
+                "Restore them, or start a run in another --out. A model that is quantized as it loads may get other "
+                "values on another kind of device."
+            )
         # Other hardware rounds otherwise, and in half precision a logit may lie on a grid of 0.5.
         tolerance = 1.0 if self.settings["dtype"] in ("bfloat16", "float16") else 0.01
         gaps = (abs(now - then) for now, then in zip(signature, self.signature or signature, strict=True))
@@ -141,9 +147,7 @@ class Checkpoint:
             if now.get(name) != saved and name != "date"
         ]
         if differences:
-            is_reread = self.weights is None and any(each.startswith(("data ", "eval ")) for each in differences)
-            remedy = "Restore that, or start a run in another --out." + _READ_OTHERWISE * is_reread
-            raise ValueError(f"cannot resume: {'; '.join(differences)}. {remedy}")
+            raise ValueError(f"cannot resume: {'; '.join(differences)}. Restore that, or start a run in another --out.")
 
 
 def _checksum(header: Mapping[str, object], tensors: Mapping[str, Tensor]) -> str:

@@ -21,7 +21,7 @@ from shardpipe.prompts.out_folder import LAYOUT
 Place = Literal["start", "system", "before-text", "after-text"]
 Kind = Literal["soft", "text"]
 PLACES: tuple[Place, ...] = get_args(Place)
-VERSION = 1
+VERSION = 2  # adds `tools`
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,9 @@ def read_layout(folder: Path) -> SavedLayout | None:
     if not path.is_file():
         return None
     try:
-        saved = {"tools": None} | json.loads(path.read_bytes())
+        saved = json.loads(path.read_bytes())
+        if saved["version"] == 1:
+            saved = {"tools": None} | saved
         if saved["version"] <= VERSION:
             if saved["kind"] not in get_args(Kind):
                 raise ValueError(f"kind cannot be {saved['kind']!r}")

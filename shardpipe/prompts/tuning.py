@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import time
+import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
@@ -14,8 +15,8 @@ from transformers import PreTrainedTokenizerBase
 
 from shardpipe import ShardedModel
 from shardpipe.prompts import limits, out_folder
-from shardpipe.prompts.checkpoint import Checkpoint, Settings
-from shardpipe.prompts.data.examples import Examples, as_examples, digest
+from shardpipe.prompts.checkpoint import READING, Checkpoint, Settings
+from shardpipe.prompts.data.examples import Example, Examples, as_examples, as_first_read, digest, spelt_alike
 from shardpipe.prompts.encoding import Collated, Encoder, collate, pinned
 from shardpipe.prompts.evaluation import Evaluation, evaluation_metrics
 from shardpipe.prompts.layout import Layout, Place, layout_for
@@ -23,12 +24,16 @@ from shardpipe.prompts.run_folder import RunFolder
 from shardpipe.prompts.soft_prompt import SoftPrompt, prompt_files
 from shardpipe.prompts.stop_signals import Stopped, deferred_signals
 from shardpipe.prompts.task import OnEval, OnStep, Step, Task, frozen, full_name
-from shardpipe.prompts.weights_digest import weights_digest
+from shardpipe.prompts.weights_digest import other_state_digest, weights_digest
 
 # The first gradients are far larger than the rest. Unclipped, Adam remembers them and takes small steps for long.
 _MAX_GRAD_NORM = 1.0
 _BETAS = (0.9, 0.99)
 _DECAY_SHARE = 0.4  # the last steps, over which the learning rate falls to 0
+_READ_IN_FULL = (
+    "the release that began this run left out a part of its data: a column such as `system` or `input`, a turn's mark "
+    "of what to learn, or indentation. The run goes on after step {step} with all of it, so its loss may jump."
+)
 
 
 @dataclass(frozen=True)
@@ -105,36 +110,53 @@ def tune_prompt(
     if resume and out is None:
         raise ValueError("resume=True needs out=, the folder of the run to continue.")
     examples, held_out = as_examples(examples), [] if eval is None else as_examples(eval)
-    layout = layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at)
-    layout = pinned(layout, tokenizer, examples + held_out)
-    task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
-    task.check_lengths(steps, prompt_length)
-    settings = Settings(
-        model=full_name(model.name_or_path),
-        dtype=str(model.dtype).removeprefix("torch."),
-        data=digest(task.examples),
-        eval=digest(task.held_out) if task.held_out else None,
-        prompt_length=prompt_length,
-        steps=steps,
-        batch_size=batch_size,
-        lr=lr,
-        seed=seed,
-        init_text=init_text,
-        chat=layout.chat,
-        eos=eos,
-    )
-    _add_layout(settings, layout)
+
+    def prepared(examples: list[Example], held_out: list[Example], chat: bool) -> tuple[Task, Settings]:
+        layout = layout_for(examples, held_out, chat=chat, system=system, prompt_at=prompt_at)
+        layout = pinned(layout, tokenizer, examples + held_out)
+        task = Task(model, Encoder(tokenizer, layout, eos=eos), examples, held_out, batch_size, seed)
+        task.check_lengths(steps, prompt_length)
+        settings = Settings(
+            model=full_name(model.name_or_path),
+            dtype=str(model.dtype).removeprefix("torch."),
+            data=digest(task.examples),
+            eval=digest(task.held_out) if task.held_out else None,
+            prompt_length=prompt_length,
+            steps=steps,
+            batch_size=batch_size,
+            lr=lr,
+            seed=seed,
+            init_text=init_text,
+            chat=layout.chat,
+            eos=eos,
+        )
+        _add_layout(settings, layout)
+        return task, settings
+
+    task, settings = prepared(examples, held_out, chat)
     with RunFolder(out, task.inputs, resume=resume, overwrite=overwrite) as folder, frozen(model):
-        weights = None if out is None else weights_digest(model)
+        weights, other_state = (None, None) if out is None else (weights_digest(model), other_state_digest(model))
         if checkpoint := folder.checkpoint():
-            checkpoint.check_settings(settings)
-            checkpoint.check_model(_signature(model), weights)
-            checkpoint = replace(checkpoint, weights=weights)
+            begun_on = _data_as_first_read(checkpoint, settings, examples, held_out)
+            # Pairs that are conversations now may need `chat`, which the run did without.
+            was_chat = checkpoint.settings["chat"] if any(each.turns for each in examples + held_out) else chat
+            first = prepared(*begun_on, was_chat) if begun_on else None
+            checkpoint.check_settings(first[1] if first else settings)
+            checkpoint.check_model(_signature(model), weights, other_state)
+            checkpoint = replace(checkpoint, weights=weights, other_state=other_state)
+            if first and len(checkpoint.losses) == steps:  # The prompt is finished, so it keeps its layout.
+                (task, settings), first = first, None
+            else:
+                checkpoint = replace(checkpoint, reading=READING)
             if date := checkpoint.settings.get("date"):
-                task.encoder, settings["date"] = Encoder(tokenizer, replace(layout, date=date), eos=eos), date
+                layout = replace(task.encoder.layout, date=date)
+                task.encoder, settings["date"] = Encoder(tokenizer, layout, eos=eos), date
+            if first and checkpoint.losses:
+                warnings.warn(_READ_IN_FULL.format(step=len(checkpoint.losses)), stacklevel=2)
+                checkpoint = replace(checkpoint, settings=settings, before=task.evaluate(task.held_out))
         # Before the first step there is nothing to lose, and damage to a file of version 1 would not show.
         if not (checkpoint and checkpoint.losses):
-            checkpoint = _first_checkpoint(task, settings, weights)
+            checkpoint = replace(_first_checkpoint(task, settings), weights=weights, other_state=other_state)
             folder.save_checkpoint(checkpoint)
         if on_eval and checkpoint.before:
             on_eval("before", checkpoint.before)
@@ -142,6 +164,18 @@ def tune_prompt(
     if on_eval and result.after:
         on_eval("after", result.after)
     return result
+
+
+def _data_as_first_read(
+    checkpoint: Checkpoint, settings: Settings, examples: list[Example], held_out: list[Example]
+) -> tuple[list[Example], list[Example]] | None:
+    """The examples that a run began on, if they differ from these only by what its release left out."""
+    saved = checkpoint.settings["data"], checkpoint.settings["eval"]
+    if checkpoint.reading == READING or saved == (settings["data"], settings["eval"]):
+        return None
+    examples, held_out = as_first_read(examples), as_first_read(held_out)
+    digests = digest(examples), digest(spelt_alike(held_out, examples)) if held_out else None
+    return (examples, held_out) if digests == saved else None
 
 
 def _add_layout(settings: Settings, layout: Layout) -> None:
@@ -163,7 +197,7 @@ def _signature(model: ShardedModel) -> list[float]:
     return losses[0].tolist()
 
 
-def _first_checkpoint(task: Task, settings: Settings, weights: str | None) -> Checkpoint:
+def _first_checkpoint(task: Task, settings: Settings) -> Checkpoint:
     if settings["init_text"] is None:
         prompt = SoftPrompt.from_vocab(task.model, settings["prompt_length"], seed=settings["seed"])
     else:
@@ -175,14 +209,7 @@ def _first_checkpoint(task: Task, settings: Settings, weights: str | None) -> Ch
     if before and not math.isfinite(before.loss):
         raise FloatingPointError(f"the held-out loss is {before.loss} with no prompt: try --dtype float32.")
     return Checkpoint(
-        settings,
-        weight,
-        torch.zeros_like(weight),
-        torch.zeros_like(weight),
-        [],
-        before,
-        _signature(task.model),
-        weights,
+        settings, weight, torch.zeros_like(weight), torch.zeros_like(weight), [], before, _signature(task.model)
     )
 
 

@@ -374,3 +374,66 @@ def test_a_cut_file_and_a_missing_extra_are_named(read, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r"shardpipe\[parquet\]"):
         read_examples(path)
+
+
+@pytest.mark.parametrize("history", ["history", "Chat history"])
+@pytest.mark.parametrize("pair", [("prompt", "completion"), ("query", "response"), ("text", "target")])
+def test_a_history_comes_before_any_pair(read, pair, history):
+    row = {pair[0]: "She sang", pair[1]: "music", history: [["Toast", "food"]]}
+    (example,) = read("a.jsonl", [row], text_column=pair[0], target_column=pair[1])
+    assert contents(example) == ["Toast", "food", "She sang", "music"]
+
+
+def test_a_history_that_has_no_place_is_refused(read):
+    history = {"history": [["Toast", "food"]]}
+    for row, template in ((TALK, "{text}"), ({"a": "b", "target": "c"}, "{a}")):
+        with pytest.raises(ValueError, match="line 1: the column 'history'"):
+            read("a.jsonl", [row | history], template=template)
+
+
+def test_an_input_that_the_flags_name_is_read_with_its_instruction(read):
+    reader = partial(read, "a.json", text_column="input", target_column="output")
+    assert [each.text for each in reader([ALPACA, {**ALPACA, "input": ""}])] == ["Sort\n\nToast", "Sort"]
+    assert reader([ALPACA], template="{text}: {instruction}")[0].text == "Toast: Sort"
+
+
+@pytest.mark.parametrize("key", ["system_message", "systemInstruction", "sys_prompt"])
+def test_a_system_column_is_read_by_any_of_its_names(key):
+    row = {key: "Sort", "system_fingerprint": "fp_1", "messages": [USER, REPLY]}
+    assert contents(*as_examples([row])) == ["Sort", "Toast", "food"]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        *({key: False} for key in ("training", "loss", "learn", "useForTraining", "is_correct", "enable_thinking")),
+        *({key: True} for key in ("masked", "skip", "no_loss")),
+        *({key: [0]} for key in ("labels", "label", "weights", "loss-weights")),
+        {"step_loss_mask": 0},
+        {"train_on": "last"},
+        {"label": "bad"},
+        {"rejected_conversations": [USER, REPLY]},
+    ],
+    ids=str,
+)
+def test_a_row_s_mark_is_refused_however_it_is_spelt(said):
+    with pytest.raises(ValueError, match=f"1: the column '{next(iter(said))}'"):
+        as_examples([TALK | said])
+
+
+def test_marks_that_change_nothing_and_plain_metadata_pass():
+    row = {"training": True, "masked": False, "weights": [1, 1.0], "id": 0, "score": 0.5, "constraint": False}
+    turns = [{**turn, "id": 0, "turn_index": 1, "toxic": False, "language": "en"} for turn in TALK["messages"]]
+    assert digest(as_examples([{"messages": turns, **row}])) == digest(as_examples([TALK]))
+
+
+@pytest.mark.parametrize("said", [{"Weight": 0}, {"trainable": False}, {"step_loss_mask": 0}, {"ignore": True}])
+def test_a_turn_s_mark_is_obeyed_however_it_is_spelt(said):
+    examples = as_examples([[USER, REPLY | said, USER, {**REPLY, "content": "music"}]])
+    assert [each.target for each in replies(examples)] == ["music"]
+
+
+@pytest.mark.parametrize("said", [{"active": False}, {"importance": 0.5}, {"mask_loss": True}, {"train_on": "eos"}])
+def test_a_turn_s_key_that_may_be_a_mark_is_refused(read, said):
+    with pytest.raises(ValueError, match=f"turn 2 has '{next(iter(said))}'"):
+        read("a.jsonl", [{"messages": [USER, REPLY | said]}])

@@ -170,7 +170,7 @@ def test_a_header_that_is_named_like_a_label_is_no_example(read, header, labels)
     with pytest.raises(ValueError, match=r"line 1: .*--target-column.*--no-header"):
         read("a.csv", f"{header}\n{rows}", labels=labels)
     assert len(read("a.csv", f"{header}\n{rows}", text_column=header.split(",")[0], target_column="spam")) == 3
-    assert len(read("a.csv", rows, labels=labels)) == 3
+    assert len(read("a.csv", rows, labels=labels, no_header=True)) == 3
 
 
 def test_a_template_and_labels_turn_a_table_into_a_task(read):
@@ -181,7 +181,7 @@ def test_a_template_and_labels_turn_a_table_into_a_task(read):
     assert read("a.csv", "Gold Label,Sentence\n0,{dull}\n1,fun\n", **named, **options) == task
     assert read("a.csv", "7,0,{dull}\n8,1,fun\n", text_column="3", target_column="2", **options) == task
     with pytest.raises(ValueError, match=r"line 2: the label '2' is not in --labels \(0, 1\)"):
-        read("a.tsv", "dull\t0\nfun\t2\n", **options)
+        read("a.tsv", "{dull}\t0\nfun\t2\n", **options)
 
 
 def test_a_template_takes_any_columns_and_evaluates_nothing(read):
@@ -257,9 +257,9 @@ def test_a_json_string_keeps_its_zeros_and_a_number_loses_them_aloud(read):
 def test_what_the_csv_module_writes_reads_as_written(read, cell, delimiter, quoting):
     rows, file = [("The first.", "x"), (cell, "y"), ("last", "x")], io.StringIO()
     csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("text", "target"), *rows])
-    quotes = True if delimiter == "\t" else None
-    assert read("a.txt", file.getvalue(), quotes=quotes) == rows
-    assert read("a.txt", file.getvalue().partition("\n")[2], quotes=quotes) == rows
+    quotes = None if delimiter in ",;" else True
+    assert read("a.csv", file.getvalue(), quotes=quotes) == rows
+    assert read("a.csv", file.getvalue().partition("\n")[2], quotes=quotes, no_header=True) == rows
 
 
 def test_a_header_of_numbers_and_a_title_are_settled_by_flags(read):
@@ -322,3 +322,28 @@ def test_an_example_is_a_plain_named_tuple(tmp_path):
     (example,) = read_examples(tmp_path / "data.csv", template="{text}?")
     assert type(example)(*example) == example
     assert example._asdict()["template"] == "{text}?"
+
+
+@pytest.mark.parametrize(
+    "first", ["Text of the message,spam", "Msg.,spam", "What did they write?,spam", "text,1", "Review text,1"]
+)
+def test_a_first_row_that_may_be_a_header_needs_a_flag(read, first):
+    content = f"{first}\nWin a prize now!,{first.split(',')[1]}\n"
+    with pytest.raises(ValueError, match=r"line 1: .*--no-header"):
+        read("a.csv", content)
+    assert len(read("a.csv", content, no_header=True)) == 2
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.txt", "|"), ("a.csv", "|"), ("a.txt", ";"), ("a.txt", ",")])
+def test_only_a_csv_is_taken_to_be_quoted(read, name, delimiter):
+    content = 'text,target\n"so it begins,a\nmiddle,b\nand ends",c\n'.replace(",", delimiter)
+    with pytest.raises(ValueError, match=r"line 2: .*--quotes.*--no-quotes"):
+        read(name, content)
+    assert read(name, content, quotes=False) == [('"so it begins', "a"), ("middle", "b"), ('and ends"', "c")]
+
+
+@pytest.mark.parametrize("quote", ['"', ""])
+def test_an_indented_number_among_code_keeps_its_indentation(read, quote):
+    targets = ["    -1", "    ...", "    return x"]
+    content = "text,target\n" + "".join(f"a,{quote}{target}{quote}\n" for target in targets)
+    assert read("a.csv", content) == [("a", target) for target in targets]

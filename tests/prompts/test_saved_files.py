@@ -2,14 +2,16 @@
 
 import json
 import os
+import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from shardpipe import SoftPrompt, tune_prompt
+from shardpipe import SoftPrompt, read_examples, tune_prompt
 from shardpipe.prompts import checkpoint, out_folder
 from shardpipe.prompts.atomic import write_atomically
 from shardpipe.prompts.checkpoint import Checkpoint
@@ -28,7 +30,7 @@ def test_a_prompt_saved_by_the_first_release_opens():
     assert prompt.base_model == "openai-community/gpt2"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_version_opens(version):
     saved = Checkpoint.load(FIXTURES / f"checkpoint-v{version}.safetensors")
     assert torch.equal(torch.stack([saved.prompt, saved.exp_avg * 2, saved.exp_avg_sq * 4]), WEIGHT.expand(3, 2, 4))
@@ -41,9 +43,10 @@ def half_done(model, tmp_path, monkeypatch):
     monkeypatch.setattr(type(model), "name_or_path", "tiny-gpt2", raising=False)
     monkeypatch.setitem(vars(model), "name_or_path", "tiny-gpt2")
 
-    def tune(name, **options):
+    def tune(name, examples=None, **options):
         data = FIXTURES / "half-done-v2" / name
         shutil.copyfile(data.with_suffix(".safetensors"), tmp_path / out_folder.CHECKPOINT)
+        data = examples or data
         return tune_prompt(model, chat_tokenizer(), data, eval=data, prompt_length=3, steps=6, batch_size=2, **options)
 
     return tune
@@ -59,16 +62,11 @@ def test_a_run_that_a_release_left_half_done_ends_as_an_unbroken_one(half_done, 
     assert Checkpoint.load(tmp_path / out_folder.CHECKPOINT).weights
 
 
-def test_a_run_on_data_that_a_release_read_otherwise_is_told_so(half_done, tmp_path):
-    with pytest.raises(ValueError, match=r"data was .* If the data is unchanged, .*`system`"):
-        half_done("system-column.jsonl", out=tmp_path, resume=True)
-
-
 def test_no_flipped_bit_changes_a_checkpoint_unnoticed(tmp_path):
     whole, path = (FIXTURES / "checkpoint-v2.safetensors").read_bytes(), tmp_path / "checkpoint.safetensors"
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-        with pytest.raises(ValueError, match=r"is damaged|has format version 3"):
+        with pytest.raises(ValueError, match="is damaged"):
             Checkpoint.load(path)
 
 
@@ -119,3 +117,72 @@ def test_the_picture_holds_the_curve_within_its_frame(losses):
     assert len(points) == min(len(losses), 1000)
     assert all(0 < x < int(svg.get("width")) and 0 < y < int(svg.get("height")) for x, y in points)
     assert [y for _, y in points] == sorted(y for _, y in points)  # the loss falls, and y counts downwards
+
+
+def test_what_is_saved_has_the_version_of_the_newest_fixture():
+    newest = FIXTURES / "checkpoint-v3.safetensors"
+    saved = Checkpoint.load(newest)
+    assert (saved.weights, saved.other_state, saved.to_bytes()) == ("0" * 12, "1" * 12, newest.read_bytes())
+
+
+READ_OTHERWISE = {
+    "system-column.jsonl": {},
+    "system-pairs.csv": {},
+    "input-column.jsonl": {"text_column": "instruction", "target_column": "output"},
+    "turn-marks.jsonl": {},
+    "indented.csv": {},
+}
+
+
+@pytest.mark.parametrize("name", READ_OTHERWISE)
+@pytest.mark.filterwarnings("ignore:.*(whole number|nothing is learned)")
+def test_a_run_on_data_that_a_release_read_otherwise_goes_on_with_all_of_it(half_done, model, tmp_path, name):
+    data, path = FIXTURES / "half-done-v2" / name, tmp_path / out_folder.CHECKPOINT
+    examples = pickle.loads(pickle.dumps(read_examples(data, **READ_OTHERWISE[name])))  # as other ranks get them
+    with pytest.warns(UserWarning, match="goes on after step 3"):
+        resumed = half_done(name, examples, out=tmp_path, resume=True)
+    # The oracle is a run of this release on that data, which is given the stored state.
+    anew = half_done(name, examples, out=tmp_path / "anew")
+    stored, fresh = Checkpoint.load(data.with_suffix(".safetensors")), Checkpoint.load(tmp_path / "anew" / path.name)
+    state = {field: getattr(stored, field) for field in ("prompt", "exp_avg", "exp_avg_sq", "losses")}
+    replace(fresh, **state).save(path)
+    sizes = {"prompt_length": 3, "steps": 6, "batch_size": 2}
+    expected = tune_prompt(model, chat_tokenizer(), examples, eval=examples, out=tmp_path, resume=True, **sizes)
+    assert (resumed.losses[:3], resumed.losses, resumed.before) == (stored.losses, expected.losses, anew.before)
+    assert torch.equal(resumed.prompt.weight, expected.prompt.weight)
+    assert resumed.prompt.layout == anew.prompt.layout
+
+
+def test_such_a_run_is_refused_if_its_data_or_a_flag_changed(half_done, tmp_path):
+    tune, data = {"name": "system-pairs.csv", "out": tmp_path, "resume": True}, tmp_path / "changed.csv"
+    data.write_text("text,target,system\nRice,food,Sort\nHe sang,music,Sort\n")
+    edited = [each._replace(target="a") for each in read_examples(FIXTURES / "half-done-v2" / tune["name"])]
+    for examples in (data, edited):
+        with pytest.raises(ValueError, match=r"cannot resume: .*data was"):
+            half_done(examples=examples, **tune)
+    with pytest.raises(ValueError, match=r"cannot resume: seed was 0 and is now 1\. "):
+        half_done(seed=1, **tune)
+
+
+def test_a_column_added_to_a_run_of_this_release_is_a_change(model, tmp_path):
+    row, options = {"instruction": "Sort", "output": "food"}, {"steps": 1, "out": tmp_path, "resume": True}
+    tune_prompt(model, chat_tokenizer(), [row], **options)
+    with pytest.raises(ValueError, match="cannot resume: data was"):
+        tune_prompt(model, chat_tokenizer(), [row | {"input": "Rice"}], **options)
+
+
+def test_such_a_run_with_no_step_left_keeps_its_prompt_and_its_layout(model, tmp_path):
+    row, options = {"text": "Rice", "target": "food"}, {"steps": 1, "out": tmp_path, "resume": True}
+    done, path = tune_prompt(model, chat_tokenizer(), [row], **options).prompt, tmp_path / out_folder.CHECKPOINT
+    replace(Checkpoint.load(path), reading=1).save(path)
+    for _ in range(2):
+        again = tune_prompt(model, chat_tokenizer(), [row | {"system": "Sort"}], **options).prompt
+        assert torch.equal(again.weight, done.weight)
+        assert again.layout == done.layout
+
+
+def test_such_a_run_takes_the_chat_flag_that_its_data_now_needs(half_done, tmp_path):
+    with pytest.raises(ValueError, match="pass --chat"):
+        half_done("some-systems.csv", out=tmp_path, resume=True)
+    with pytest.warns(UserWarning, match="goes on after step 3"):
+        assert half_done("some-systems.csv", out=tmp_path, resume=True, chat=True).prompt.layout.system_varies

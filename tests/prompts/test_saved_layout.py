@@ -10,7 +10,7 @@ import torch
 from shardpipe import ShardedModel, SoftPrompt
 from shardpipe.prompts.generation import load_prompt
 from shardpipe.prompts.layout import Layout
-from tests.prompts.chats import chat_tokenizer, messages, written_greedy
+from tests.prompts.chats import TOOLS, chat_tokenizer, messages, written_greedy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "prompt-layout-v1"
 
@@ -61,7 +61,7 @@ def test_a_search_s_folder_without_a_layout_opens(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "format version 2: upgrade"),
+        ({"version": 3}, "format version 3: upgrade"),
         ({"prompt_at": "end"}, "is damaged"),
         ({"chat": "no"}, "is damaged"),
         ({"kind": "text"}, "holds a prompt of text"),
@@ -87,3 +87,12 @@ def test_inputs_put_the_prompt_in_its_place_in_each_row(model, unsplit):
     assert tokenizer.batch_decode(ids, skip_special_tokens=True) == expected
     with pytest.raises(ValueError, match="must end with a user's turn"):
         prompt.inputs(tokenizer, [messages("a", "b")["messages"]])
+
+
+def test_the_second_version_keeps_its_tools_and_is_what_is_saved(tmp_path):
+    folder = FIXTURE.with_name("prompt-layout-v2")
+    prompt = SoftPrompt.from_pretrained(folder)
+    assert json.loads(prompt.layout.tools) == TOOLS
+    prompt.save_pretrained(tmp_path)
+    saved, stored = (json.loads((each / "prompt_layout.json").read_text()) for each in (tmp_path, folder))
+    assert (saved, saved["version"]) == (stored, 2)

@@ -2,13 +2,15 @@
 
 import re
 import warnings
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.prompts.data import rows
 from shardpipe.prompts.data.conversations import ASSISTANT, USER, Turn, last_reply
-from shardpipe.prompts.data.records import ChatRow
+from shardpipe.prompts.data.first_reading import first_reading
+from shardpipe.prompts.data.records import AnyRow, ChatRow, WidenedPair
 from shardpipe.prompts.data.rows import DataError, Number, Row, blank_or_broken, shorten
 from shardpipe.prompts.data.template import PLAIN, Template
 
@@ -43,6 +45,20 @@ class Example(NamedTuple):
         return rows.place(self.file, self.line)
 
 
+class WidenedExample(Example):
+    """One of which the first two releases read only a part. A changed copy does not keep that part."""
+
+    as_first_read: Example | None = None
+
+
+def widened(example: Example, as_first_read: Example) -> Example:
+    if example == as_first_read:
+        return example
+    example = WidenedExample(*example)
+    example.as_first_read = as_first_read
+    return example
+
+
 class ExampleMaker:
     """Makes examples of one file's rows, or of Python values if `file` is ""."""
 
@@ -51,11 +67,18 @@ class ExampleMaker:
         self._key_of = lru_cache(maxsize=1024)(label_key)  # a million rows have few labels
         self._has_warned = False
 
-    def example(self, row: Row | ChatRow) -> Example:
+    def example(self, row: AnyRow) -> Example:
         try:
-            return self._conversation(row) if isinstance(row, ChatRow) else self._pair(*row)
+            example = self._made(row.whole if isinstance(row, WidenedPair) else row, may_warn=True)
         except ValueError as error:
             raise DataError(Path(self._file) if self._file else None, row[0], str(error)) from None
+        if part := first_reading(row):
+            with suppress(ValueError):  # Those releases refused the row, so no run of theirs has it.
+                return widened(example, self._made(part, may_warn=False))
+        return example
+
+    def _made(self, row: Row | ChatRow, may_warn: bool) -> Example:
+        return self._conversation(row, may_warn) if isinstance(row, ChatRow) else self._pair(*row)
 
     def _pair(self, line: int, cells: list[str]) -> Example:
         *values, target = cells
@@ -66,7 +89,7 @@ class ExampleMaker:
         target = Number(target) if is_number and not self._words else _trim(target)
         return Example(self._template.fill(values), target, self._file, line, (), self._template.source)
 
-    def _conversation(self, row: ChatRow) -> Example:
+    def _conversation(self, row: ChatRow, may_warn: bool) -> Example:
         turns = [self._filled(turn, row.fields) for turn in row.turns()]
         if (count := sum(turn.learned for turn in turns)) > MAX_REPLIES:
             raise ValueError(f"the conversation's {count:,} replies are over the limit of {MAX_REPLIES}: split it.")
@@ -75,10 +98,10 @@ class ExampleMaker:
         example = Example(
             text, turns[end].content, self._file, row.line, tuple(turns[:end]), self._template.source, row.tools
         )
-        if end + 1 < len(turns) and not self._has_warned:
+        if end + 1 < len(turns) and may_warn and not self._has_warned:
             self._has_warned = True
             cause = "nothing is learned from the turns after the last reply, here or in later rows"
-            warnings.warn(f"{example.place}: {cause}.", stacklevel=4)
+            warnings.warn(f"{example.place}: {cause}.", stacklevel=5)
         return example
 
     def _filled(self, turn: Turn, fields: list[str | None]) -> Turn:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from shardpipe.prompts.data import rows
 from shardpipe.prompts.data.conversations import USER, Turn
-from shardpipe.prompts.data.example_maker import WHOLE_NUMBER, Example, ExampleMaker, label_key
+from shardpipe.prompts.data.example_maker import WHOLE_NUMBER, Example, ExampleMaker, WidenedExample, label_key, widened
 from shardpipe.prompts.data.json_files import json_rows
 from shardpipe.prompts.data.parquet_files import parquet_rows
-from shardpipe.prompts.data.records import ChatRow, Choice, Columns
-from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row, fold, is_list, shorten
+from shardpipe.prompts.data.records import AnyRow, ChatRow, Choice, Columns
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, fold, is_list, shorten
 from shardpipe.prompts.data.table_files import Table, table_rows
 from shardpipe.prompts.data.template import PLAIN, Template
 
@@ -54,8 +54,8 @@ def read_examples(
         no_header: The table's first row is an example.
         header_line: The line of the table's header. Those above are skipped.
         delimiter: The character between cells. By default a tab, comma, semicolon or |.
-        quotes: Whether quotes enclose values, or are plain text. By default they enclose values, but a TSV in which
-            they could be either is refused.
+        quotes: Whether quotes enclose values, or are plain text. By default they enclose values in a .csv file
+            with commas or semicolons. Any other table in which they could be either is refused.
         encoding: The file's encoding.
     """
     path, form = Path(path), Template(template)
@@ -66,7 +66,7 @@ def read_examples(
     columns = Columns(form.fields, str(text_column), str(target_column), is_table)
     _check_options(no_header, header_line, delimiter, encoding)
     _check_file(path)
-    found: Iterator[Row | ChatRow]
+    found: Iterator[AnyRow]
     if is_table:
         table = Table(path, encoding, delimiter or "", quotes, header_line, no_header)
         found = table_rows(table, columns, is_label=lambda cell: label_key(cell) in words)
@@ -82,7 +82,14 @@ def read_examples(
         raise DataError(path, None, "the file has no examples.")
     if is_table:
         _refuse_total_row(path, examples, form)
-    return _without_decimal_zeros(examples)
+    spelt = _without_decimal_zeros(examples)
+    if spelt is not examples:
+        dotted = next(example for example in examples if "." in example.target)
+        cause = f"every target is a whole number, so {dotted.target} is read as {label_key(dotted.target)}"
+        warnings.warn(f"{dotted.place}: {cause}. To keep the zeros, use --labels or JSON strings.", stacklevel=2)
+    if WidenedExample not in map(type, examples):
+        return spelt
+    return list(map(widened, spelt, _without_decimal_zeros(as_first_read(examples))))
 
 
 def builtin_task() -> tuple[list[Example], list[Example]]:
@@ -159,6 +166,11 @@ def spelt_alike(held_out: list[Example], examples: list[Example]) -> list[Exampl
     ]
 
 
+def as_first_read(examples: list[Example]) -> list[Example]:
+    """As the first two releases read them: see `first_reading.py`."""
+    return [(each.as_first_read or each) if isinstance(each, WidenedExample) else each for each in examples]
+
+
 def digest(examples: Sequence[Example]) -> str:
     """Names the examples and their order, whichever file or format they came from."""
     hashed = hashlib.sha256()
@@ -193,7 +205,7 @@ def _check_file(path: Path) -> None:
         raise DataError(path, None, f"the file is over the limit of {MAX_FILE_BYTES / 2**30:g} GiB: take a sample.")
 
 
-def _as_row(item: object, number: int) -> Row | ChatRow:
+def _as_row(item: object, number: int) -> AnyRow:
     match item:
         case (str(text), target) if isinstance(target, str | int):
             return number, [text, target if isinstance(target, str) else Number(target)]
@@ -217,11 +229,8 @@ def _choice(keys: tuple[str, ...]) -> Choice:
 
 def _without_decimal_zeros(examples: list[Example]) -> list[Example]:
     """A column of whole numbers that passed through a data frame has `1.0` for `1`."""
-    dotted = next((example for example in examples if "." in example.target), None)
-    if dotted is None or not all(isinstance(example.target, Number) for example in examples):
+    if not (any("." in each.target for each in examples) and all(isinstance(each.target, Number) for each in examples)):
         return examples
-    cause = f"every target is a whole number, so {dotted.target} is read as {label_key(dotted.target)}"
-    warnings.warn(f"{dotted.place}: {cause}. To keep the zeros, use --labels or JSON strings.", stacklevel=3)
     return [example._replace(target=Number(label_key(example.target))) for example in examples]
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from shardpipe.prompts.data.records import ChatRow, Columns
-from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, Row, row_too_long
+from shardpipe.prompts.data.records import AnyRow, Columns
+from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Number, row_too_long
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _ALL_IN_ONE = " If it holds all the examples, save their array on its own."
@@ -17,7 +17,7 @@ _TOO_DEEP = "the row is nested deeper than the parser's limit."
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=tuple)
 
 
-def json_rows(path: Path, columns: Columns, encoding: str) -> Iterator[Row | ChatRow]:
+def json_rows(path: Path, columns: Columns, encoding: str) -> Iterator[AnyRow]:
     keys, choice = None, None
     with path.open(encoding=encoding) as file:
         for line, pairs in _values(path, _Window(path, file)):

@@ -1,65 +1,85 @@
-"""The keys by which data sets say what to learn. Each is obeyed or refused: to drop one would train on other data."""
+"""The keys by which data sets say what to learn. Each is obeyed or refused: to drop one would train on other data.
+
+Trainers have no common names for them, so a key is told by its words, in any case and with any separator.
+"""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from shardpipe.prompts.data.rows import is_absent, is_list, shorten
+from shardpipe.prompts.data.rows import is_absent, is_list, shorten, words_of
 
-# On a turn, each of these says "learn this", or the opposite.
-_TURN_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask", "loss", "train", "training", "learn", "label")
-_OPPOSITE_KEYS = ("masked",)
-_SPAN_KEYS = ("train_detail", "train_details", "training_detail", "labels", "mask")  # These choose within a turn.
-
-_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
-PREFERENCES = (*_REJECTED, "chosen", "chosen_response", "preferred_output")
-_VERDICTS = ("label", "kto_tag")
-_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "train")
-_TOKEN_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-ROW_KEYS = (*PREFERENCES, *_VERDICTS, *_WEIGHTS, *_TOKEN_MASKS, "labels", "mask")
+_OF_LEARNING = re.compile(r".*\b(weights?|loss(es)?|train(ing|able)?|learn(ed|able)?|mask(s|ed|ing)?|supervised?)\b.*")
+# True means "learn this" for the first, and the opposite for the second. Other keys leave open which it is.
+_LEARN = re.compile(
+    r"((is|do|should|use|calculate|compute|step|turn) )?"
+    r"(weight|loss( weight| scale| mask)?|train(ing|able)?|learn(ed|able)?|label)"
+)
+_LEAVE_OUT = re.compile(r"(is )?(masked|ignored?|skip(ped)?|excluded?)|(no|not|ignore|skip) (loss|train(ing)?|learn)")
+_VERDICT = re.compile(r"labels?|kto tag|(is )?(correct|desirable)")
+PREFERENCE = re.compile(r".*\b(chosen|rejected|preferred (output|response|answer|reply))\b.*")
+# The flags and numbers that logs keep on a turn. Any other may be some trainer's mark.
+_METADATA = re.compile(
+    r"(.* )?(id|identifier|index|idx|time|timestamp|date|created|at|tokens|count|length|toxic|redacted)|turn"
+)
 
 _YES, _NO = re.compile(r"true|1(\.0+)?"), re.compile(r"false|0(\.0+)?")
-_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
+_FLAG_OR_NUMBER = re.compile(r"true|false|[-+]?\.?\d[\d., ]*(e[-+]?\d+)?")
+_BAD = re.compile(r"false|0(\.0+)?|-1|no|bad|wrong|incorrect|rejected|undesirable")
+_READ = ("role", "from", "content", "value", "type", "text", "name")
 
 
 def turn_marks(message: Mapping[str, object], name: str) -> dict[str, bool]:
     """For each key by which the turn says so, whether it is to be learned."""
     marks = {}
     for key, value in message.items():
-        if key in _SPAN_KEYS and not is_absent(value):
-            raise ValueError(f"{name} has {key!r}, but a turn is learned whole or not at all: use 'weight' instead.")
-        if key in _TURN_KEYS + _OPPOSITE_KEYS and not is_absent(value):
-            if not (_YES.fullmatch(word := _word(value)) or _NO.fullmatch(word)):
+        if key in _READ or is_absent(value):
+            continue
+        words, word = words_of(str(key)), _word(value)
+        if (is_opposite := bool(_LEAVE_OUT.fullmatch(words))) or _LEARN.fullmatch(words):
+            if not (_YES.fullmatch(word) or _NO.fullmatch(word)):
                 raise ValueError(f"{name} has the {key} {shorten(str(value))}: give 1 or 0, or true or false.")
-            marks[key] = bool(_YES.fullmatch(word)) != (key in _OPPOSITE_KEYS)
+            marks[key] = bool(_YES.fullmatch(word)) != is_opposite
+        elif is_mark(words) or (_FLAG_OR_NUMBER.fullmatch(word) and not _METADATA.fullmatch(words)):
+            remedy = "a turn is learned whole or not at all, so say that with 'weight', or remove the key"
+            raise ValueError(f"{name} has {key!r}, which may say what to learn: {remedy}.")
     if len(set(marks.values())) > 1:
         raise ValueError(f"{name} has {' and '.join(map(repr, marks))}, which disagree: keep one.")
     return marks
 
 
+def is_mark(words: str) -> bool:
+    """Whether a key with these words may say what to learn."""
+    return any(kind.fullmatch(words) for kind in (_OF_LEARNING, _LEAVE_OUT, _VERDICT, PREFERENCE))
+
+
 def check_row(values: Mapping[str, object], is_dialogue: bool) -> None:
     """`values` are a row's other columns. Outside a dialogue, a label of 0 is only the number of a class."""
     for key, value in values.items():
-        if key in ROW_KEYS and (cause := _objection(key, value, is_dialogue)):
+        if cause := _objection(words_of(key), value, is_dialogue):
             raise ValueError(f"the column {key!r} {cause}. If the column means something else, rename it.")
 
 
-def _objection(key: str, value: object, is_dialogue: bool) -> str | None:
-    word = _word(value)
-    if key in PREFERENCES:
+def _objection(words: str, value: object, is_dialogue: bool) -> str | None:
+    if PREFERENCE.fullmatch(words):
         return "compares replies: name the one to learn with --target-column, or its conversation with --text-column"
-    if key in _VERDICTS and (word == "false" or (is_dialogue and (_NO.fullmatch(word) or word == "-1"))):
-        return f"is {word}, which marks the reply as bad, and every row is learned: remove the row"
-    if key in _WEIGHTS and (word == "false" or _NUMBER.fullmatch(word)) and not _YES.fullmatch(word):
-        return f"is {word}, but all rows count the same: remove the row, or make it 1"
-    # NeMo names the role that is only read.
-    masks = (key in _TOKEN_MASKS and not _YES.fullmatch(word)) or (key == "mask" and is_dialogue and word != "user")
-    if masks or (key == "labels" and is_list(value) and _leaves_out(value)):
-        return "chooses parts to learn, but a target is learned whole: remove it, and mark turns with 'weight'"
+    if _VERDICT.fullmatch(words):
+        for word in _all_words(value):
+            if word in ("false", "-100") or (is_dialogue and _BAD.fullmatch(word)):
+                return f"has {word}, which marks a reply as bad, and every row is learned whole: remove the row"
+        return None
+    if words == "mask" and (not is_dialogue or _word(value) == "user"):  # NeMo names the role that is only read.
+        return None
+    if (is_opposite := _LEAVE_OUT.fullmatch(words)) or _OF_LEARNING.fullmatch(words):
+        for word in _all_words(value):
+            is_prose = not (is_dialogue or _FLAG_OR_NUMBER.fullmatch(word) or word == "no" or word.startswith("["))
+            if not (is_prose or (_NO if is_opposite else _YES).fullmatch(word)):
+                remedy = "remove the row or the column, or mark turns with 'weight'"
+                return f"has {shorten(word)}, but all rows count the same, and are learned whole: {remedy}"
     return None
 
 
-def _leaves_out(labels: Iterable[object]) -> bool:
-    return any(_word(label) in ("false", "-100") for label in labels)
+def _all_words(value: object) -> list[str]:
+    return list(map(_word, value)) if is_list(value) else [_word(value)]
 
 
 def _word(value: object) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardpipe.prompts.data.records import ChatRow, Columns
-from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number, Row
+from shardpipe.prompts.data.records import AnyRow, Columns
+from shardpipe.prompts.data.rows import MAX_FILE_BYTES, DataError, Number
 
 if TYPE_CHECKING:
     import pyarrow
@@ -16,7 +16,7 @@ _BATCH_ROWS = 1024
 _BUFFER_BYTES = 2**20  # Without one, pyarrow reads a whole row group's column at once.
 
 
-def parquet_rows(path: Path, columns: Columns) -> Iterator[Row | ChatRow]:
+def parquet_rows(path: Path, columns: Columns) -> Iterator[AnyRow]:
     try:
         import pyarrow
         import pyarrow.parquet

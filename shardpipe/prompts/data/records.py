@@ -10,15 +10,26 @@ from typing import NamedTuple, Self
 
 from shardpipe.prompts.data import marks
 from shardpipe.prompts.data.conversations import ASSISTANT, SYSTEM, USER, Turn, awaits_reply, read_tools, read_turns
-from shardpipe.prompts.data.rows import DataError, Number, Row, describe, find_columns, fold, is_absent, is_list
+from shardpipe.prompts.data.rows import (
+    DataError,
+    Number,
+    Row,
+    describe,
+    find_columns,
+    fold,
+    is_absent,
+    is_list,
+    words_of,
+)
 
 _CHATS = ("messages", "conversations", "conversation")
 _PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))  # Alpaca, Dolly, TRL
-_SYSTEMS = ("system", "system_prompt")
 _INPUTS = ("input", "context")  # what an instruction is about
+# These match the `words_of` a column's name.
+_SYSTEM = re.compile(r"system|(system|sys) ?(prompt|message|msg|instructions?|text|content)")
+_HISTORY = re.compile(r"((chat|conversation|dialog|dialogue|message) )?history")
 # In a dialogue the model would see these, so a row without them is another row.
-_UNREAD = ("image", "images", "video", "videos", "audio", "audios", "documents", "functions", "chat_template_kwargs")
-_BESIDE = (*_SYSTEMS, "tools", *marks.ROW_KEYS)
+_UNREAD = re.compile(r"images?|videos?|audios?|documents|functions|chat template kwargs|enable thinking")
 _STEP = re.compile(r"[^.\[\]]+")
 
 
@@ -40,6 +51,17 @@ class ChatRow(NamedTuple):
         if opening and opening != turns[:1]:
             raise ValueError("the column 'system' differs from the system turn: keep one of them.")
         return turns
+
+
+class WidenedPair(NamedTuple):
+    """A pair that the columns beside it have added to."""
+
+    line: int
+    cells: list[str]  # of the pair alone
+    whole: Row | ChatRow
+
+
+AnyRow = Row | ChatRow | WidenedPair
 
 
 @dataclass(frozen=True)
@@ -79,16 +101,24 @@ class Columns:
             wanted.pop()
         tops = [self._top(each, found) or each for each in wanted]
         is_dialogue = is_chat or (fold(form.text), fold(form.target)) in _PAIRS
-        beside = [*_BESIDE, *(_UNREAD if is_dialogue else ())]
-        beside += [*_INPUTS, "history"] if fold(form.text) == "instruction" and "text" in self.fields else []
+        parts = self._parts_beside(form.text)
         # A column that the flags name is data. To name one of the compared replies is to choose it.
         named = set(map(fold, tops))
-        named |= set(map(fold, marks.PREFERENCES)) if any(fold(each) in named for each in marks.PREFERENCES) else set()
-        beside = [name for name in beside if fold(name) in found - named]
+        compared = {fold(name) for name in names if marks.PREFERENCE.fullmatch(words_of(name))}
+        named |= compared if compared & named else set()
+        beside = [
+            name for name in names if fold(name) not in named and (fold(name) in parts or _is_beside(name, is_dialogue))
+        ]
         remedy = " If the file has no header, pass --no-header." * self.is_table
         positions = find_columns(path, line, names, tops + beside, remedy)
         steps = [[] if top == each else _STEP.findall(each)[1:] for top, each in zip(tops, wanted, strict=True)]
         return Choice(path, form, names, positions, steps, beside, is_chat, is_dialogue)
+
+    def _parts_beside(self, text: str) -> tuple[str, ...]:
+        """An instruction and its input are one text, whichever of them is the text column."""
+        if "text" not in self.fields:
+            return ()
+        return _INPUTS if fold(text) == "instruction" else ("instruction",) if fold(text) in _INPUTS else ()
 
     def _top(self, column: str, found: set[str]) -> str | None:
         """The name under which a row has the column, or the value that it is nested in."""
@@ -109,7 +139,7 @@ class Choice:
     is_chat: bool
     is_dialogue: bool
 
-    def row(self, line: int, values: Sequence[object]) -> Row | ChatRow:
+    def row(self, line: int, values: Sequence[object]) -> AnyRow:
         """`values` has one for each of `positions`."""
         try:
             return self._row(line, values)
@@ -118,17 +148,18 @@ class Choice:
         except ValueError as error:
             raise DataError(self.path, line, str(error)) from None
 
-    def _row(self, line: int, values: Sequence[object]) -> Row | ChatRow:
+    def _row(self, line: int, values: Sequence[object]) -> AnyRow:
         names, fields = self.columns.of_a_pair(), self.columns.fields
         wanted = list(map(_nested, values, self.steps, names))
         beside = dict(zip(self.beside, values[len(wanted) :], strict=True))
         at = fields.index("text") if "text" in fields else None
         if at is not None and (self.is_chat or _holds_turns(wanted[at])):
             if isinstance(outer := _nested(values[at], self.steps[at][:-1], names[at]), Mapping):
-                beside |= {
-                    key: outer[key] for key in (*_BESIDE, *_UNREAD) if key in outer and key != self.steps[at][-1]
-                }
-            return self._with_beside(self._chat(line, wanted[at], wanted), _present(beside, is_dialogue=True))
+                beside |= {key: outer[key] for key in outer if key != self.steps[at][-1] and _is_beside(str(key), True)}
+            beside = _present(beside, is_dialogue=True)
+            for key in _matching(_HISTORY, beside):
+                raise ValueError(f"the column {key!r} is beside a conversation: put its turns there, or rename it.")
+            return self._with_beside(self._chat(line, wanted[at], wanted), beside)
         if len(wanted) == len(fields):
             find_columns(self.path, line, self.names, names[-1:])  # raises
         cells = list(map(self._text, names, wanted))
@@ -144,30 +175,47 @@ class Choice:
             reply = reply if is_turn or is_list(reply) else self._text(target, reply)
         return ChatRow(line, messages, texts, reply)
 
-    def _pair(self, line: int, cells: list[str], beside: dict[str, object]) -> Row | ChatRow:
+    def _pair(self, line: int, cells: list[str], beside: dict[str, object]) -> AnyRow:
         """With a system text, tools or a history beside it, a pair is a conversation's last exchange."""
         fields, (*texts, target) = self.columns.fields, cells
-        inputs = [self._text(key, beside[key]) for key in _INPUTS if key in beside]
+        parts = {fold(key): key for key in beside}
+        before, after = (
+            [self._text(key, beside[parts[key]]) for key in keys if key in parts] for keys in (["instruction"], _INPUTS)
+        )
         texts = [
-            "\n\n".join([text, *inputs]) if name == "text" else text for name, text in zip(fields, texts, strict=True)
+            "\n\n".join(filter(str.strip, [*before, text, *after])) if name == "text" and before + after else text
+            for name, text in zip(fields, texts, strict=True)
         ]
-        history = beside.get("history", [])
-        if not (is_list(history) and all(is_list(each) and len(list(each)) == 2 for each in history)):
-            raise ValueError(
-                "the column 'history' is not a list of [instruction, output] pairs: mend it, or rename it."
-            )
         asked = texts[fields.index("text")] if "text" in fields else "".join(texts)
-        contents = [*(content for each in history for content in each), asked, target]  # type: ignore[attr-defined]
+        contents = [*self._history(beside), asked, target]
         messages = [{"role": (USER, ASSISTANT)[at % 2], "content": content} for at, content in enumerate(contents)]
         others = [None if name == "text" else text for name, text in zip(fields, texts, strict=True)]
         chat = self._with_beside(ChatRow(line, messages, others), beside)
-        return chat if chat.system or chat.tools or len(messages) > 2 else (line, [*texts, target])
+        if chat.system or chat.tools or len(messages) > 2:
+            return WidenedPair(line, cells, chat)
+        return WidenedPair(line, cells, (line, [*texts, target])) if before + after else (line, cells)
+
+    def _history(self, beside: dict[str, object]) -> list[object]:
+        """The contents of the earlier turns."""
+        if not (keys := _matching(_HISTORY, beside)):
+            return []
+        if len(keys) > 1:
+            raise ValueError(f"the columns {keys[0]!r} and {keys[1]!r} both hold earlier turns: keep one of them.")
+        if "text" not in self.columns.fields:
+            raise ValueError(f"the column {keys[0]!r} holds earlier turns: put {{text}} in --template, or rename it.")
+        history = beside[keys[0]]
+        pairs = [list(each) if is_list(each) else [] for each in history] if is_list(history) else [[]]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"the column {keys[0]!r} is not a list of [text, reply] pairs: mend it, or rename it.")
+        return [content for pair in pairs for content in pair]
 
     def _with_beside(self, row: ChatRow, beside: dict[str, object]) -> ChatRow:
-        systems = {self._text(key, beside[key]) for key in _SYSTEMS if key in beside}
+        keys = _matching(_SYSTEM, beside)
+        systems = {self._text(key, beside[key]) for key in keys}
         if len(systems) > 1:
-            raise ValueError("the columns 'system' and 'system_prompt' differ: keep one of them.")
-        return row._replace(system=next(iter(systems), None), tools=read_tools(beside.get("tools")))
+            raise ValueError(f"the columns {' and '.join(map(repr, keys))} differ: keep one of them.")
+        tools = next((value for key, value in beside.items() if words_of(key) == "tools"), None)
+        return row._replace(system=next(iter(systems), None), tools=read_tools(tools))
 
     def _text(self, name: str, value: object) -> str:
         if isinstance(value, str):
@@ -179,11 +227,21 @@ class Choice:
         raise ValueError(f"{name!r} is {describe(value)}: it must be a string or a number.")
 
 
+def _is_beside(name: str, is_dialogue: bool) -> bool:
+    """Whether a column that no flag names bears on what the model reads or learns."""
+    words, kinds = words_of(name), (_SYSTEM, _HISTORY, _UNREAD) if is_dialogue else (_SYSTEM, _HISTORY)
+    return words == "tools" or marks.is_mark(words) or any(kind.fullmatch(words) for kind in kinds)
+
+
+def _matching(kind: re.Pattern[str], values: dict[str, object]) -> list[str]:
+    return [key for key in values if kind.fullmatch(words_of(key))]
+
+
 def _present(beside: dict[str, object], is_dialogue: bool) -> dict[str, object]:
     """The columns that have a value in this row. One that cannot be obeyed is refused."""
     present = {key: value for key, value in beside.items() if not is_absent(value)}
     marks.check_row(present, is_dialogue)
-    if key := next((key for key in _UNREAD if key in present), None):
+    for key in _matching(_UNREAD, present):
         raise ValueError(f"the column {key!r} cannot reach the model, which is given only turns and tools: remove it.")
     return present
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeGuard
 
@@ -18,6 +19,12 @@ Row = tuple[int, list[str]]  # the line it starts on, and the values of the want
 
 class Number(str):
     """A number as a table or JSON spells it. Unlike a JSON string, it may have gained or lost decimal zeros."""
+
+    __slots__ = ()
+
+
+class Indented(str):
+    """A table's cell that starts with indentation, and is not in quotes."""
 
     __slots__ = ()
 
@@ -47,6 +54,12 @@ def place(file: str, line: int | None) -> str:
 def fold(name: str) -> str:
     """A column's name without what people vary: case, and spaces or underscores around and between words."""
     return " ".join(name.replace("\ufeff", "").replace("_", " ").casefold().split())
+
+
+@lru_cache(maxsize=1024)  # a million rows have few keys
+def words_of(key: str) -> str:
+    """As "loss weight" for `loss_weight`, `Loss-Weight` and `lossWeight`."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key))).casefold()
 
 
 def shorten(value: str) -> str:

@@ -11,17 +11,26 @@ from itertools import islice
 from pathlib import Path
 from typing import Final
 
-from shardpipe.prompts.data.records import ChatRow, Columns
-from shardpipe.prompts.data.rows import MAX_ROW_CHARS, DataError, Row, find_columns, fold, row_too_long, shorten
+from shardpipe.prompts.data.records import AnyRow, Columns
+from shardpipe.prompts.data.rows import (
+    MAX_ROW_CHARS,
+    DataError,
+    Indented,
+    Row,
+    find_columns,
+    fold,
+    row_too_long,
+    shorten,
+)
 
 HEAD_ROWS = 200  # how much of a file is searched for its header and delimiter
 _DELIMITERS = "\t,;|"
 _NUMBERS_OF_DEFAULT_COLUMNS = {"text": "1", "target": "2"}
 _MAX_WRITTEN_CHARS = 2 * MAX_ROW_CHARS  # a quote is written twice
-_INDENTED = re.compile(r"(\t|  )(?![\s\d.+-]*$)")  # Before a number, spaces only align it.
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*")
 _GUARD = "\ud800"  # Keeps the csv module from skipping indentation. It is a lone surrogate, which no valid text holds.
 _MAY_BE_QUOTED = re.compile(r' *"(?:[^"]|"")*+"? *')
-_MAY_BE_A_NAME = re.compile(r"(\S+( \S+){0,2}(?<![.!?。]))?")  # at most three words, and no sentence
+_MAY_BE_A_NAME = re.compile(r"(\w{1,30}(\.|( \w+){0,2}))?")  # an abbreviation, or at most three words
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,11 @@ class Table:
     path: Path
     encoding: str
     delimiter: str  # "": any of the usual ones
-    quotes: bool | None  # False: they are ordinary characters. None: they enclose values, but in a TSV must not matter.
+    quotes: bool | None  # False: they are ordinary characters. None: they enclose values in a CSV, or must not matter.
     header_line: int | None
     no_header: bool
     is_aligned: bool = False  # Spaces before a cell line up the columns, and are no indentation.
+    prose: frozenset[int] = frozenset()  # The columns that are not of numbers. In the others, spaces only align those.
 
     def rows(self, *, strict: bool = True) -> Iterator[Row]:
         """Each row that is not blank."""
@@ -49,8 +59,8 @@ class Table:
                     if number >= first:
                         yield indentation.sub(_GUARD, text) if "  " in text and not self.is_aligned else text
 
-        # Spreadsheets quote a TSV as they do a CSV, while data sets leave quotes in the text as they are.
-        is_unsure = self.quotes is None and self.delimiter == "\t"
+        # Only CSV has a standard. Spreadsheets quote other tables likewise, while data sets leave quotes in the text.
+        is_unsure = self.quotes is None and not (self.path.suffix.lower() == ".csv" and self.delimiter in ",;")
         is_plain = is_unsure or self.quotes is False
         quoting: Final = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
         start = "[^ ]" if is_plain else '[^ "]'
@@ -60,7 +70,7 @@ class Table:
             for row in reader:
                 if sum(map(len, row)) > MAX_ROW_CHARS:
                     raise row_too_long(self.path, line)
-                if any(cells := list(map(_unpadded, row))):
+                if any(cells := [_unpadded(cell, at in self.prose) for at, cell in enumerate(row)]):
                     if strict and is_unsure and (cell := next(filter(_MAY_BE_QUOTED.fullmatch, cells), None)):
                         cause = f"the quotes of {shorten(cell)} may enclose the value, or be a part of it"
                         remedy = "pass --quotes if a spreadsheet or a CSV writer saved the file, or else --no-quotes."
@@ -85,7 +95,7 @@ class Table:
             return replace(self, quotes=False).head()
 
 
-def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) -> Iterator[Row | ChatRow]:
+def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) -> Iterator[AnyRow]:
     """Each row below the header."""
     with _field_limit():
         tables = [replace(given, delimiter=delimiter) for delimiter in given.delimiter or _DELIMITERS]
@@ -106,6 +116,7 @@ def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) 
                 header = set(map(_name, names))
         else:
             positions, width = _by_position(table, head, wanted, is_label)
+        table = replace(table, prose=_prose_columns(head))
         # If the last column is not a wanted one, a row with a cell too many or too few would still seem whole.
         usual = {width, *(count for count, _ in Counter(len(cells) for _, cells in head).most_common(1))}
         for line, cells in islice(table.rows(), bool(table.header_line), None):
@@ -119,10 +130,22 @@ def table_rows(given: Table, columns: Columns, is_label: Callable[[str], bool]) 
                     yield line, [cells[at] for at in positions]
 
 
-def _unpadded(cell: str) -> str:
+def _unpadded(cell: str, is_prose: bool) -> str:
     """Several lines, or an indented one, stay as they are."""
-    cell = cell.replace(_GUARD, "")
-    return cell if ("\n" in cell and not cell.isspace()) or _INDENTED.match(cell) else cell.strip()
+    is_unquoted, cell = cell.startswith(_GUARD), cell.replace(_GUARD, "")
+    if cell.isspace() or not ("\n" in cell or cell.startswith(("\t", "  "))):
+        return cell.strip()
+    if not is_unquoted:
+        return cell
+    return cell.strip() if not is_prose and _NUMBER.fullmatch(cell) else Indented(cell)
+
+
+def _prose_columns(rows: list[Row]) -> frozenset[int]:
+    """Those in which at most half of the values are numbers."""
+    lead = Counter[int]()
+    for _, cells in rows:
+        lead.update({at: 1 if _NUMBER.fullmatch(cell) else -1 for at, cell in enumerate(cells) if cell})
+    return frozenset(at for at, numbers_ahead in lead.items() if numbers_ahead <= 0)
 
 
 def _width(cells: list[str]) -> int:
@@ -200,9 +223,9 @@ def _by_position(
         label = first[positions[-1]]
         others = (cell for _, cells in rows if cells != first for cell in cells[positions[-1] :][:1])
         is_numbering = all(cell.isdecimal() for cell in first if cell)  # as pandas names columns
-        # A column may be named for one of its labels, so a row of a few words could still be the header.
-        is_words = all(map(_MAY_BE_A_NAME.fullmatch, first)) and label[:1].isalpha()
-        if table.no_header or (label and (is_label(label) or label in others) and not (is_numbering or is_words)):
+        # Any words may name a column, and a number may name one beside other names.
+        is_example = _NUMBER.fullmatch(label) and not all(_MAY_BE_A_NAME.fullmatch(c) or c == label for c in first)
+        if table.no_header or (is_example and (is_label(label) or label in others)):
             return positions, width
         remedy += f" If this row is a header of numbers, also pass --header-line {line}." * is_numbering
     elif table.no_header:
