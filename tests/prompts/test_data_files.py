@@ -347,3 +347,8 @@ def test_an_indented_number_among_code_keeps_its_indentation(read, quote):
     targets = ["    -1", "    ...", "    return x"]
     content = "text,target\n" + "".join(f"a,{quote}{target}{quote}\n" for target in targets)
     assert read("a.csv", content) == [("a", target) for target in targets]
+
+
+@pytest.mark.parametrize("first", ["You have won.", "call this number now to claim your free prize"])
+def test_a_first_row_with_a_sentence_is_an_example(read, first):
+    assert read("a.csv", f"{first},spam\nWin now,spam\n") == [(first, "spam"), ("Win now", "spam")]

@@ -30,6 +30,7 @@ _MAX_WRITTEN_CHARS = 2 * MAX_ROW_CHARS  # a quote is written twice
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*")
 _GUARD = "\ud800"  # Keeps the csv module from skipping indentation. It is a lone surrogate, which no valid text holds.
 _MAY_BE_QUOTED = re.compile(r' *"(?:[^"]|"")*+"? *')
+_SENTENCE = re.compile(r"(\S+\s+){7}.*|(\S+\s+)+\S*[.!]|.*[\u3002\uff01]", re.DOTALL)  # eight words, or a full stop
 _MAY_BE_A_NAME = re.compile(r"(\w{1,30}(\.|( \w+){0,2}))?")  # an abbreviation, or at most three words
 
 
@@ -223,8 +224,9 @@ def _by_position(
         label = first[positions[-1]]
         others = (cell for _, cells in rows if cells != first for cell in cells[positions[-1] :][:1])
         is_numbering = all(cell.isdecimal() for cell in first if cell)  # as pandas names columns
-        # Any words may name a column, and a number may name one beside other names.
-        is_example = _NUMBER.fullmatch(label) and not all(_MAY_BE_A_NAME.fullmatch(c) or c == label for c in first)
+        # A column may be named for one of its labels, so only the rest of the row can show that it is no header.
+        has_no_names = not all(_MAY_BE_A_NAME.fullmatch(cell) or cell == label for cell in first)
+        is_example = any(map(_SENTENCE.fullmatch, first)) or (_NUMBER.fullmatch(label) and has_no_names)
         if table.no_header or (is_example and (is_label(label) or label in others)):
             return positions, width
         remedy += f" If this row is a header of numbers, also pass --header-line {line}." * is_numbering
