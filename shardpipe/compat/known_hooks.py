@@ -20,6 +20,7 @@ _BY_TOKEN = {
     ("trl", "make_inputs_require_grad"),
     ("trl", "cast_outputs_to_original_dtype"),
     ("torch", "WeightNorm"),
+    ("accelerate", "AlignDevicesHook"),
 }
 
 
@@ -30,6 +31,17 @@ def origin_of(hook: object) -> tuple[str, str]:
         hook = hook.func
     package = (getattr(hook, "__module__", None) or "").partition(".")[0]
     return package, getattr(hook, "__name__", type(hook).__name__)
+
+
+def accelerate_hooks(module: nn.Module) -> list[object]:
+    """They are in none of torch's tables: Accelerate calls them from a `forward` that it puts on the module."""
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else _unchained(hook)
+
+
+def _unchained(hook: object) -> list[object]:
+    chained = getattr(hook, "hooks", None) if origin_of(hook) == ("accelerate", "SequentialHook") else None
+    return [hook] if chained is None else [inner for each in chained for inner in _unchained(each)]
 
 
 def is_by_token(hook: object) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_Hooks = dict[int, Callable[[Tensor], Tensor | None]]
+_Hooks = dict[int, Callable[..., object]]
 
 
 class MutedHooks:
@@ -15,10 +15,12 @@ class MutedHooks:
         self._leaf = leaf
         self._on_gradient = _muted(leaf._backward_hooks)
         self._on_accumulated = _muted(leaf._post_accumulate_grad_hooks)
+        self._node_table = _accumulator_hooks(leaf) if _steps_in_backward(leaf) else None
+        self._on_node = _muted(self._node_table)
 
     @staticmethod
     def has_any(leaf: Tensor) -> bool:
-        return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+        return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or _steps_in_backward(leaf)
 
     def unmute_gradient_hooks(self) -> bool:
         """Those from `register_hook`. Returns whether there are any."""
@@ -27,12 +29,26 @@ class MutedHooks:
     def unmute(self) -> None:
         self.unmute_gradient_hooks()
         self._on_accumulated = _unmuted(self._leaf._post_accumulate_grad_hooks, self._on_accumulated)
+        self._on_node = _unmuted(self._node_table, self._on_node)
 
     @torch.no_grad()
     def announce_accumulated(self) -> None:
         """Call those from `register_post_accumulate_grad_hook`, as autograd does once `.grad` is complete."""
         for hook in self._on_accumulated.values():
             hook(self._leaf)
+        for hook in self._on_node.values():
+            hook((), (self._leaf.grad,))
+
+
+def _steps_in_backward(leaf: Tensor) -> bool:
+    """torch's `_apply_optimizer_in_backward` hooks the autograd node that accumulates the leaf's gradient."""
+    return "_in_backward_optimizers" in vars(leaf)
+
+
+def _accumulator_hooks(leaf: Tensor) -> _Hooks | None:
+    """Only a handle leads to the table of a node's hooks."""
+    with torch.autograd.graph.get_gradient_edge(leaf).node.register_hook(_do_nothing) as handle:
+        return handle.hooks_dict_ref()
 
 
 def _muted(table: _Hooks | None) -> _Hooks:
@@ -50,5 +66,5 @@ def _unmuted(table: _Hooks | None, hooks: _Hooks) -> _Hooks:
     return kept
 
 
-def _do_nothing(_: Tensor) -> None:
+def _do_nothing(*_: object) -> None:
     return None

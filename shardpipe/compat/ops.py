@@ -53,6 +53,10 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def is_spectral_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.utils.parametrizations._SpectralNorm)
+
+
 def target_device(*args: object, **kwargs: object) -> torch.device | None:
     """The device that `Module.to` would move to, given these arguments."""
     parse: Callable[..., tuple[torch.device | None, object, object, object]] = torch._C._nn._parse_to

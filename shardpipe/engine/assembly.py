@@ -30,8 +30,9 @@ from shardpipe.partition.probing.narrow import NoNarrowModel, narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.own_loss import has_own_loss_function
-from shardpipe.partition.probing.probes import Probes, Randomness
+from shardpipe.partition.probing.probes import Probes
 from shardpipe.partition.probing.special_ids import special_ids
+from shardpipe.partition.probing.train_mode import TrainMode
 
 _RANDOM_SETTINGS = ("drop", "jitter", "noise")
 _MOST_PROBED_BYTES = 2**30  # Of offloaded weights. The probes make some thirty forwards.
@@ -46,7 +47,7 @@ class _Findings:
     anatomy: Anatomy
     probes: Probes
     home: torch.device | None
-    randomness: dict[tuple[object, ...], Randomness] = field(default_factory=dict)
+    train_mode: dict[tuple[object, ...], TrainMode] = field(default_factory=dict)
 
 
 class Assembly:
@@ -133,24 +134,24 @@ class Assembly:
         # Spelt in a second way: unless `Trainer` counts two values, it wraps the model in `DataParallel`.
         return spelt | {self.anatomy.embedding: self.devices[0]}
 
-    def randomness(self, training: list[bool]) -> Randomness:
+    def train_mode(self, training: list[bool]) -> TrainMode:
         if not any(training):
-            return Randomness()
+            return TrainMode()
         key = (*training, *(state[name] for state, name in self._rates))
         found = self._findings[-1]
-        if key not in found.randomness:
-            found.randomness = {key: self._probe_randomness()}
-        return found.randomness[key]
+        if key not in found.train_mode:
+            found.train_mode = {key: self._probe_train_mode()}
+        return found.train_mode[key]
 
-    def _probe_randomness(self) -> Randomness:
+    def _probe_train_mode(self) -> TrainMode:
         if self.probes.model is self.anatomy.model:
-            return self.probes.randomness()
+            return self.probes.train_mode()
         real = dict(self.anatomy.model.named_modules())
         for name, module in self.probes.model.named_modules():
             if name in real:
                 module.training = real[name].training
                 vars(module).update({setting: vars(real[name])[setting] for setting in random_settings(real[name])})
-        found = self.probes.randomness()
+        found = self.probes.train_mode()
         has_added = any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in real.values())
         return replace(found, dropout=found.dropout or has_added)  # Such as LoRA's, which the narrow model lacks.
 

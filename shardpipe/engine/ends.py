@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.observers.intervention import Intervention
 from shardpipe.engine.ranks.agreement import check_same, fingerprint
 from shardpipe.engine.ranks.mesh_group import MeshGroup
 from shardpipe.engine.runtime.frames import Execution, Frame, current_frame
@@ -44,6 +45,7 @@ def _embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | No
         raise ValueError(
             f"an id is outside the vocabulary (0 to {anatomy.vocab_size - 1}): use this model's tokenizer."
         )
+    runner.controls.refuse_unwatched(anatomy.module(anatomy.embedding), Intervention)
     with _on_stage(ties, 0):
         embeds = anatomy.module(anatomy.embedding)(arrive(ids.reshape(1, ids.numel()), runner.devices[0]))
     return arrive(embeds.view(*ids.shape, anatomy.width), runner.output_device(output_device, ids))
@@ -53,6 +55,8 @@ def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: t
     assembly = runner.current()
     if assembly.probes.stage_objection is not None:
         raise ValueError(f"this model's head cannot be run on its own: {assembly.probes.stage_objection}.")
+    for name in assembly.anatomy.epilogue if norm else [assembly.anatomy.head or ""]:
+        runner.controls.refuse_unwatched(assembly.anatomy.module(name), Intervention)
     last, outer = assembly.last_stage, current_frame(assembly.ties)
     # On a stage, the result stays where the input is, and a tied head is that call's.
     device = hidden.device if outer is not None else runner.output_device(output_device, hidden)

@@ -46,7 +46,7 @@ def facts_of_language_model(runtime: Runtime, rows: TokenRows, needs: Needs) -> 
         facts_of_call(runtime, rows, active_transform() or active_checkpoint()),
         anatomy=assembly.anatomy,
         probes=probes,
-        randomness=assembly.randomness(runtime.state.training),
+        train_mode=assembly.train_mode(runtime.state.training),
         sharing_objection=probes.sharing_objection,
         pack_objection=probes.pack_objection,
         least_width=probes.least_width,

@@ -70,7 +70,7 @@ class LanguageRunner(Runner[TokenRows]):
         given = inputs["input_ids"] if batch.embeds is None else batch.embeds
         assert isinstance(given, Tensor)
         device = self.output_device(call.output_device, given)
-        has_dropout = self.assembly.randomness(self.state.training).dropout
+        has_dropout = self.assembly.train_mode(self.state.training).dropout
         return TokenRows(call, self.assembly, batch, device, has_dropout=has_dropout)
 
     def decide(self, rows: TokenRows, needs: Needs) -> Decision:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.state import ModelState
-from shardpipe.partition.probing.probes import Probes, Randomness
+from shardpipe.partition.probing.probes import Probes
+from shardpipe.partition.probing.train_mode import TrainMode
 
 # What a rule can rule out, beside the fields of `FastPaths`.
 PIPELINE = "pipeline"  # The call takes the direct path.
@@ -39,7 +40,7 @@ class Facts:
     anatomy: Anatomy | None = None
     probes: Probes | None = None
     state: ModelState | None = None
-    randomness: Randomness | None = None
+    train_mode: TrainMode | None = None
     sharing_objection: str | None = None  # These three are from the probes, or in a plan from a trace.
     pack_objection: str | None = None
     least_width: int = 1
@@ -91,6 +92,13 @@ class Rule(NamedTuple):
 def _cannot_run_as_stages(f: Facts) -> str | None:
     objection = (f.probes and f.probes.stage_objection) or f.adapter_objection
     return f"{type(f.anatomy.model).__name__} cannot run as stages: {objection}" if f.anatomy and objection else None
+
+
+def row_statistic(f: Facts) -> str | None:
+    """What makes a row's result depend on other rows or on its padding, in a language model."""
+    if f.anatomy is None or f.state is None:
+        return None
+    return f.state.row_statistic or ("the model in train mode" if f.train_mode and f.train_mode.mixes_rows else None)
 
 
 def _changes_rotary_tables(f: Facts) -> bool | None:
@@ -159,21 +167,28 @@ RULES = (
     ),
     Rule(
         PIPELINE,
-        lambda f: f.randomness and f.randomness.other,
+        lambda f: f.train_mode and f.train_mode.draws_more,
         "the model draws random numbers other than dropout masks in train mode",
         remedy="`model.eval()`, or set LayerDrop and the router's jitter to 0",
     ),
     Rule(
         PIPELINE,
-        lambda f: f.anatomy and f.state and f.state.row_statistic,
+        row_statistic,
         "{} must get each row alone",
-        "Batch norm is in train mode, or a trained embedding has `scale_grad_by_freq`. Each row runs alone",
+        "A module takes a statistic over tokens, as batch norm in train mode does. Each row runs alone",
     ),
     Rule(
         PIPELINE,
-        lambda f: not f.anatomy and not f.sets_micro_batch_size and f.state and f.state.row_statistic,
-        "{} mixes rows",
-        "Hand-built stages have batch norm in train mode",
+        lambda f: f.train_mode and f.train_mode.writes_buffers,
+        "each forward in train mode changes the model's buffers, as spectral norm does",
+    ),
+    Rule(
+        PIPELINE,
+        lambda f: (
+            not (f.anatomy or f.sets_micro_batch_size) and f.state and (f.state.row_statistic or f.state.stateful)
+        ),
+        "{} must see the whole batch at once",
+        "Hand-built stages have batch norm that takes statistics, or spectral norm in train mode",
         "Pass `micro_batch_size` to the call",
     ),
     Rule(
@@ -248,13 +263,13 @@ RULES = (
     ),
     Rule(
         f"{SHARING} replay",
-        lambda f: f.randomness and f.randomness.dropout,
+        lambda f: f.train_mode and f.train_mode.dropout,
         "dropout is active, which gives each row its own masks",
         remedy="`model.eval()`, or rates of 0, `lora_dropout` included",
     ),
     Rule(
         "pack",
-        lambda f: f.randomness and not f.randomness.fits_packs,
+        lambda f: f.train_mode and not f.train_mode.fits_packs,
         "a dropout mask of this model cannot be told apart by token",
     ),
     Rule(

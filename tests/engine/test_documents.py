@@ -177,3 +177,15 @@ def test_models_that_count_a_rows_length_count_each_documents(is_direct):
         if is_direct:
             sharded.model.register_forward_hook(lambda *_: None)
         assert_close(sharded(**batch).logits, documents_alone(unsplit, batch, lengths).logits)
+
+
+@pytest.mark.usefixtures("slow_paths")
+def test_documents_whose_positions_have_several_axes():
+    skip_if_absent("qwen3_5_text")
+    (sharded, unsplit), batch = sharded_pair("qwen3_5_text"), packed(LENGTHS[:1])
+    positions = batch["position_ids"].expand(4, 1, -1).clone()
+    expected = by_document(lambda ids: unsplit.model(ids).last_hidden_state, LENGTHS[:1], batch)
+    assert_close(sharded.model(batch["input_ids"], position_ids=positions).last_hidden_state, expected)
+    positions[2, 0, 3] = 2  # As an image would make them.
+    with pytest.raises(ValueError, match="each document a row"):
+        sharded.model(batch["input_ids"], position_ids=positions)

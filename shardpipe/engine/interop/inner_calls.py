@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.caches import cache_in
+from shardpipe.engine.inputs.documents import documents_error
 from shardpipe.engine.interop.adapters import forward_objection, has_own_prompt
 from shardpipe.engine.interop.backbones import Arguments, odd_argument
 from shardpipe.engine.language_model import LanguageRunner
@@ -29,12 +31,32 @@ def serve_inner_call(
     is_under_peft = backbone is None and module is not runner.model
     if is_under_peft and (has_own_prompt(runner.model) or forward_objection(runner.model)):
         return None  # `model(...)` would do the part of PEFT's wrapper as well.
-    inputs = arguments()
+    inputs = _with_plain_positions(arguments())
     if odd := odd_argument(inputs):
         reason = f"`{odd}` is in a form that only the model's own forward reads"
         if is_observed:
             raise ValueError(f"`capture` and `intervene` cannot follow this call, because {reason}.")
+        if _has_restart(inputs) and not runner.assembly.probes.keeps_documents_apart(1):
+            raise documents_error(f"{reason}, where a document would see the one before it")
         if not inputs.get("use_cache") and cache_in(inputs) is None:
             runner.warn_of_direct_path(reason)
         return None
     return runner.run(replace(make_call(inputs), backbone=backbone), partial(output_readout, runner))
+
+
+def _with_plain_positions(inputs: Arguments) -> Arguments:
+    """Models that place images have positions on several axes. For text alone they are all the same."""
+    positions = inputs.get("position_ids")
+    if isinstance(positions, Tensor) and positions.ndim == 3 and (positions == positions[:1]).all():
+        return inputs | {"position_ids": positions[0]}
+    return inputs
+
+
+def _has_restart(inputs: Arguments) -> bool:
+    """Whether positions on several axes all go back to 0 within a row."""
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if not isinstance(positions, Tensor) or positions.ndim != 3:
+        return False
+    is_zero = (positions == 0).all(0).cpu()
+    has_mask = isinstance(mask, Tensor) and mask.shape == is_zero.shape
+    return bool(((is_zero & cast(Tensor, mask).bool().cpu() if has_mask else is_zero).sum(1) > 1).any())

@@ -30,6 +30,7 @@ from shardpipe.engine.runtime.runtime import Runtime
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.decision import Decision
 from shardpipe.partition.probing.output_sites import LAST_STATE
+from shardpipe.partition.rules import row_statistic
 
 _Result = tuple[ModelOutput | None, Tensor, np.ndarray]  # The model's output, its states, and each position's slot.
 
@@ -54,11 +55,11 @@ class DirectJob:
             batch = as_transformers_packs(batch)
         module = model if call.backbone is None else assembly.anatomy.module(call.backbone)
         self._forward = OwnForward(assembly, module, batch, self._stop)
-        self._groups = self._row_groups(leak)
+        self._groups = self._row_groups(leak, row_statistic(decision.facts))
 
-    def _row_groups(self, leak: str | None) -> list[np.ndarray] | None:
+    def _row_groups(self, leak: str | None, statistic: str | None) -> list[np.ndarray] | None:
         """The rows that run together, without their padding; None if the batch can run as it is."""
-        rows, statistic = self._rows, self._runtime.state.row_statistic
+        rows = self._rows
         counts = rows.lengths - rows.batch.prompt_length
         if statistic and self._forward.needs_single_rows(statistic):
             return list(np.flatnonzero(counts)[:, None])

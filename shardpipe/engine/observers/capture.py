@@ -15,6 +15,8 @@ from shardpipe.compat.offshoots import offshoot
 from shardpipe.compat.transforms import is_batched
 from shardpipe.engine.observers.columns import Columns, RowFunction, call_on_rows, in_callers_rows, outside, whole_rows
 from shardpipe.engine.observers.observer import Act, Observer, Observers
+from shardpipe.engine.observers.padding import without_nan_from_padding
+from shardpipe.engine.runtime.frames import Frame
 from shardpipe.engine.runtime.gradients import scaffold
 from shardpipe.engine.runtime.joiner import Joiner, PendingRows
 from shardpipe.engine.runtime.transfer import arrive
@@ -186,10 +188,9 @@ class _Capturing:
                 columns.frame.check_finite(x)
             for rows, part in self._whole_rows((name, uses, is_gradient), columns, x):
                 if fn is not None:
-                    part = call_on_rows(fn, part, rows, columns.frame, counts_dropout=False)
-                    if not isinstance(part, Tensor) or part.shape[:1] != rows.shape:
-                        raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
-                    part = part.clone()  # A slice would keep all that it was cut from alive.
+                    apply = partial(_applied, fn, name, rows, columns.frame)
+                    may_spoil = is_on_graph and columns.frame.columns is not None
+                    part = without_nan_from_padding(apply, part) if may_spoil else apply(part)
                 collected.add(name, rows, part if device is None else arrive(part, device))
 
     def _whole_rows(self, key: _Key, columns: Columns, x: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -205,3 +206,10 @@ class _Capturing:
         for rows, parts in pending.add(part, columns.rows[counts > 0], counts[counts > 0], most):
             yield rows, whole_rows(parts, rows)
         pending.replace(part, lambda: (columns, x.clone()))  # The model may go on to change `x` in place.
+
+
+def _applied(fn: RowFunction, name: str, rows: np.ndarray, frame: Frame, x: Tensor) -> Tensor:
+    result = call_on_rows(fn, x, rows, frame, counts_dropout=False)
+    if not isinstance(result, Tensor) or result.shape[:1] != rows.shape:
+        raise ValueError(f"`fn` must return a tensor with one entry a row; for {name} it did not.")
+    return result.clone()  # A slice would keep all that it was cut from alive.

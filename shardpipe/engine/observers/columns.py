@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from shardpipe.engine.observers.observer import Act
 from shardpipe.engine.runtime.frames import Frame, upload
 from shardpipe.engine.runtime.joiner import Joiner
+from shardpipe.engine.runtime.precise_sums import UsingAliases
 from shardpipe.engine.runtime.switches import users_code
 from shardpipe.partition.model.sites import Site
 
@@ -114,17 +115,18 @@ def call_on_rows(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Fram
     """Dropout inside `function` is keyed by these rows. Unless it counts, it does not move the block's later masks."""
     keys = frame.dropout
     if keys is None:
-        return _called(function, x, rows)
+        return _called(function, x, rows, frame)
     before = dict(vars(keys))
     if frame.slots is not None and frame.execution.seeds is not None:
         keys.seeds, keys.tokens = frame.execution.seeds[rows], x.shape[1]
         keys.positions, keys.is_pack = None, False
     try:
-        return _called(function, x, rows)
+        return _called(function, x, rows, frame)
     finally:
         vars(keys).update(before | ({"count": keys.count, "draws": keys.draws} if counts_dropout else {}))
 
 
-def _called(function: RowFunction, x: Tensor, rows: np.ndarray) -> Tensor:
-    with users_code():
+def _called(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Frame) -> Tensor:
+    aliases = frame.execution.aliases
+    with users_code(), nullcontext() if aliases is None else UsingAliases(aliases):
         return function(x, torch.from_numpy(rows.copy()))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ class _Context:
 
 
 _INSIDE: ContextVar[tuple[int, ...]] = ContextVar("inside", default=())  # The models whose calls this thread is in.
-# The contexts that this thread has opened, or None if it has never opened one.
-_OPENED: ContextVar[tuple[weakref.ref[_Context], ...] | None] = ContextVar("opened", default=None)
+# The contexts that this thread has opened, for each model on which it has ever opened one.
+_OPENED: ContextVar[Mapping[object, tuple[weakref.ref[_Context], ...]] | None] = ContextVar("opened", default=None)
 
 
 class Controls:
@@ -34,6 +34,7 @@ class Controls:
     def __init__(self) -> None:
         self.recompute = False
         self._contexts: list[_Context] = []
+        self._key = object()  # In `_OPENED`, which outlives the model.
 
     @property
     def depth(self) -> int:
@@ -51,7 +52,9 @@ class Controls:
     @contextmanager
     def opened(self, observer: Observer, modules: Iterable[nn.Module]) -> Iterator[None]:
         context = _Context(observer, frozenset(modules), threading.get_ident(), self.depth)
-        _OPENED.set((*(each for each in _OPENED.get() or () if each() is not None), weakref.ref(context)))
+        by_model = _OPENED.get() or {}
+        alive = (each for each in by_model.get(self._key, ()) if each() is not None)
+        _OPENED.set({**by_model, self._key: (*alive, weakref.ref(context))})
         self._contexts.append(context)
         try:
             yield
@@ -62,10 +65,10 @@ class Controls:
         """Those that a call made here and now must serve, in the order in which they were opened."""
         return tuple(context.observer for context in self._reaching())
 
-    def refuse_unwatched(self, part: nn.Module) -> None:
+    def refuse_unwatched(self, part: nn.Module, kind: type[Observer] = Observer) -> None:
         """For a part of the model that is about to run outside a call, where nothing knows the caller's rows."""
         for context in self._reaching():
-            if not context.modules.isdisjoint(part.modules()):
+            if isinstance(context.observer, kind) and not context.modules.isdisjoint(part.modules()):
                 raise RuntimeError(
                     f"an open `{'capture' if isinstance(context.observer, Capture) else 'intervene'}` is on this "
                     f"{type(part).__name__}, but cannot follow a call that goes around the sharded model: use "
@@ -76,7 +79,7 @@ class Controls:
         """A thread's own contexts. One that has never opened any, as in a streaming `generate`, takes another's."""
         if not self._contexts:
             return []
-        depth, opened = self.depth, _OPENED.get()
+        depth, opened = self.depth, (_OPENED.get() or {}).get(self._key)
         contexts = [context for context in tuple(self._contexts) if context.depth == depth]
         if opened is not None or depth:
             own = [each() for each in opened or ()]

@@ -36,7 +36,7 @@ class Head:
 def head_runs_whole(assembly: Assembly, decision: Decision) -> bool:
     """At every position, as a hook or an observer on it needs. So does dropout inside it, such as LoRA's."""
     facts = decision.facts
-    has_dropout = assembly.probes.head_form is None and bool(facts.randomness and facts.randomness.dropout)
+    has_dropout = assembly.probes.head_form is None and bool(facts.train_mode and facts.train_mode.dropout)
     return facts.watching.head or "fused_head" in facts.switched_off or has_dropout
 
 

@@ -4,12 +4,15 @@ Autograd sums in the tensor's own dtype. In bf16, a sum of 128 micro-batches' gr
 """
 
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from shardpipe.compat.pytrees import tree_map_only
 from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
 
 
@@ -63,6 +66,30 @@ class Aliases:
             self._latest[x] = _Alias.apply(self._junctions[x], x.detach())
         self._uses[x] += 1
         return self._latest[x]
+
+
+class UsingAliases(TorchFunctionMode):
+    """Around users' code, which may close over a tensor that it trains."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        super().__init__()
+        self._aliases = aliases
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        name = getattr(func, "__name__", "")
+        writes = name.endswith("_") and not name.endswith("__")
+        if not writes and name not in ("__get__", "__set__", "__hash__", "register_hook"):
+            args, kwargs = tree_map_only(Tensor, self._of_leaf, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _of_leaf(self, x: Tensor) -> Tensor:
+        return self._aliases.of(x) if x.is_leaf else x
 
 
 class _Alias(torch.autograd.Function):

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from shardpipe.compat.calls import HOOK_TABLES, WRAPPER_SLOT, global_hook_tables, wrapper_of
-from shardpipe.compat.known_hooks import is_by_token, is_librarys, origin_of
-from shardpipe.compat.ops import is_batch_norm
+from shardpipe.compat.known_hooks import accelerate_hooks, is_by_token, is_librarys, origin_of
+from shardpipe.compat.ops import is_batch_norm, is_spectral_norm
 from shardpipe.compat.peft_models import adapter_switches, check_adapter_names, is_peft
 from shardpipe.compat.quantizers import keep_differentiable
 from shardpipe.partition.model.anatomy import Anatomy
@@ -40,6 +40,7 @@ class ModelState:
         self.plain_hooked: set[nn.Module] = set()  # With a hook that is not known to treat each token alone.
         self.library_hook: str | None = None  # The name of such a hook that a library installed.
         self.row_statistic: str | None = None  # What takes a statistic over all the tokens that it is given.
+        self.stateful: str | None = None  # What changes its buffers in each forward, of the kinds that torch has.
         self.has_row_hooks = False  # PEFT's, which hold a value for each of the caller's rows.
         self._weights: list[nn.Parameter] = []  # `structure` knows them by id, which must not be reused.
         global_hooks = global_hook_tables()
@@ -87,12 +88,14 @@ class ModelState:
         self._weights += weights
         # A set, because PEFT's `target_parameters` takes weights out and puts them back in another order.
         self.structure.append({(id(weight), weight.dtype, weight.device, weight.shape) for weight in weights})
-        if module.training and is_batch_norm(module):
-            self.row_statistic = "batch norm in train mode"
+        if module.training and is_spectral_norm(module):
+            self.stateful = "spectral norm in train mode"
+        if is_batch_norm(module) and (module.training or not state["track_running_stats"]):
+            self.row_statistic = f"batch norm {'in train mode' if module.training else 'without running statistics'}"
         elif state.get("scale_grad_by_freq") and any(weight.requires_grad for weight in weights):
             self.row_statistic = "an embedding with `scale_grad_by_freq`"
         own = [hook for table in HOOK_TABLES if state[table] for hook in state[table].values()]
-        for hook in (*own, *on_all_modules):
+        for hook in (*own, *accelerate_hooks(module), *on_all_modules):
             self._look_at_hook(module, hook)
 
     def _look_at_hook(self, module: nn.Module, hook: object) -> None:

@@ -18,7 +18,6 @@ from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import outside_checkpoint, outside_dispatch_modes
 from shardpipe.compat.transforms import outside_transforms, untransformed
 from shardpipe.compat.vision import forget_images
-from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.model.rope import reset_rope
@@ -41,16 +40,10 @@ from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sha
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
 from shardpipe.partition.probing.structure import trace_structure
 from shardpipe.partition.probing.top_k import TopK
+from shardpipe.partition.probing.train_mode import TrainMode, try_train_mode
 
 KEEPS_STATE = "this model's layers keep a state that no mask can hide"
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Randomness:
-    dropout: bool = False
-    other: bool = False  # Draws that keyed dropout does not cover, such as LayerDrop or a router's jitter.
-    fits_packs: bool = True  # Every dropout mask is by token.
 
 
 class Probes:
@@ -222,16 +215,10 @@ class Probes:
         with outside_dispatch_modes(), self._bench() as bench:
             return _attempt(measure_image, bench, image)
 
-    def randomness(self) -> Randomness:
-        """What the model draws in its present mode."""
-        mode = KeyedDropout(DropoutKeys(torch.zeros(1, dtype=torch.long), self._move, tokens=len(SHORT)))
+    def train_mode(self) -> TrainMode:
+        """With each module in its present mode."""
         with self._bench(keep_mode=True) as bench:
-            before = self._generator_states()
-            with mode:
-                bench.alone(SHORT)
-            has_drawn = not all(map(torch.equal, before, self._generator_states()))
-        drops_layers = any(each.training and vars(each).get("layerdrop") for each in bench.anatomy.model.modules())
-        return Randomness(dropout=mode.was_used, other=has_drawn or drops_layers, fits_packs=mode.keys.are_by_token)
+            return try_train_mode(bench, may_pad=self.may_pad)
 
     @contextmanager
     def _bench(self, *, keep_mode: bool = False) -> Iterator[Bench]:
@@ -255,10 +242,6 @@ class Probes:
 
     def _twin_tensor(self, x: Tensor) -> Tensor:
         return self._woken.get(x, x) if isinstance(x, nn.Parameter) else untransformed(x).detach().clone()
-
-    def _generator_states(self) -> list[Tensor]:
-        accelerators = (device for device in self._devices if device.type != "cpu")
-        return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in accelerators)]
 
     def _find_wiring(self, bench: Bench, needs_ids: bool = False) -> str | None:
         """Whether the model can be given soft tokens in this way. Some look each embedding up, and refuse any other."""

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from shardpipe.compat.mixins import Mixin, mix_in
 from shardpipe.compat.quantizers import is_torchao, mixes_rows, with_tensors
@@ -107,7 +108,8 @@ def as_mxfp4(experts: nn.Module) -> None:
 def keep_packed(model: nn.Module, *, with_bitsandbytes: bool = False) -> None:
     """Give `OwnKernel` to torchao's layers and to those that mix rows. Others of bitsandbytes need it only to leave."""
     for layer in model.modules():
-        if isinstance(layer, nn.Linear) and not isinstance(layer, Packed):
+        # Reading a parametrized weight would compute it, and spectral norm takes a step each time.
+        if isinstance(layer, nn.Linear) and not isinstance(layer, Packed) and not is_parametrized(layer, "weight"):
             is_bitsandbytes = type(layer.weight).__module__.startswith("bitsandbytes.")
             is_packed = is_bitsandbytes and not vars(layer.weight).get("has_fp16_weights")
             if is_torchao(layer.weight) or (is_packed and (with_bitsandbytes or mixes_rows(layer))):
