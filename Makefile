@@ -1,12 +1,14 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_ARGS)
 PYTEST_ARGS ?= -n 2 --dist worksteal
 
-.PHONY: run test test-clients test-oldest check-install lint gpu-report
+.PHONY: run install test test-clients test-oldest check-install lint gpu-report
 
 run: $(VENV)/.installed
 	$(BIN)/shardpipe tune
+
+install: $(VENV)/.installed-clients
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

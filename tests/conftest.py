@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import warnings
 
@@ -5,6 +7,7 @@ import pytest
 import torch
 
 import shardpipe
+from tests.meddling import no_cycle_collector
 from tests.virtual import own_process
 
 
@@ -18,6 +21,16 @@ def pytest_configure(config):
     torch.backends.cudnn.allow_tf32 = False
     if not torch.cuda.is_available():
         config.pluginmanager.register(own_process.plugin(config.rootpath / "tests" / "devices"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that live until the end. Frozen, they no longer slow every pass of `gc`."""
+    with no_cycle_collector():
+        result = yield
+        gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
+    return result
 
 
 @pytest.fixture(autouse=True)

@@ -145,10 +145,15 @@ def take_gradients(model, **tensors):
     return gradients
 
 
+def _largest(x):
+    """The largest absolute value, or NaN if there is one. It makes no copy, which is slow for a real model's."""
+    return float(torch.stack(x.aminmax()).double().abs().max())
+
+
 def assert_close(actual, expected, tolerance=TOLERANCE, name="", scale=None):
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    actual, expected = actual.detach().cpu().to(torch.float64, copy=True), expected.detach().cpu().double()
     assert actual.shape == expected.shape, f"{name}: shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
-    error, largest = float((actual - expected).abs().max()), scale or float(expected.abs().max())
+    error, largest = _largest(actual.sub_(expected)), scale or _largest(expected)
     assert error <= tolerance * largest, f"{name}: off by {error:.3g}, where the largest value is {largest:.3g}"
 
 
@@ -159,11 +164,12 @@ def assert_same_gradients(actual, expected, tolerance=TOLERANCE):
     of the largest gradient, are measured against that thousandth.
     """
     assert expected
-    floor = 1e-3 * max(float(x.abs().max()) for x in expected.values())
+    largest = {name: _largest(x.detach()) for name, x in expected.items()}
+    floor = 1e-3 * max(largest.values())
     for name in actual.keys() | expected.keys():
-        zeros = torch.zeros_like(actual.get(name, expected.get(name)))
-        wanted = expected.get(name, zeros)
-        assert_close(actual.get(name, zeros), wanted, tolerance, name, max(float(wanted.abs().max()), floor))
+        found = actual[name] if name in actual else torch.zeros_like(expected[name])
+        wanted = expected[name] if name in expected else torch.zeros_like(found)
+        assert_close(found, wanted, tolerance, name, max(largest.get(name, 0.0), floor))
 
 
 def assert_exact(sharded, unsplit, batch, tolerance=TOLERANCE, expected=None, **options):
