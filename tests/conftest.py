@@ -29,6 +29,7 @@ def pytest_collection():
     with no_cycle_collector():
         result = yield
         gc.freeze()
+    gc.set_threshold(10_000)
     atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
     return result
 

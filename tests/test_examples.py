@@ -1,16 +1,25 @@
-"""The example of device order needs several devices, and is in tests/devices."""
+"""An example gets a trained model only where its output must make sense. That of device order is in tests/devices."""
 
 import re
-from functools import partial
 
+import pytest
 import torch
 from matplotlib.image import imread
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from tests.oracle import assert_close
 from tests.run_example import SMALL, run_example
-from tests.tiny_models import tiny_model
+from tests.tiny_models import randomized, tiny_model
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory):
+    """A folder with GPT-2's tokenizer, and a narrow random model as deep as `SMALL`."""
+    folder, tokenizer = tmp_path_factory.mktemp("gpt2"), AutoTokenizer.from_pretrained(SMALL)
+    tokenizer.save_pretrained(folder)
+    tiny_model("gpt2", vocab_size=len(tokenizer), num_hidden_layers=6, n_positions=1024).save_pretrained(folder)
+    return folder
 
 
 def numbers(pattern, text):
@@ -38,8 +47,10 @@ def test_projector(tmp_path):
     assert numbers(r"new vectors: (\S+)", output)[0] > 0.9
 
 
-def test_dropout():
-    rows = [numbers(r"\d+\.\d+", line) for line in run_example("dropout", SMALL, "--stages", "cpu,cpu").splitlines()]
+def test_dropout(untrained):
+    rows = [
+        numbers(r"\d+\.\d+", line) for line in run_example("dropout", untrained, "--stages", "cpu,cpu").splitlines()
+    ]
     assert len(rows) == 6
     assert len({round(row[0]) for row in rows[2:]}) == 1
     assert rows[1] != rows[2] != rows[0]
@@ -54,37 +65,44 @@ def test_steering():
     assert len(earlier) == 7
 
 
-def test_harvest(tmp_path):
+def test_harvest(untrained, tmp_path):
     texts = ["One, two, three.", "", "Café au lait", "A much longer line than the others are.", "End"]
     (tmp_path / "corpus.txt").write_text("\r\n".join(texts), encoding="utf-8-sig")
     options = ["--corpus", tmp_path / "corpus.txt", "--out", tmp_path / "out", "--rows", "2", "--shard-tokens", "8"]
-    assert "transformer.h.2" in run_example("harvest", SMALL, "--stages", "cpu,cpu", *options)
+    assert "transformer.h.2" in run_example("harvest", untrained, "--stages", "cpu,cpu", *options)
     shards = [load_file(file) for file in sorted((tmp_path / "out").iterdir())]
     whole = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
     assert (len(shards), whole["lines"].unique().tolist()) == (2, [1, 3, 4, 5])
     ids = AutoTokenizer.from_pretrained(SMALL)(texts[3], return_tensors="pt").input_ids
-    expected = AutoModel.from_pretrained(SMALL)(ids, output_hidden_states=True).hidden_states[3][0]
+    expected = AutoModel.from_pretrained(untrained)(ids, output_hidden_states=True).hidden_states[3][0]
     assert_close(whole["activations"][whole["lines"] == 4], expected)
 
 
-def test_dpo():
-    output = run_example("dpo", SMALL, "--stages", "cpu,cpu", "--steps", "3")
+def test_dpo(untrained):
+    output = run_example("dpo", untrained, "--stages", "cpu,cpu", "--steps", "3")
     first, second, third = numbers(r"loss (\S+)", output)
     assert first == 0.6931 > second > third  # At first the model is its own reference: log 2.
     computed, given = map(int, re.search(r"(\d+) tokens computed for (\d+)", output).groups())
     assert computed < given / 2
 
 
-def test_grpo():
-    output = run_example("grpo", SMALL, "--stages", "cpu,cpu", "--steps", "1", "--samples", "4", "--tokens", "3")
+def test_grpo(untrained):
+    output = run_example("grpo", untrained, "--stages", "cpu,cpu", "--steps", "1", "--samples", "4", "--tokens", "3")
     assert abs(numbers(r"loss (\S+)", output)[0]) < 1e-3  # Advantages sum to 0 in each group, and the ratios are 1.
     assert numbers(r"then (\S+),", output)[0] < -0.01
     assert numbers(r"(\d+)% computed", output)[0] < 40
 
 
-def test_image_gradient(monkeypatch):
-    small = {"max_image_size": {"longest_edge": 192}, "image_seq_len": 9}  # A seventh of the usual patches.
-    monkeypatch.setattr(AutoProcessor, "from_pretrained", partial(AutoProcessor.from_pretrained, **small))
-    output = run_example("image_gradient", "--stages", "cpu,cpu", "--steps", "2")
+def test_image_gradient(tmp_path):
+    """tests/engine/test_images.py has the real weights."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    AutoProcessor.from_pretrained(name).save_pretrained(tmp_path)
+    config = AutoConfig.from_pretrained(name)
+    narrow = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config.vision_config.update(narrow)
+    config.text_config.update(narrow | {"head_dim": 16})
+    randomized(AutoModelForImageTextToText, config).save_pretrained(tmp_path)
+    output = run_example("image_gradient", tmp_path, "--stages", "cpu,cpu", "--steps", "2")
     first, second = numbers(r"loss (\S+)", output)
-    assert second < first and "colour" in output.splitlines()[0]
+    assert second < first
+    assert re.fullmatch(r"before: '.+'\n(step .*\n){2}after: '.+'\n", output)

@@ -11,6 +11,7 @@ CORE_TYPES = [
     *("gpt2", "gptj", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2"),
     *("gemma3_text", "phi3", "opt", "bloom", "falcon", "olmo2", "granite", "cohere", "gpt_oss", "qwen3_next"),
 ]
+NEVER_PACKED = {"bloom", "qwen3_next"}  # Of those types.
 VOCAB, HIDDEN, BLOCKS = 128, 64, 4
 
 # The value given to each integer field of a config, by the field's name.

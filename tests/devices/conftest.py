@@ -6,18 +6,9 @@ The virtual devices appear only once a test starts: at import, name them by stri
 import os
 
 import pytest
-import torch
 
 from tests import virtual
-
-GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-if GPUS == 0:
-    PAIRS = [("vgpu:0", "vgpu:1"), ("vgpu:2", "vgpu:2"), ("vgpu:1", "cpu"), ("cpu", "vgpu:3")]
-else:
-    PAIRS = [("cuda:0", "cuda:0"), ("cuda:0", "cpu"), ("cpu", "cuda:0")]
-    if GPUS > 1:
-        PAIRS.append(("cuda:0", "cuda:1"))
+from tests.devices.pairs import GPUS, PAIRS
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,7 +34,6 @@ def no_races(devices):
 
 @pytest.fixture(params=PAIRS, ids=",".join)
 def pair(request):
-    """Two device names: different accelerators, the same one twice, and each order with the CPU."""
     return request.param
 
 

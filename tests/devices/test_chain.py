@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.cases import each_value
 from tests.chains import assert_like_sequential, assert_masks_ignore_the_split, awkward_modules, chained
+from tests.devices.pairs import PAIRS
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@each_value(pair=PAIRS, recompute=[False, True])
 def test_tuples_and_in_place_starts(pair, recompute):
     modules = awkward_modules()
     assert_like_sequential(chained(pair * 2, modules, micro_batch_size=2, recompute=recompute), modules)

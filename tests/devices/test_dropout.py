@@ -1,15 +1,14 @@
 """A row's dropout masks do not depend on the devices."""
 
-import pytest
 import torch
 
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys
+from tests.cases import each_value
 from tests.keyed_rows import assert_batch_equals_rows, with_dropout
 
 
-@pytest.mark.parametrize("seeded", [True, False], ids=["row_seeds", "manual_seed"])
-@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+@each_value(model_type=["gpt2", "llama"], seeded=[True, False])
 def test_eight_rows_on_four_stages_equal_eight_calls_on_one(devices, model_type, seeded):
     whole = with_dropout(model_type, 0.1, [devices[i] for i in (3, 0, 1, 2)], recompute=seeded, micro_batch_size=3)
     assert_batch_equals_rows(whole, with_dropout(model_type, 0.1, devices[:1]), seeded=seeded)

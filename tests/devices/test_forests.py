@@ -8,6 +8,8 @@ import torch
 
 from shardpipe import SlowPathWarning
 from tests import layouts
+from tests.cases import each_value
+from tests.devices.pairs import PAIRS
 from tests.forests import distinct_tokens, grown_rows, padded
 from tests.oracle import (
     assert_close,
@@ -31,7 +33,7 @@ def relative(out):
     return (out.token_losses.sum(1) / 20 + out.logits.square().mean((1, 2))).view(-1, 3).log_softmax(1).flatten()
 
 
-@pytest.mark.parametrize(("model_type", "recompute"), [("gpt2", False), ("gemma3_text", True)])
+@each_value(pair=PAIRS, model_type=["gpt2", "gemma3_text"], recompute=[False, True, True, False])
 def test_a_tree_with_groups_and_a_prompt_inside(pair, devices, model_type, recompute):
     (sharded, unsplit), rows = sharded_pair(model_type, pair, recompute=recompute), rows_of_four_groups()
     batch, prompt = padded(random.Random(0), rows), make_prompt(unsplit)

@@ -5,6 +5,8 @@ import torch
 
 from shardpipe import FastPaths
 from tests import layouts
+from tests.cases import each_value
+from tests.devices.pairs import PAIRS
 from tests.meddling import fail, raises, unchanged_gradients
 from tests.oracle import assert_exact, cut, make_batch, make_prompt, sharded_pair, take_gradients
 
@@ -13,7 +15,7 @@ def lent(used):
     return sum(micro_batch.lent_head for micro_batch in used[-1].micro_batches)
 
 
-@pytest.mark.parametrize("layout", [layouts.single_rows, layouts.chunks_of_three, layouts.two_packs])
+@each_value(pair=PAIRS, layout=[layouts.chunks_of_three, layouts.single_rows, layouts.two_packs])
 def test_losses_and_gradients_are_exact_on_any_pair(pair, layout):
     sharded, unsplit = sharded_pair("gpt2", pair)
     with layouts.forced(layout, lend=True) as used:

@@ -6,6 +6,8 @@ from shardpipe import ShardedModel
 from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.weights.saving import save_model
 from tests import virtual
+from tests.cases import each_value
+from tests.devices.pairs import PAIRS
 from tests.partition.checkpoints import IDS, assert_same_model, assert_same_weights, load, with_adapter
 from tests.tiny_models import tiny_model
 
@@ -19,7 +21,7 @@ def assert_placed(model, pair):
             assert tensor.device == (torch.device(pair[0]) if tensor is embedding else device), part
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gptj", "mixtral"])
+@each_value(pair=PAIRS, model_type=["gpt2", "gptj", "mixtral"])
 def test_weights_go_to_their_stages_and_come_back(tmp_path, pair, model_type):
     model = tiny_model(model_type)
     model.save_pretrained(tmp_path / "before")
@@ -38,7 +40,7 @@ def test_a_head_that_differs_from_its_declared_tie_goes_to_the_last_stage(tmp_pa
     assert_same_weights(loaded, model)
 
 
-@pytest.mark.parametrize("kind", ["lora", "prompt"])
+@each_value(pair=PAIRS, kind=["lora", "prompt"])
 def test_adapters_follow_their_layers(tmp_path, pair, kind):
     tiny_model("llama").save_pretrained(tmp_path / "base")
     model = with_adapter(load(tmp_path / "base"), kind)

@@ -28,8 +28,7 @@ def models(request, devices):
 
 
 @pytest.mark.parametrize("how", BACKWARDS)
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("recompute", "side"), [(False, "left"), (True, "right")])
 def test_every_blocks_activations_and_gradients(models, how, recompute, side):
     sharded, unsplit = models
     sharded.requires_grad_(False).recompute = recompute

@@ -8,6 +8,7 @@ import torch
 
 from shardpipe import FastPaths
 from tests import virtual
+from tests.cases import each_value
 from tests.meddling import PATIENCE, at
 from tests.oracle import cut, make_batch, make_prompt, sharded_pair
 
@@ -61,8 +62,7 @@ def test_the_barrier_breaks_without_overlap(devices):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gemma2"])
-@pytest.mark.parametrize("training", [False, True])
+@each_value(model_type=["gpt2", "llama", "gemma2", "gpt2"], training=[False, True])
 def test_the_batch_is_read_once_and_then_the_host_never_waits(model_type, training):
     model, unsplit = sharded_pair(model_type, ["vgpu:2", "vgpu:0", "vgpu:1"], recompute=training)
     batch = {name: x.to("vgpu:1") for name, x in make_batch(side="left").items()}

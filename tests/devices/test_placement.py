@@ -5,6 +5,7 @@ import torch
 
 from shardpipe import DirectPathWarning, ShardedModel
 from tests import virtual
+from tests.cases import each_value
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -20,10 +21,10 @@ from tests.oracle import (
 from tests.tiny_models import tiny_model
 
 
-@pytest.mark.parametrize("order", [(3, 0, 1, 2), (1, 0, 1, 0), (2, 2, 3, 3), (None, 1, None, 0)], ids=str)
-def test_any_order_of_devices(devices, order):
+@each_value(order=[(3, 0, 1, 2), (1, 0, 1, 0), (2, 2, 3, 3), (None, 1, None, 0)], recompute=[False, True])
+def test_any_order_of_devices(devices, order, recompute):
     names = ["cpu" if i is None else devices[i] for i in order]
-    model, unsplit = sharded_pair("gpt2", cut(names, 1, 2, 3))
+    model, unsplit = sharded_pair("gpt2", cut(names, 1, 2, 3), recompute=recompute)
     assert [str(next(block.parameters()).device) for block in model.transformer.h] == names
     assert_exact(model, unsplit, {**make_batch(side="left"), "prompt_embeds": make_prompt(unsplit)}, micro_batch_size=2)
 

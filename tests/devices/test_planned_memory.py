@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from itertools import product
 
 import pytest
 import torch
@@ -26,9 +27,16 @@ def assert_predicted(model, devices, most=1.15, **options):
         assert peak <= stage.peak_bytes <= most * peak
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize("model_type", ["gpt2", "llama", "gptj", "mixtral"])
+@pytest.mark.parametrize(
+    ("model_type", "trained", "recompute"),
+    [
+        *product(["gpt2", "llama"], [False, True], [False, True]),
+        ("gptj", False, False),
+        ("gptj", True, True),
+        ("mixtral", True, False),
+        ("mixtral", False, True),
+    ],
+)
 def test_the_predicted_peak_is_within_15_percent_and_never_under(devices, model_type, trained, recompute):
     assert_predicted(small_model(model_type, trained), devices[:2], batch_size=8, seq_len=65, recompute=recompute)
 

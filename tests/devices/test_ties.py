@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests import virtual
+from tests.cases import each_value
+from tests.devices.pairs import PAIRS
 from tests.meddling import at, fail
 from tests.oracle import assert_close, assert_same_gradients, make_batch, rows_alone, sharded_pair, take_gradients
 
@@ -12,7 +14,7 @@ def gradients_of(model):
     return {name: weight.grad.cpu() for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("is_connected", [False, True], ids=["forward_backward", "backward"])
+@each_value(pair=PAIRS, is_connected=[False, True])
 def test_three_clipped_adamw_steps(pair, is_connected):
     model, unsplit = sharded_pair("gpt2", pair, micro_batch_size=2)
     assert model.lm_head.weight is model.transformer.wte.weight

@@ -115,8 +115,3 @@ def test_grad_scaler_skips_an_overflow_and_then_steps(devices, is_connected):
         assert scaler.get_scale() == 2.0**10 and result.loss < 10
     steps = {name: x.detach() - model.get_parameter(name).detach().cpu() for name, x in unsplit.named_parameters()}
     assert flat_error(steps, exact) < 2 * own_error
-
-
-def test_recompute_on_devices(pair):
-    model, unsplit = sharded_pair("gpt2", pair, recompute=True, micro_batch_size=2)
-    assert_exact(model, unsplit, {**make_batch(side="left"), "prompt_embeds": make_prompt(unsplit)})

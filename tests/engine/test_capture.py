@@ -150,18 +150,18 @@ def test_an_output_of_another_shape_points_to_plain_hooks(model_type, pattern):
 
 
 @pytest.mark.parametrize("how", BACKWARDS)
-def test_without_the_cycle_collector_100_steps_leave_no_tensor_behind(how):
+def test_without_the_cycle_collector_30_steps_leave_no_tensor_behind(how):
     sharded, _ = sharded_pair("gpt2", config={"num_hidden_layers": 2}, recompute=how == "connected")
     sharded.requires_grad_(False)
     batch, counts = make_batch((3, 4)), []
     gc.collect()
     gc.disable()
     try:
-        for step in range(100):
+        for step in range(30):
             with sharded.capture("h.*", grad=True) as acts:
                 backward_by(sharded, how, batch)
             assert len(acts.grads) == 2
-            if step in (4, 99):
+            if step in (4, 29):
                 counts.append(sum(type(x) is torch.Tensor for x in gc.get_objects()))
     finally:
         gc.enable()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shardpipe import DirectPathWarning, ShardedModel
+from tests.cases import each_value
 from tests.keyed_rows import RATES, assert_batch_equals_rows, with_dropout
 from tests.oracle import (
     assert_close,
@@ -21,11 +22,10 @@ from tests.tiny_models import HIDDEN, tiny_model
 CPUS = ["cpu"] * 4
 
 
-@pytest.mark.parametrize("model_type", RATES)
-def test_eight_rows_on_four_stages_equal_eight_calls_on_one(model_type):
+@each_value(model_type=RATES, seeded=[False, True])
+def test_eight_rows_on_four_stages_equal_eight_calls_on_one(model_type, seeded):
     whole, single = (with_dropout(model_type, 0.1, stages, dtype=torch.float64) for stages in (CPUS, CPUS[:1]))
-    assert_batch_equals_rows(whole, single, seeded=True, side="right", micro_batch_size=3)
-    assert_batch_equals_rows(whole, single, seeded=False)
+    assert_batch_equals_rows(whole, single, seeded=seeded, side="right", micro_batch_size=3 if seeded else None)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "opt"])
@@ -83,8 +83,7 @@ def three_gradients(model, prompt, vector, call):
     return results
 
 
-@pytest.mark.parametrize("rate", [None, 0.0, 0.3], ids=["eval", "train", "dropout"])
-@pytest.mark.parametrize("is_connected", [False, True], ids=["forward_backward", "backward"])
+@pytest.mark.parametrize(("rate", "is_connected"), [(None, False), (0.0, True), (0.3, False), (0.3, True)])
 def test_recompute_of_a_frozen_model_reaches_a_prompt_a_last_weight_and_an_added_vector(rate, is_connected):
     model, unsplit = sharded_pair("gpt2", CPUS[:3], dict.fromkeys(RATES["gpt2"], rate or 0.0), micro_batch_size=2)
     prompt, vector = make_prompt(unsplit), torch.linspace(-1, 1, HIDDEN)

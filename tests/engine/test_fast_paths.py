@@ -8,6 +8,7 @@ import torch
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
 from tests import layouts
+from tests.cases import each_value
 from tests.forests import count_tokens
 from tests.oracle import (
     assert_close,
@@ -79,8 +80,7 @@ def chunks_of_three():
         yield
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "bloom", "gpt_oss"])
-@pytest.mark.parametrize("recompute", [False, True])
+@each_value(model_type=["gpt2", "gemma2", "bloom", "gpt_oss"], recompute=[False, True])
 def test_token_chunks_are_exact(chunks_of_three, model_type, recompute):
     sharded, unsplit = sharded_pair(model_type, ["cpu"] * 3, recompute=recompute)
     assert_exact(sharded, unsplit, with_embeds(unsplit, make_batch((14,))))

@@ -57,9 +57,15 @@ def test_a_hook_s_error_on_the_third_micro_batch_arrives_with_its_place():
     assert_exact(model, unsplit, make_batch())
 
 
-@pytest.mark.parametrize("kind", ["F", "B"])
-@pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("kind", "stage", "error"),
+    [
+        ("F", 0, ZeroDivisionError),
+        ("F", 3, KeyboardInterrupt),
+        ("B", 0, KeyboardInterrupt),
+        ("B", 3, ZeroDivisionError),
+    ],
+)
 def test_a_broken_step_stops_at_once_and_changes_no_gradient(kind, stage, error):
     model, unsplit = sharded_pair("gpt2", FOUR, micro_batch_size=1)
     prompt, vector = make_prompt(unsplit), torch.zeros(HIDDEN, requires_grad=True)

@@ -11,6 +11,7 @@ from shardpipe import ShardedModel, SlowPathWarning
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.model.stage_cache import StageCache
 from tests import layouts
+from tests.cases import each_value
 from tests.forests import comb, count_tokens, distinct_tokens, grown_rows, layout_of, padded, total
 from tests.oracle import assert_exact, make_batch, make_prompt, sharded_pair, staying_in_fp64
 from tests.tiny_models import forks_state, skip_if_absent, tiny_model
@@ -53,8 +54,7 @@ def test_common_starts_are_computed_once(model_type, levels):
     assert total(shapes) <= 1.35 * distinct_tokens(rows, 3)
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-@pytest.mark.parametrize("prompt_length", [1, 2])
+@each_value(model_type=TYPES, prompt_length=[1, 2])
 def test_rows_of_one_and_two_tokens_follow_a_prompt_shorter_than_a_convolution(model_type, prompt_length):
     sharded, unsplit, shapes = models(model_type)
     batch = make_batch((1, 2, 1, 3), labelled=1) | {"prompt_embeds": make_prompt(unsplit, prompt_length)}
@@ -64,8 +64,7 @@ def test_rows_of_one_and_two_tokens_follow_a_prompt_shorter_than_a_convolution(m
     assert used[0].micro_batches[0].shape == (1, prompt_length)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen4_text", "lfm2", "nemotron_h"])
-@pytest.mark.parametrize("recompute", [False, True])
+@each_value(model_type=["qwen3_5_text", "qwen4_text", "lfm2", "nemotron_h"], recompute=[False, True])
 def test_chunks_carry_the_state_along_a_row(model_type, recompute):
     sharded, unsplit, _ = models(model_type)
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from shardpipe import DirectPathWarning, ShardedModel, make_plan
 from tests import layouts
+from tests.cases import each_value
 from tests.forests import count_tokens, distinct_tokens, total
 from tests.oracle import assert_close, assert_exact, cut, make_prompt
 from tests.tiny_models import skip_if_absent
@@ -34,8 +35,7 @@ def models(model_type):
     return sharded, unsplit, shapes
 
 
-@each_type
-@pytest.mark.parametrize("side", ["left", "right"])
+@each_value(model_type=TYPES, side=["right", "left"])
 def test_rows_with_any_number_of_images_are_exact_and_pipelined(model_type, side):
     sharded, unsplit, shapes = models(model_type)
     rows = Conversations(unsplit, MIXED, side)
@@ -56,7 +56,7 @@ def test_a_prompt_goes_before_between_or_after_images(model_type):
 @pytest.mark.parametrize(("images", "needs_gradient"), [((0, 0, 0), False), ((0, 2, 4), False), ((0, 0, 0), True)])
 def test_rows_share_an_image_only_if_it_is_the_same_and_needs_no_gradient(model_type, images, needs_gradient):
     sharded, unsplit, shapes = models(model_type)
-    parts = [[text(0, 20), image, text(1, 20), [3 + i] * 4] for i, image in enumerate(images)]
+    parts = [[text(0, 10), image, text(1, 10), [3 + i] * 4] for i, image in enumerate(images)]
     rows = Conversations(unsplit, parts, needs_gradient=needs_gradient)
     with layouts.forced(layouts.single_rows):
         assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
@@ -200,7 +200,7 @@ def test_a_checkpoint_with_a_class_for_its_text_loads_that_and_says_how_to_get_t
         make_plan(vision_config("llava").text_config, vision=True)
 
 
-def test_smolvlm_gives_the_unsplit_loss_and_image_gradient():
+def test_smolvlm_gives_the_unsplit_loss_image_gradient_and_next_token():
     from PIL import Image
 
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -212,11 +212,13 @@ def test_smolvlm_gives_the_unsplit_loss_and_image_gradient():
     is_text = batch["attention_mask"].bool() & (batch["input_ids"] != processor.image_token_id)
     batch["labels"], pixels = batch["input_ids"].masked_fill(~is_text, -100), batch["pixel_values"].requires_grad_()
     unsplit = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    expected = unsplit(**batch).loss
-    (gradient,) = torch.autograd.grad(expected, pixels)
+    expected = unsplit(**batch)
+    (gradient,) = torch.autograd.grad(expected.loss, pixels)
     sharded = ShardedModel.from_pretrained(name, stages=["cpu", "cpu"], dtype="float32")
-    assert_close(sharded.forward_backward(**batch, micro_batch_size=1).loss, expected)
+    assert_close(sharded.forward_backward(**batch, micro_batch_size=1).loss, expected.loss)
     assert_close(pixels.grad, gradient, 1e-3)
+    longest = {name: x[:1].detach() for name, x in batch.items() if name != "labels"}
+    assert sharded.generate(**longest, max_new_tokens=1, do_sample=False)[0, -1] == expected.logits[0, -1].argmax()
 
 
 def test_patterns_pass_over_the_tower():

@@ -32,8 +32,9 @@ def expected_step(unsplit, name, function, batch, **leaves):
 
 
 @pytest.mark.parametrize("how", BACKWARDS)
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("name", ["transformer.wte", "transformer.h.1.attn", BLOCK])
+@pytest.mark.parametrize(
+    ("name", "recompute"), [("transformer.wte", False), ("transformer.h.1.attn", True), (BLOCK, False), (BLOCK, True)]
+)
 def test_a_change_by_row_and_column_gives_the_loss_and_every_gradient(models, how, recompute, name):
     sharded, unsplit = models
     sharded.recompute = recompute

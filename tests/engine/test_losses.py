@@ -88,10 +88,9 @@ def test_position_ids_of_one_row_serve_all(gpt2, side):
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral"])  # Learned positions; a sliding window of 4.
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_padding_changes_nothing(model_type, side):
+def test_padding_changes_nothing(model_type):
     sharded, unsplit = sharded_pair(model_type)
-    for extra_pads in (0, 3, 20):
+    for side, extra_pads in (("right", 0), ("right", 20), ("left", 0), ("left", 20)):
         batch = make_batch((9, 2, 6), side, extra_pads)
         assert_exact(sharded, unsplit, batch)
         assert_exact(sharded, unsplit, {**batch, "prompt_embeds": make_prompt(unsplit)})

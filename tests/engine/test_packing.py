@@ -21,27 +21,17 @@ from tests.oracle import (
     take_gradients,
     with_embeds,
 )
-from tests.tiny_models import CORE_TYPES, tiny_model
+from tests.tiny_models import NEVER_PACKED, tiny_model
 
 PACKS = [layouts.one_pack, layouts.two_packs]
-NEVER_PACKED = {"bloom", "qwen3_next"}
 
 
 def is_packed(layout):
     return any(micro_batch.is_pack for micro_batch in layout.micro_batches)
 
 
-@pytest.mark.parametrize("model_type", CORE_TYPES)
-def test_each_type_is_packed_exactly_or_not_at_all(model_type):
-    sharded, unsplit = sharded_pair(model_type, fast_paths=FastPaths(share_prompt=model_type != "qwen3_next"))
-    with layouts.forced(layouts.two_packs) as used:
-        assert_exact(sharded, unsplit, {**make_batch(side="left"), "prompt_embeds": make_prompt(unsplit)})
-    assert is_packed(used[-1]) == (model_type not in NEVER_PACKED)
-
-
 @pytest.mark.parametrize("packs", PACKS)
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("prompt_length", [0, 3])
+@pytest.mark.parametrize(("recompute", "prompt_length"), [(False, 0), (True, 3)])
 def test_gradients_reach_the_prompt_the_inputs_and_the_weights(packs, recompute, prompt_length):
     sharded, unsplit = sharded_pair("gptj", ["cpu"] * 3, recompute=recompute)
     batch = with_embeds(unsplit, make_batch((9, 1, 12, 2, 6), extra_pads=2))

@@ -3,128 +3,35 @@
 import copy
 import random
 import warnings
-from contextlib import ExitStack
-from functools import cache
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
-from shardpipe.partition.layout.arranging import Limits, arrange
 from tests import layouts
+from tests.cases import each_value
 from tests.forests import count_tokens, distinct_tokens, grown_rows, padded, total
 from tests.oracle import (
     assert_close,
     assert_exact,
-    assert_same_gradients,
     make_prompt,
     rows_alone,
     sharded_pair,
-    take_gradients,
     with_embeds,
 )
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import tiny_model
 
 TYPES = ["llama", "gptj", "gemma3_text", "mistral", "gpt_oss", "qwen3_moe"]  # Three have a window of 4 tokens.
 GROUPS = [(3, 60), (8, range(4, 14))]
 FOUR_LEVELS = [(2, 24), (3, range(12, 20)), (3, range(6, 14)), (3, range(2, 9))]
 
 
-@cache
-def models(model_type, has_lora):
-    unsplit = tiny_model(model_type)
-    if has_lora:
-        torch.manual_seed(0)
-        config = LoraConfig(
-            r=2, target_modules=["c_attn" if model_type == "gpt2" else "q_proj"], init_lora_weights=False
-        )
-        unsplit = get_peft_model(unsplit, config).eval()
-    sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"] * 3)
-    return sharded, unsplit, count_tokens(sharded)
-
-
-def random_layout(rng):
-    tokens, packs, step = rng.choice([6, 12, 30]), rng.random() < 0.6, rng.choice([3, 1000])
-
-    def make(demand):
-        size = step if demand.may_chunk else 1000
-        limits = Limits(tokens, packs and demand.pack_limit > 0)
-        return arrange(demand, limits, lambda start, stop, _: range(start, stop, size), tapered=step == 3)
-
-    return make
-
-
-def random_call(rng, unsplit):
-    levels = [(range(1, 3), range(3, 7)), *[(range(1, 4), range(5))] * rng.randint(1, 2), (2, range(4))]
-    rows = grown_rows(rng, levels)[:14]
-    batch = padded(rng, rows, rng.randint(0, 2), rng.choice(["left", "right", None]))
-    generator = torch.Generator().manual_seed(rng.randrange(1000))
-    ids = batch["input_ids"]
-    labels = rng.choice([ids, torch.randint(VOCAB, ids.shape, generator=generator)])
-    batch["labels"] = labels.masked_fill(torch.rand(ids.shape, generator=generator) < rng.choice([0, 0.6]), -100)
-    length, places = rng.choice([0, 1, 4]), None
-    if length:
-        places = rng.choice([[0] * len(rows), [2] * len(rows), list(map(len, rows)), [rng.randint(0, 3) for _ in rows]])
-        batch |= {"prompt_embeds": make_prompt(unsplit, length), "prompt_at": torch.tensor(places)}
-    if rng.random() < 0.2:
-        batch = with_embeds(unsplit, batch)
-        batch["inputs_embeds"].requires_grad_(False)
-    return batch, distinct_tokens(rows, length, places)
-
-
-def group_loss(token_losses, logits, groups):
-    """Each row's loss depends on the others of its group."""
-    scores = token_losses.sum(1) / 10 + (0 if logits is None else logits.square().mean((1, 2)))
-    return scores * ((groups[:, None] == groups) * scores.cos()).sum(1)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_forests_paddings_and_options(seed, monkeypatch):
-    rng = random.Random(seed)
-    sharded, unsplit, shapes = models(rng.choice([*TYPES, "gpt2"]), rng.random() < 0.3)
-    sharded.recompute = rng.random() < 0.3
-    batch, distinct = random_call(rng, unsplit)
-    prompt, count, is_chosen = batch.get("prompt_embeds"), len(batch["labels"]), seed % 3 == 0
-    groups = torch.tensor([rng.randrange(rng.choice([2, count])) * 7 - 9 for _ in range(count)])
-    reads_logits, block = rng.random() < 0.5, sharded.block_names[1]
-    if not is_chosen:
-        monkeypatch.setattr(sharded, "fast_paths", FastPaths(**{x: rng.random() < 0.9 for x in vars(FastPaths())}))
-
-    def loss_fn(out, rows):
-        return group_loss(out.token_losses, out.logits if reads_logits else None, groups[rows])
-
-    with ExitStack() as stack:
-        if not is_chosen:
-            stack.enter_context(layouts.forced(random_layout(rng), lend=True))
-        acts = stack.enter_context(sharded.capture(block, fn=lambda x, _: x.cumsum(1))) if seed % 2 else None
-        shapes.clear()
-        assert_exact(sharded, unsplit, batch)
-        assert not is_chosen or total(shapes) <= 3 * 1.2 * distinct < 3 * batch["attention_mask"].sum() + 15 * count
-        result = sharded.forward_backward(**batch, loss_fn=loss_fn, groups=groups)
-
-    seen = []
-    with unsplit.get_submodule(block).register_forward_hook(lambda *hook: seen.append(hook[2])):
-        expected = rows_alone(unsplit, **batch)
-    losses = group_loss(expected.token_losses, expected.logits if reads_logits else None, groups)
-    assert_close(result.row_losses, losses)
-    actual = take_gradients(sharded, prompt=prompt)
-    losses.mean().backward()
-    assert_same_gradients(actual, take_gradients(unsplit, prompt=prompt))
-    for row, x in enumerate(seen if acts else ()):
-        x, at = (x[0] if isinstance(x, tuple) else x)[0], 0 if prompt is None else batch["prompt_at"][row]
-        own = torch.cat([x[:at], x[at + (0 if prompt is None else len(prompt)) :]])
-        assert_close(acts[block][row, batch["attention_mask"][row].bool()], own.cumsum(0))
-
-
-@pytest.mark.parametrize("levels", [GROUPS, FOUR_LEVELS], ids=["groups", "four levels"])
-@pytest.mark.parametrize("model_type", [*TYPES, "gemma3", "whisper"])
+@each_value(model_type=[*TYPES, "gemma3", "whisper"], levels=[GROUPS, FOUR_LEVELS])
 def test_little_more_than_the_distinct_tokens_is_computed(model_type, levels):
-    sharded, unsplit, shapes = models(model_type, False)
-    rng, sharded.recompute = random.Random(0), False
+    sharded, unsplit = sharded_pair(model_type, ["cpu"] * 3)
+    rng, shapes = random.Random(0), count_tokens(sharded)
     rows = grown_rows(rng, levels)
     batch = padded(rng, rows, side="left")
-    shapes.clear()
     with sharded.profile() as profile:
         assert_exact(sharded, unsplit, batch | {"labels": batch["input_ids"]})
     assert profile.tokens_given == 3 * sum(map(len, rows)) > 3 * 3 * distinct_tokens(rows)

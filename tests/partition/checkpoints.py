@@ -17,8 +17,9 @@ def load(folder, devices=("cpu", "cpu"), **options):
 
 
 def assert_same_weights(model, expected):
-    found = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    torch.testing.assert_close(found, dict(expected.state_dict()), rtol=0, atol=0)
+    found, wanted = model.state_dict(), expected.state_dict()
+    assert {name: x.dtype for name, x in found.items()} == {name: x.dtype for name, x in wanted.items()}
+    assert [name for name, x in found.items() if not torch.equal(x.cpu(), wanted[name])] == []
 
 
 def assert_same_model(model, expected):

@@ -15,7 +15,7 @@ from shardpipe.partition.weights import reading
 from shardpipe.partition.weights.loading import load_model
 from shardpipe.partition.weights.outlines import set_trainable
 from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
-from tests.tiny_models import CORE_TYPES, randomized, tiny_config, tiny_model
+from tests.tiny_models import randomized, tiny_config, tiny_model
 
 
 def saved(folder, model_type, max_shard_size="1GB", **overrides):
@@ -35,18 +35,6 @@ def without(*parts):
 def as_bin(folder, model, **options):
     (folder / "model.safetensors").unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin", **options)
-
-
-@pytest.mark.parametrize("model_type", CORE_TYPES)
-def test_the_loaded_model_is_the_saved_one(tmp_path, model_type):
-    model = saved(tmp_path, model_type, max_shard_size="200KB")
-    loaded = load(tmp_path)
-    assert_same_model(loaded, model)
-    assert type(loaded) is type(model)
-    assert len(list(loaded.parameters())) == len(list(model.parameters()))
-    assert not trainable_names(loaded)
-    assert not any(module.training or hasattr(module, "_hf_hook") for module in loaded.modules())
-    assert not hasattr(loaded, "hf_device_map")
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.weights import saving
 from shardpipe.partition.weights.saving import finish_parts, save_model, save_part, staging_folder
-from tests.partition.checkpoints import assert_same_model, load, with_adapter
+from tests.partition.checkpoints import assert_same_model, load, trainable_names, with_adapter
 from tests.tiny_models import CORE_TYPES, tiny_model
 
 reopen = AutoModelForCausalLM.from_pretrained
@@ -33,13 +33,21 @@ def save_from_ranks(source, folder, stages=range(4)):
 
 
 @pytest.mark.parametrize("model_type", CORE_TYPES)
-def test_the_checkpoint_is_the_one_that_transformers_writes(tmp_path, model_type):
+def test_the_checkpoint_is_the_one_that_transformers_writes_and_loads_as_the_same_model(tmp_path, model_type):
     model = tiny_model(model_type)
     save_model(model, tmp_path / "ours", max_shard_size="100KB")
-    model.save_pretrained(tmp_path / "theirs")
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="200KB")
     torch.testing.assert_close(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"), rtol=0, atol=0)
     assert contents(tmp_path / "ours")["config.json"] == contents(tmp_path / "theirs")["config.json"]
     assert all(sum(t.nbytes for t in load_file(file).values()) <= 100_000 for file in tmp_path.glob("ours/model-*"))
+
+    loaded = load(tmp_path / "theirs")
+    assert_same_model(loaded, model)
+    assert type(loaded) is type(model)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    assert not trainable_names(loaded)
+    assert not any(module.training or hasattr(module, "_hf_hook") for module in loaded.modules())
+    assert not hasattr(loaded, "hf_device_map")
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "mixtral"])

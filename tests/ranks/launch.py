@@ -1,5 +1,6 @@
 """Real processes with gloo on loopback, kept for a whole test module: importing transformers takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -12,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 LIMIT_SECONDS = 60  # A rank that has not answered by then hangs.
+PRELOADED = ["tests.ranks.model_scenarios", "peft", "bitsandbytes", "torchao.quantization"]  # Or each rank would.
 
 
 def _serve(rank, world, store, pipe, seconds):
+    gc.freeze()  # A pass of the collector over the server's objects would copy all their pages.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -33,7 +36,7 @@ class Ranks:
     def __init__(self, world, folder, timeout_seconds=None):
         # Forked from a server that has imported the engine, and that has no threads, unlike this process.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["shardpipe.engine.model", "tests.ranks.scenarios"])
+        context.set_forkserver_preload(PRELOADED)
         self._pipes, self._processes = [], []
         for rank in range(world):
             ours, theirs = context.Pipe()

@@ -7,8 +7,8 @@ from tests.ranks import model_scenarios, scenarios
 from tests.ranks.launch import Ranks
 from tests.tiny_models import tiny_model
 
-SHAPES = [(2,), (4,), (2, 2)]
-by_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+# The first has middle stages, and the second replicas. A scenario that needs neither runs on two ranks, for less.
+by_shape = pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +37,7 @@ def run(tmp_path_factory, folders):
         yield run
 
 
-@pytest.mark.parametrize(
-    ("model_type", "shape"), [*(("gpt2", shape) for shape in SHAPES), ("mistral", (2, 2)), ("mamba", (2,))]
-)
+@pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("mamba", (2,))])
 def test_every_rank_gets_the_unsplit_results_and_holds_only_its_stage(run, model_type, shape):
     results, held = zip(*run(scenarios.losses_and_gradients, model_type, shape), strict=True)
     assert all(each == results[0] for each in results)
@@ -54,25 +52,23 @@ def test_every_rank_makes_the_choices_of_a_search_in_one_process(run, folders):
     assert first == (ids, pytest.approx(losses, rel=1e-4))
 
 
-@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
-def test_token_chunks(run, shape):
-    run(scenarios.token_chunks, "mistral", shape)
+def test_token_chunks_of_fewer_rows_than_replicas(run):
+    run(scenarios.token_chunks, "mistral", (2, 2))
 
 
 @by_shape
-def test_lent_heads_and_packs(run, shape):
+def test_lent_heads_with_single_rows_chunks_and_packs(run, shape):
     run(scenarios.lent_heads_and_packs, "gpt2", shape)
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
-def test_trees_groups_and_a_row_that_is_not_finite(run, shape):
-    shares = run(scenarios.trees_groups_and_a_row_that_is_not_finite, "mistral", shape)
-    assert sum(shares) / shape[-1] <= 1.2  # Of the distinct tokens, computed by all replicas together.
+def test_trees_groups_and_a_row_that_is_not_finite(run):
+    shares = run(scenarios.trees_groups_and_a_row_that_is_not_finite, "mistral", (2, 2))
+    assert sum(shares) / 2 <= 1.2  # Of the distinct tokens, computed by all replicas together.
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_a_head_replaced_on_one_rank(run, stage):
-    run(scenarios.a_head_replaced_on_one_rank, "gpt2", (4,), stage)
+@pytest.mark.parametrize(("shape", "stage"), [((2,), 0), ((4,), 3)], ids=str)
+def test_a_head_replaced_on_one_rank(run, shape, stage):
+    run(scenarios.a_head_replaced_on_one_rank, "gpt2", shape, stage)
 
 
 @by_shape
@@ -80,7 +76,7 @@ def test_three_clipped_steps_and_the_checkpoint(run, shape, tmp_path):
     run(scenarios.three_steps, "gpt2", shape, tmp_path / "saved")
 
 
-@by_shape
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
 def test_dropout_is_that_of_one_process(run, shape):
     run(scenarios.dropout, "gpt2", shape)
 
@@ -123,7 +119,7 @@ def test_what_cannot_span_ranks_names_the_alternative(run):
     run(scenarios.what_cannot_work, "gpt2", (2,))
 
 
-@pytest.mark.parametrize(("shape", "culprit"), [((4,), 0), ((4,), 2), ((2, 2), 3)], ids=str)
+@pytest.mark.parametrize(("shape", "culprit"), [((2,), 0), ((4,), 2), ((2, 2), 3)], ids=str)
 def test_a_fault_on_one_rank_stops_all(run, shape, culprit):
     for rank, errors in enumerate(run(scenarios.one_rank_goes_wrong, "gpt2", shape, culprit)):
         for fault, cause in (("forward", "on purpose"), ("backward", "on purpose"), ("bad input", "vocabulary")):
