@@ -11,6 +11,7 @@ from functools import partial
 from itertools import product
 
 import click
+import numpy as np
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -19,11 +20,13 @@ from benchmarks import harness
 from benchmarks.dense import our_step
 from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
-from shardpipe.partition.layout.schedule import Schedule
+from shardpipe.partition.layout.schedule import Kind, Schedule
 from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.plan import Step
 from shardpipe.partition.planning.problem import Problem
+from shardpipe.partition.planning.simulator import simulate
+from shardpipe.partition.planning.timing import TIMED_KINDS, Times
 
 FORWARD_SECONDS, BACKWARD_SECONDS, MICRO_BATCHES = 0.02, 0.04, 32
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}
@@ -66,9 +69,15 @@ def waiting():
 
 def replayed_busy(timeline):
     """What the schedule gives with the measured duration of each action, and nothing else."""
-    durations = [{span.action: span.stop - span.start for span in line} for line in timeline]
-    spans = Schedule(tuple(map(tuple, durations))).timeline(lambda stage, action: durations[stage][action])
-    return [sum(each.values()) / max(line[-1].stop for line in spans) for each in durations]
+    stages, programs = len(timeline), [[] for _ in timeline]
+    seconds = np.zeros((len(TIMED_KINDS), len(timeline[0]), stages + 1))
+    for stage, line in enumerate(timeline):
+        for action, start, stop in line:
+            virtual_stage = stages if action.kind == Kind.LENT_HEAD else stage
+            programs[stage].append((virtual_stage, action))
+            seconds[TIMED_KINDS.index(action.kind), action.micro_batch, virtual_stage] = stop - start
+    schedule = Schedule(tuple(range(stages)), tuple(programs))
+    return simulate(schedule, Times(seconds, 0 * seconds, seconds), [torch.device("cpu")] * stages).busy
 
 
 @main.command()

@@ -17,8 +17,9 @@ from shardpipe.partition.planning import planner
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import read_gpu
 from shardpipe.partition.planning.plan import Step
-from shardpipe.partition.planning.simulator import Times, simulate
+from shardpipe.partition.planning.simulator import simulate
 from shardpipe.partition.planning.sizing import Sizer
+from shardpipe.partition.planning.timing import Times
 from tests.gpus import A100, HALF_A100, RTX_3090, T4, pretend
 from tests.partition.test_sizing import dense
 
@@ -171,7 +172,8 @@ def test_one_process_takes_larger_micro_batches_than_ranks_do_to_hide_its_host(m
 
 
 def simulated(micro_batches, host, device, **options):
-    ones = np.ones((3, micro_batches, 2)) * np.array([1, 1, 0])[:, None, None]
+    ones = np.zeros((3, micro_batches, 3))
+    ones[:2, :, :2] = 1  # No head is lent.
     times = Times(max(host, device) * ones, host * ones, device * ones)
     return simulate(one_f_one_b(2, micro_batches), times, list(map(torch.device, GPUS[:2])), **options)
 

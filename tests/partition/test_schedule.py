@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-from shardpipe.partition.layout import schedule
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
-from shardpipe.partition.layout.schedule import Action, Schedule, one_f_one_b
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import Action, Kind, Schedule, breadth_first, one_f_one_b, with_loads
 from shardpipe.partition.layout.tree import Tree
-from shardpipe.partition.planning.simulator import Times, simulate
+from shardpipe.partition.planning import simulator
+from shardpipe.partition.planning.simulator import coarsened, draw, simulate
+from shardpipe.partition.planning.timing import Times
 
 
 def single_rows(lengths, shared=0, chunk=99):
@@ -22,13 +24,13 @@ def most_in_flight(actions):
     return max(accumulate(1 if action.kind == "F" else -1 for action in actions))
 
 
-def test_the_drawing_in_the_docstring_is_true():
-    assert doctest.testmod(schedule) == (0, 4)
+def test_the_drawings_in_the_docstring_are_true():
+    assert doctest.testmod(simulator) == (0, 5)
 
 
 def test_a_shared_prompt_goes_back_after_its_readers():
     micro_batches = single_rows((5, 5), shared=2)
-    assert str(one_f_one_b(2, micro_batches)).splitlines() == [
+    assert draw(one_f_one_b(2, micro_batches)).splitlines() == [
         "stage 0  F0 F1 F2 .. B1 .. B2 B0",
         "stage 1  .. F0 F1 B1 F2 B2 B0 ..",
     ]
@@ -36,7 +38,7 @@ def test_a_shared_prompt_goes_back_after_its_readers():
 
 def test_chunks_go_back_in_reverse():
     micro_batches = single_rows((6,), chunk=2)
-    assert str(one_f_one_b(2, micro_batches)).splitlines() == [
+    assert draw(one_f_one_b(2, micro_batches)).splitlines() == [
         "stage 0  F0 F1 F2 .. .. B2 B1 B0",
         "stage 1  .. F0 F1 F2 B2 B1 B0 ..",
     ]
@@ -46,8 +48,9 @@ def test_chunks_go_back_in_reverse():
 def test_no_schedule_deadlocks_and_readers_go_back_first(stages, lookahead):
     for rows, shared, chunk in product([1, 2, 7], [0, 3], [2, 9]):
         micro_batches = single_rows((8,) * rows, shared, chunk)
-        for spans in one_f_one_b(stages, micro_batches, lookahead).timeline():
-            order = [span.action for span in spans]
+        schedule = one_f_one_b(stages, micro_batches, lookahead)
+        assert len(draw(schedule).splitlines()) == stages
+        for order in schedule.stages:
             assert sorted(order) == sorted(Action(kind, i) for kind in "FB" for i in range(len(micro_batches)))
             for i, micro_batch in enumerate(micro_batches):
                 assert order.index(("F", i)) < order.index(("B", i))
@@ -62,12 +65,22 @@ def test_a_stage_holds_one_more_than_the_next_however_many_there_are():
 def test_a_deadlock_is_found_without_running():
     forward, backward = Action("F", 0), Action("B", 0)
     with pytest.raises(ValueError, match="deadlocks"):
-        Schedule(((backward, forward), (forward, backward))).timeline()
+        draw(Schedule((0, 1), ([(0, backward), (0, forward)], [(1, forward), (1, backward)])))
+
+
+def even_times(virtual_stages, micro_batches, host_seconds=0.0):
+    """A forward takes 1 second and a backward 2. The last column is the lent head's."""
+    total = np.zeros((3, micro_batches, virtual_stages + 1))
+    total[0, :, :-1], total[1, :, :-1] = 1, 2
+    return Times(total, (total > 0) * host_seconds, total)
+
+
+def gpus(count):
+    return [torch.device("cuda", i) for i in range(count)]
 
 
 def simulated(names, micro_batches, host_seconds=0.0):
-    total = np.ones((3, micro_batches, len(names))) * np.array([1, 2, 0])[:, None, None]
-    times = Times(total, (total > 0) * host_seconds, total)
+    times = even_times(len(names), micro_batches, host_seconds)
     return simulate(one_f_one_b(len(names), micro_batches), times, [torch.device(name) for name in names])
 
 
@@ -86,3 +99,47 @@ def test_stages_on_one_gpu_take_turns_and_cpu_stages_do_not():
 def test_all_stages_share_the_host():
     """It has 64 seconds of work, and the GPUs need a little longer for the last actions that it queues."""
     assert simulated([f"cuda:{i}" for i in range(4)], 8, host_seconds=1).seconds == 67
+
+
+def interleaved(stages, rounds, micro_batches):
+    """Megatron's interleaved 1F1B, with `rounds` virtual stages on each stage."""
+    order = [
+        (k // stages % rounds, k // (stages * rounds) * stages + k % stages) for k in range(rounds * micro_batches)
+    ]
+    programs = []
+    for stage in range(stages):
+        forwards = [(turn * stages + stage, Action(Kind.FORWARD, i)) for turn, i in order]
+        backwards = [((rounds - 1 - turn) * stages + stage, Action(Kind.BACKWARD, i)) for turn, i in order]
+        ahead = 2 * (stages - 1 - stage) + (rounds - 1) * stages
+        steady = [task for pair in zip(forwards[ahead:], backwards, strict=False) for task in pair]
+        programs.append([*forwards[:ahead], *steady, *backwards[len(order) - ahead :]])
+    return Schedule(tuple(range(stages)) * rounds, tuple(programs))
+
+
+@pytest.mark.parametrize(("stages", "rounds"), [(2, 2), (4, 3), (8, 2)])
+def test_interleaved_virtual_stages_are_as_busy_as_theory_says(stages, rounds):
+    outcome = simulate(interleaved(stages, rounds, 32), even_times(stages * rounds, 32), gpus(stages))
+    assert outcome.busy == pytest.approx([32 * rounds / (32 * rounds + stages - 1)] * stages)
+
+
+def offloaded_seconds(owners, layout, times, load_seconds, prefetches=True):
+    every = range(len(owners))
+    schedule = with_loads(breadth_first(owners, layout.micro_batches, layout.wave), every, every, prefetches)
+    return simulate(schedule, times, gpus(max(owners) + 1), load_seconds=[load_seconds] * len(owners)).seconds
+
+
+def test_prefetching_hides_all_loads_but_the_first_if_a_wave_has_enough_work():
+    layout, times, work = Layout(single_rows((4,) * 8)), even_times(5, 8), 5 * 8 * 3
+    assert offloaded_seconds([0] * 5, layout, times, 8) == work + 8
+    assert offloaded_seconds([0] * 5, layout, times, 8, prefetches=False) == work + (5 + 4) * 8
+    assert offloaded_seconds([0] * 5, layout, times, 100) > (5 + 3) * 100
+
+
+@pytest.mark.parametrize(("stages", "wave", "load_seconds"), list(product([1, 2, 4], [0, 37], [0, 60])))
+def test_merging_micro_batches_changes_the_simulated_time_little(stages, wave, load_seconds):
+    owners, layout = list(range(stages)) * (48 // stages), Layout(single_rows((4,) * 99, shared=2), wave=wave)
+    times = even_times(len(owners), 100)
+    fewer, merged_times = coarsened(layout, times, owners)
+    assert len(fewer.micro_batches) < 25 and fewer.waves == layout.waves
+    exact = offloaded_seconds(owners, layout, times, load_seconds)
+    assert offloaded_seconds(owners, fewer, merged_times, load_seconds) == pytest.approx(exact, rel=0.08)

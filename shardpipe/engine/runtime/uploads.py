@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardpipe.engine.runtime.errors import let_go
 from shardpipe.engine.runtime.transfer import arrive, mark_ready, route, use_stream
-from shardpipe.partition.planning.visiting import PINNED_BYTES
+from shardpipe.partition.planning.memory import PINNED_BYTES
 from shardpipe.partition.weights.mapped import as_bytes, copy_bytes
 from shardpipe.partition.weights.offloaded import HOST
 
@@ -25,7 +25,10 @@ def in_background(work: Callable[[], _Result]) -> Future[_Result]:
 
 
 def _run(work: list[Callable[[], _Result]], future: list[Future[_Result]]) -> None:
-    """Both are popped: the tensors must be free before anyone learns that it is done, and an error in no cycle."""
+    """The arguments come in lists, and are popped, so that this thread keeps no reference to them.
+
+    Otherwise the work's tensors would outlive its future's result, and an error would be in a cycle with this frame.
+    """
     try:
         result = work.pop()()
     except BaseException as error:
@@ -36,9 +39,10 @@ def _run(work: list[Callable[[], _Result]], future: list[Future[_Result]]) -> No
 
 
 def upload(pairs: Sequence[tuple[Tensor, Tensor]], stream: torch.Stream | None, is_free: torch.Event | None) -> None:
-    """Fill each target from its source on the host, and wait for that. `is_free` ends their memory's last use.
+    """Fill each target from its source on the host, and wait for that.
 
-    On the way to an accelerator, all passes through two pinned buffers: one is filled while the other is sent.
+    On the way to an accelerator, all passes through two pinned buffers: one is filled while the other is sent. The
+    copies start after the event `is_free`, since until then the stage may still use the targets' memory.
     """
     flat = [(as_bytes(target), as_bytes(source)) for target, source in pairs]
     if stream is None or is_free is None:
@@ -64,28 +68,32 @@ def upload(pairs: Sequence[tuple[Tensor, Tensor]], stream: torch.Stream | None, 
 
 
 class Parked:
-    """What a recomputed block needs in backward. It waits on the host until then."""
+    """The inputs that a recomputed block needs in backward, which are kept on the host until then."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._is_ready = mark_ready(device)  # Before the block's own work, beside which the copies then run.
+        # Recorded before the block's forward is queued, so that the copies overlap with it.
+        self._is_ready = mark_ready(device)
         self._tensors: list[tuple[Tensor, int]] = []
         self.on_host: Future[list[Tensor]] = Future()
 
-    def add(self, x: Tensor) -> "_Ticket":
+    def add(self, x: Tensor) -> "_Handle":
         self._tensors.append((x.detach(), 0 if x.is_inference() else x._version))
-        return _Ticket(self, len(self._tensors) - 1, x.device)
+        return _Handle(self, len(self._tensors) - 1, x.device)
 
     def keywords(self, keywords: dict[str, object]) -> dict[str, object]:
-        """With tickets in place of masks and rotary tables, which each virtual stage makes anew."""
-        return {name: self._ticketed(value) for name, value in keywords.items()}
+        """Parks the tensors among a block's keyword arguments, and returns those with handles in their place.
 
-    def _ticketed(self, value: object) -> object:
+        They are masks and rotary tables. Each virtual stage makes its own, so keeping them would add up.
+        """
+        return {name: self._with_handles(value) for name, value in keywords.items()}
+
+    def _with_handles(self, value: object) -> object:
         if isinstance(value, Tensor) and not value.requires_grad:
             return self.add(value)
-        return tuple(map(self._ticketed, value)) if type(value) is tuple else value
+        return tuple(map(self._with_handles, value)) if type(value) is tuple else value
 
-    def leave(self) -> None:
+    def send_to_host(self) -> None:
         tensors, self._tensors, device, is_ready = self._tensors, [], self._device, self._is_ready
         if any(not x.is_inference() and x._version != version for x, version in tensors):
             raise RuntimeError("a block that changes its input in place cannot be recomputed: raise `max_memory`.")
@@ -94,7 +102,9 @@ class Parked:
 
 
 @dataclass(frozen=True)
-class _Ticket:
+class _Handle:
+    """Stands for a parked tensor. Calling it brings the tensor back to its device."""
+
     parked: Parked
     number: int
     device: torch.device
@@ -104,7 +114,7 @@ class _Ticket:
 
 
 def fetched(value: object) -> object:
-    """With its tensors in place of tickets."""
-    if isinstance(value, _Ticket):
+    """A value from `Parked.keywords`, with its tensors back in place of their handles."""
+    if isinstance(value, _Handle):
         return value()
     return tuple(map(fetched, value)) if type(value) is tuple else value

@@ -1,8 +1,8 @@
 """Cutting a tree into micro-batches.
 
-First the *shared prefixes* are chosen: paths that enough leaves share to be worth a micro-batch of their own. What hangs on a
-shared prefix is then packed, or stacked. Only shared prefixes and chunks are ever read, each by its descendants alone, so a stage
-holds no more of them than the tree is deep.
+First the *shared prefixes* are chosen: paths that enough leaves share to be worth a micro-batch of their own. The rest
+of each leaf is then packed, or stacked, with others that follow the same prefix. Only shared prefixes and chunks are
+ever read, each by its descendants alone, so a stage holds no more of them than the tree is deep.
 """
 
 import math
@@ -19,28 +19,26 @@ from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 
-# What a shared prefix must save, as a share of a micro-batch's tokens. Leaves on different shared prefixes cannot go together, and
-# stacked ones, unlike packed ones, would otherwise have needed no mask.
+# What a shared prefix must save, as a share of a micro-batch's tokens. It has costs: leaves after different prefixes
+# cannot go together, and a stack that reads one needs a mask, which a pack needs anyway.
 _PACKED_SAVING, _STACKED_SAVING = 0.1, 0.25
-_LEAST_SHARE_SAVED = (
-    0.03  # Of the tokens that would read a shared prefix. A first token that all rows have is not worth one.
-)
+# The same, as a share of the tokens that would read it. So one first token that all rows have is not worth sharing.
+_LEAST_SHARE_SAVED = 0.03
 
-Twig = range  # Neighbouring leaves that stay in one micro-batch if they fit: a small subtree, or a group.
+Cluster = range  # Neighbouring leaves that stay in one micro-batch if they fit: a small subtree, or a group.
 Bundles = list[list[int]]  # The leaves of each of some micro-batches.
-ChunkStarts = Callable[
-    [int, int, bool], Sequence[int]
-]  # Given a start, a stop, and whether they are a shared prefix's.
+# Where chunks start, given a start, a stop, and whether they are a shared prefix's.
+ChunkStarts = Callable[[int, int, bool], Sequence[int]]
 
 
 @dataclass
 class Branch:
-    """A shared prefix, which is empty at the root, and what hangs on it."""
+    """A shared prefix, which is empty at the root, and the clusters and further prefixes that follow it."""
 
     leaves: range
     start: int
     stop: int
-    twigs: list[Twig] = field(default_factory=list)
+    clusters: list[Cluster] = field(default_factory=list)
     branches: list["Branch"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Branch"]:
@@ -56,9 +54,8 @@ class Limits(NamedTuple):
     tokens: int  # With padding. It also decides which shared prefixes are worth having.
     packs: bool = False
     lines: int | None = None  # Takes the place of `tokens` in stacking.
-    saving: float | None = (
-        None  # The tokens that a shared prefix, or one stack more, must save. By default a share of `tokens`.
-    )
+    # The tokens that a shared prefix, or one more stack, must save. By default a share of `tokens`.
+    saving: float | None = None
 
 
 def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
@@ -72,23 +69,22 @@ def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
     while pending:  # Not recursive: a tree can be thousands of forks deep.
         branch, leaves, repeated = pending.pop()
         if len(leaves) == 1 or (limits.packs and _fits(demand, limits, leaves, branch.stop)):
-            branch.twigs.append(leaves)
+            branch.clusters.append(leaves)
             continue
         parting = int(partings[leaves.start + 1 : leaves.stop].min())
         depth = min(parting // 2, min(tree.lengths[leaves.start : leaves.stop]) - 1)  # Each leaf keeps a position.
         is_group = bool(tree.groups) and tree.groups[leaves[0]] == tree.groups[leaves[-1]]
         cuts = leaves.start + 1 + np.flatnonzero(partings[leaves.start + 1 : leaves.stop] == parting)
         parts = list(starmap(range, pairwise([leaves.start, *cuts.tolist(), leaves.stop])))
-        # The largest part can have a longer shared prefix later. Only the leaves that part from it gain by one that ends here.
+        # The largest part can get a longer shared prefix later, so only the other parts gain by one that ends here.
         largest = max(parts, key=len)
         repeated += (len(leaves) - len(largest)) * (depth - branch.stop)
         has_shared_prefix = _is_worth_sharing(demand, limits, leaves, branch.stop, depth, repeated)
         if is_group and not has_shared_prefix and not limits.packs and _fits(demand, limits, leaves, branch.stop):
-            branch.twigs.append(leaves)
+            branch.clusters.append(leaves)
             continue
-        if (
-            has_shared_prefix or is_group
-        ):  # A large group has its micro-batches to itself, or each would hold up the next.
+        # A large group has its micro-batches to itself. If groups shared them, each would be held for the next.
+        if has_shared_prefix or is_group:
             branch.branches.append(Branch(leaves, branch.stop, depth if has_shared_prefix else branch.stop))
             branch = branch.branches[-1]
         pending += [(branch, part, repeated * (part is largest and not has_shared_prefix)) for part in reversed(parts)]
@@ -108,9 +104,9 @@ def _fits(demand: Demand, limits: Limits, leaves: range, start: int) -> bool:
 
 
 def _is_worth_sharing(demand: Demand, limits: Limits, leaves: range, start: int, stop: int, repeated: int) -> bool:
-    """Without one, each line that needs those positions computes them again.
+    """Whether positions `start` to `stop` should be a shared prefix, or else be computed again in each line.
 
-    `repeated` counts the tokens that stacks compute again if the shared prefix is put off once more, since the last one.
+    `repeated` is how many tokens stacks would compute again, since the last shared prefix, if there is none here.
     """
     tree, is_root = demand.tree, len(leaves) == len(demand.tree)
     if stop - start < (demand.least_width if start else 1):
@@ -128,42 +124,42 @@ def _is_worth_sharing(demand: Demand, limits: Limits, leaves: range, start: int,
     return saved >= max(least, _LEAST_SHARE_SAVED * tokens) or (limits.packs and saved > _PACKED_SAVING * tokens)
 
 
-def _stacks(demand: Demand, limits: Limits, twigs: Sequence[Twig], start: int) -> Bundles:
+def _stacks(demand: Demand, limits: Limits, clusters: Sequence[Cluster], start: int) -> Bundles:
     """Longest first, so that little is padded."""
-    widths = [max(demand.tree.lengths[twig.start : twig.stop]) - start for twig in twigs]
-    order = sorted(zip(widths, twigs, strict=True), key=lambda each: -each[0])
+    widths = [max(demand.tree.lengths[cluster.start : cluster.stop]) - start for cluster in clusters]
+    order = sorted(zip(widths, clusters, strict=True), key=lambda each: -each[0])
 
     def fill(limit: int) -> Bundles:
         stacks: Bundles = []
         widest = 0
-        for i, (width, twig) in enumerate(order):
-            lines = len(twig) + (len(stacks[-1]) if stacks else 0)
+        for i, (width, cluster) in enumerate(order):
+            lines = len(cluster) + (len(stacks[-1]) if stacks else 0)
             is_full = lines > limits.lines if limits.lines else lines * widest > limit
             is_full |= (widest - width) * (len(order) - i) >= (limits.saving or math.inf) * 2
             if not stacks or is_full or (not demand.may_pad and width != widest):
                 stacks.append([])
                 widest = width
-            stacks[-1] += twig
+            stacks[-1] += cluster
         return stacks
 
     return fill(0) if limits.lines else _evenly(fill, limits.tokens)
 
 
-def _packs(demand: Demand, limits: Limits, twigs: Sequence[Twig], start: int) -> Bundles:
+def _packs(demand: Demand, limits: Limits, clusters: Sequence[Cluster], start: int) -> Bundles:
     """In the tree's order, so that neighbours share."""
     tree = demand.tree
-    alone = [_packed_tokens(tree, twig, start) for twig in twigs]
-    shared = [0, *(min(tree.forks[before.stop : own.start + 1]) - start for before, own in pairwise(twigs))]
+    alone = [_packed_tokens(tree, cluster, start) for cluster in clusters]
+    shared = [0, *(min(tree.forks[before.stop : own.start + 1]) - start for before, own in pairwise(clusters))]
 
     def fill(limit: int) -> Bundles:
         packs: Bundles = []
         tokens = 0
-        for twig, size, common in zip(twigs, alone, shared, strict=True):
+        for cluster, size, common in zip(clusters, alone, shared, strict=True):
             tokens += size - common
             if not packs or tokens > limit:
                 packs.append([])
                 tokens = size
-            packs[-1] += twig
+            packs[-1] += cluster
         return packs
 
     return _evenly(fill, min(limits.tokens, demand.pack_limit - start))
@@ -190,16 +186,15 @@ def arrange(
 ) -> tuple[MicroBatch, ...]:
     """The tree's micro-batches, depth first.
 
-    `chunk_starts` cuts a shared prefix or a stack into chunks. With `tapered`, a quarter is split off the first and the last
-    stack: other stages wait while those fill and drain the pipeline.
+    `chunk_starts` cuts a shared prefix or a stack into chunks. With `tapered`, a quarter is split off the first and the
+    last stack: other stages wait while those fill and drain the pipeline.
     """
     result: list[MicroBatch] = []
 
     def add_chunks(leaves: Sequence[int], lines: int, start: int, stop: int, reads: tuple[int, ...]) -> tuple[int, ...]:
         is_shared_prefix = lines < len(leaves)
-        last = (
-            stop if is_shared_prefix else max(demand.tree.lengths[leaf] for leaf in leaves)
-        )  # No chunk is all padding.
+        # No chunk is all padding.
+        last = stop if is_shared_prefix else max(demand.tree.lengths[leaf] for leaf in leaves)
         starts = _spaced([x for x in chunk_starts(start, stop, is_shared_prefix) if x < last], stop, demand.least_width)
         for begin, end in pairwise([*starts, stop]):
             result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
@@ -212,7 +207,9 @@ def arrange(
         start = branch.stop
         reads = add_chunks(branch.leaves, 1, branch.start, start, reads) if start > branch.start else reads
         pending += [(each, reads) for each in reversed(branch.branches)]
-        bundles = (_packs if limits.packs else _stacks)(demand, limits, branch.twigs, start) if branch.twigs else []
+        bundles = (
+            (_packs if limits.packs else _stacks)(demand, limits, branch.clusters, start) if branch.clusters else []
+        )
         for leaves in _tapered(bundles) if tapered and len(bundles) > 1 and not demand.tree.groups else bundles:
             if limits.packs and len(leaves) > 1:
                 result.append(_pack(demand, leaves, start, reads))

@@ -28,13 +28,13 @@ class Demand:
     may_pad: bool = True  # Otherwise only rows of equal length go together.
     least_width: int = 1  # Of a micro-batch that reads earlier ones.
     pack_limit: int = 0  # The most slots in a pack, with the keys that it reads. 0 forbids packs.
-    more_rows: int = 0  # Like the tree's, but left out of it: a plan lays out only a part of a large batch.
+    more_rows: int = 0  # Rows like the tree's that are left out of it: a plan lays out only a part of a large batch.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
 
 
 def loss_fn_tokens(slots: int) -> int:
     """The most logits, in rows times columns, that `loss_fn` gets at once from a micro-batch of so many slots.
 
-    Padding and shared starts take no slots, but do take logits. One row, or one group, may still be more.
+    Padding and shared prefixes take no slots, but do take logits. One row, or one group, may still be more.
     """
     return max(slots, _LEAST_LOSS_FN_TOKENS)

@@ -50,10 +50,10 @@ class MicroBatch(NamedTuple):
 class Layout:
     micro_batches: tuple[MicroBatch, ...]  # In forward order.
     lookahead: int = 0  # Forwards that stages before the last run beyond 1F1B's, trading memory for idle time.
-    recompute: bool = False  # Though it was not asked for: a row is too long for the budgets without it.
+    recompute: bool = False  # Even if the user did not ask for it, because the call would not fit otherwise.
     is_host_bound: bool = False  # The micro-batches are so small that Python's time, not the devices', is the limit.
     parks: bool = False  # Recomputed blocks' inputs wait on the host.
-    wave: int = 0  # If not all: how many micro-batches pass a visiting block in one visit.
+    wave: int = 0  # How many micro-batches pass an offloaded block each time that it is loaded. 0 stands for all.
 
     @property
     def waves(self) -> int:

@@ -1,19 +1,13 @@
-"""The order in which each stage runs its forwards and backwards, as data.
+"""The order in which each stage runs its forwards and backwards, as data for the executor and the simulator.
 
->>> print(one_f_one_b(stages=2, micro_batches=3))
-stage 0  F0 F1 .. B0 F2 B1 .. B2
-stage 1  .. F0 B0 F1 B1 F2 B2 ..
-
-The first stage also runs the heads that are lent to it:
-
->>> print(one_f_one_b(2, [MicroBatch((i,), 0, 8, (1, 8), lent_head=i == 1) for i in range(4)]))
-stage 0  F0 F1 F2 H1 B0 F3 B1 .. B2 B3
-stage 1  .. F0 F1 B0 F2 B1 F3 B2 B3 ..
+A micro-batch goes forward through the *virtual stages*, and back. Each is some consecutive blocks, and a stage may own
+several. `planning/simulator.py` draws schedules in time.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
@@ -22,7 +16,8 @@ from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 class Kind(StrEnum):
     FORWARD = "F"
     BACKWARD = "B"
-    LENT_HEAD = "H"  # In both directions.
+    LENT_HEAD = "H"  # Its forward and backward in one.
+    LOAD = "L"  # Starts to copy a virtual stage's offloaded weights to its device. The stage goes on meanwhile.
 
 
 class Action(NamedTuple):
@@ -33,7 +28,8 @@ class Action(NamedTuple):
         return f"{self.kind}{self.micro_batch}"
 
 
-Program = Sequence[tuple[int, Action]]  # What a stage does, in order, and on which virtual stage.
+Task = tuple[int, Action]  # An action, after the virtual stage that it is on.
+Program = Sequence[Task]  # What a stage does, in order.
 
 
 class Span(NamedTuple):
@@ -44,48 +40,46 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """The actions of each kind come in one order on every stage, so messages need no tags."""
+    """The actions of each kind come in one order on every virtual stage, so messages need no tags.
 
-    stages: tuple[tuple[Action, ...], ...]
+    The lent head is one more virtual stage: it comes after the last, has no blocks, and is on the first stage. Only
+    micro-batches that lend their head pass it.
+    """
 
-    def timeline(self, duration: Callable[[int, Action], float] = lambda stage, action: 1) -> list[list[Span]]:
-        """When each action would run, given `duration(stage, action)`. Raises if the stages would deadlock."""
-        spans: list[list[Span]] = [[] for _ in self.stages]
-        finished: dict[tuple[int, Action], float] = {}
-        lent = {action.micro_batch for action in self.stages[0] if action.kind == Kind.LENT_HEAD}
-        while len(finished) < sum(map(len, self.stages)):
-            count = len(finished)
-            for stage, (actions, done) in enumerate(zip(self.stages, spans, strict=True)):
-                while len(done) < len(actions):
-                    action = actions[len(done)]
-                    awaited = self.awaited(stage, action, lent)
-                    ready = 0.0 if awaited is None else finished.get(awaited)
-                    if ready is None:
-                        break
-                    start = max(ready, done[-1].stop if done else 0.0)
-                    finished[stage, action] = start + duration(stage, action)
-                    done.append(Span(action, start, finished[stage, action]))
-            if len(finished) == count:
-                raise ValueError(f"the schedule deadlocks after {[len(done) for done in spans]} actions on the stages.")
-        return spans
+    owners: tuple[int, ...]  # The stage of each virtual stage that has blocks.
+    programs: tuple[Program, ...]  # For each stage.
 
-    def awaited(self, stage: int, action: Action, lent: set[int]) -> tuple[int, Action] | None:
-        """The stage and action whose message this action needs."""
-        last = len(self.stages) - 1
-        if action.kind == Kind.FORWARD:
-            return (stage - 1, action) if stage > 0 else None
-        if action.kind == Kind.LENT_HEAD:
-            return last, Action(Kind.FORWARD, action.micro_batch)
-        if stage < last:
-            return stage + 1, action
-        return (0, Action(Kind.LENT_HEAD, action.micro_batch)) if action.micro_batch in lent else None
+    @property
+    def stages(self) -> tuple[tuple[Action, ...], ...]:
+        """Each stage's actions, without their virtual stages."""
+        return tuple(tuple(action for _, action in program) for program in self.programs)
 
-    def __str__(self) -> str:
-        timeline = [{int(span.start): str(span.action) for span in spans} for spans in self.timeline()]
-        slots = range(1 + max(max(line) for line in timeline))
-        width = max(len(label) for label in timeline[0].values())
-        rows = (" ".join(line.get(slot, "..").ljust(width) for slot in slots) for line in timeline)
-        return "\n".join(f"stage {stage}  {row}".rstrip() for stage, row in enumerate(rows))
+    @cached_property
+    def _lent_heads(self) -> dict[int, Task]:
+        return {task[1].micro_batch: task for task in self.programs[0] if task[0] == len(self.owners)}
+
+    def awaited(self, virtual_stage: int, action: Action) -> Task | None:
+        """The task whose message a forward, a backward or a lent head needs."""
+        if action.kind == "F":
+            return (virtual_stage - 1, action) if virtual_stage > 0 else None
+        if action.kind == "H":
+            return virtual_stage - 1, action._replace(kind=Kind.FORWARD)
+        if virtual_stage < len(self.owners) - 1:
+            return virtual_stage + 1, action
+        return self._lent_heads.get(action.micro_batch)
+
+
+def schedule_for(owners: Sequence[int], layout: Layout) -> Schedule:
+    """The schedule that is both forecast and run. `owners` has the stage of each virtual stage."""
+    if len(owners) > max(owners) + 1:
+        return breadth_first(owners, layout.micro_batches, layout.wave)
+    return one_f_one_b(len(owners), layout.micro_batches, layout.lookahead)
+
+
+def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
+    """Each stage's part of `schedule_for`, for the executor, which runs a lent head on the first virtual stage."""
+    programs = schedule_for(stages, layout).programs
+    return [[(virtual_stage % len(stages), action) for virtual_stage, action in program] for program in programs]
 
 
 def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahead: int = 0) -> Schedule:
@@ -95,65 +89,95 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
     """
     if isinstance(micro_batches, int):
         micro_batches = [MicroBatch((), 0, 1, (1, 1))] * micro_batches
-    holds, backwards = _going_back(micro_batches)
+    forwards, backwards = _forwards_and_backwards(micro_batches)
     lent = {i for i, each in enumerate(micro_batches) if each.lent_head}
     slack = stages // 2 if lent else 0  # Forwards that the last stage runs while it waits for a lent head.
-    result = []
+    programs = []
     for stage in range(stages):
         ahead = slack + (stages - 1 - stage + lookahead if stage < stages - 1 else 0)
         actions: list[Action] = []
-        forwards = 0
-        for i in backwards:
-            needed = min(holds[i] + 1 + ahead, len(micro_batches))
-            actions += [Action(Kind.FORWARD, j) for j in range(forwards, needed)] + [Action(Kind.BACKWARD, i)]
-            forwards = max(forwards, needed)
-        result.append(tuple(actions))
-    return Schedule((_with_heads(result[0], result[-1], lent), *result[1:]))
+        started = 0
+        for last_needed, backward in backwards:
+            actions += [*forwards[started : last_needed + 1 + ahead], backward]
+            started = last_needed + 1 + ahead
+        programs.append([(stage, action) for action in actions])
+    return Schedule(tuple(range(stages)), (_with_lent_heads(programs, lent), *programs[1:]))
 
 
-def breadth_first(stages: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> list[Program]:
-    """All of a wave's micro-batches pass one virtual stage before any passes the next. `stages` has each virtual stage's stage.
+def breadth_first(owners: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> Schedule:
+    """All micro-batches of a wave pass one virtual stage before any passes the next, so its weights are loaded once.
 
-    >>> (program,) = breadth_first([0, 0], [MicroBatch((), 0, 1, (1, 1))] * 2)
-    >>> print(*(f"{action}@{virtual_stage}" for virtual_stage, action in program))
-    F0@0 F1@0 F0@1 B0@1 F1@1 B1@1 B0@0 B1@0
+    The last virtual stage runs each backward as soon as it can. With `wave=0`, all micro-batches are one wave.
     """
-    (holds, backwards), count, last = _going_back(micro_batches), len(micro_batches), len(stages) - 1
-    after: list[list[Action]] = [[] for _ in micro_batches]  # The backwards that each forward makes possible.
-    for i in backwards:
-        after[holds[i]].append(Action(Kind.BACKWARD, i))
-    programs: list[list[tuple[int, Action]]] = [[] for _ in range(max(stages) + 1)]
-    for start in range(0, count, wave or count):
-        own = range(start, min(start + (wave or count), count))
-        for virtual_stage in range(last):
-            programs[stages[virtual_stage]] += [(virtual_stage, Action(Kind.FORWARD, i)) for i in own]
-        programs[stages[last]] += [(last, action) for i in own for action in (Action(Kind.FORWARD, i), *after[i])]
-        for virtual_stage in reversed(range(last)):
-            programs[stages[virtual_stage]] += [(virtual_stage, action) for i in own for action in after[i]]
-    return list(programs)
+    (forwards, backwards), last = _forwards_and_backwards(micro_batches), len(owners) - 1
+    after: list[list[Action]] = [[] for _ in forwards]  # The backwards that each forward makes possible.
+    for last_needed, backward in backwards:
+        after[last_needed].append(backward)
+    programs: list[list[Task]] = [[] for _ in range(max(owners) + 1)]
+    size = wave or len(forwards)
+    for start in range(0, len(forwards), size):
+        onward = forwards[start : start + size]
+        back = [action for forward in onward for action in after[forward.micro_batch]]
+        both = [action for forward in onward for action in (forward, *after[forward.micro_batch])]
+        passes = [*((i, onward) for i in range(last)), (last, both), *((i, back) for i in reversed(range(last)))]
+        for virtual_stage, actions in passes:
+            programs[owners[virtual_stage]] += [(virtual_stage, action) for action in actions]
+    return Schedule(tuple(owners), tuple(programs))
 
 
-def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
-    """For each stage. `stages` has each virtual stage's."""
-    if len(stages) > max(stages) + 1:
-        return breadth_first(stages, layout.micro_batches, layout.wave)
-    schedule = one_f_one_b(len(stages), layout.micro_batches, layout.lookahead)
-    return [[(stage, action) for action in actions] for stage, actions in enumerate(schedule.stages)]
-
-
-def _going_back(micro_batches: Sequence[MicroBatch]) -> tuple[list[int], list[int]]:
-    """For each micro-batch the last whose forward precedes its backward; and the order of the backwards."""
+def _forwards_and_backwards(micro_batches: Sequence[MicroBatch]) -> tuple[list[Action], list[tuple[int, Action]]]:
+    """Both in the order that they run in. Before each backward is the last micro-batch whose forward it needs."""
     holds = [max(i, each.held_until) for i, each in enumerate(micro_batches)]
-    return holds, sorted(range(len(micro_batches)), key=lambda i: (holds[i], -i))
+    order = sorted(range(len(holds)), key=lambda i: (holds[i], -i))
+    return [Action(Kind.FORWARD, i) for i in range(len(holds))], [(holds[i], Action(Kind.BACKWARD, i)) for i in order]
 
 
-def _with_heads(first: Sequence[Action], last: Sequence[Action], lent: set[int]) -> tuple[Action, ...]:
-    """Each goes before the first backward that the last stage runs after lending it, and so adds no wait of its own."""
-    heads: dict[Action, list[Action]] = {}
-    pending: list[Action] = []
-    for action in last:
+def _with_lent_heads(programs: Sequence[Program], lent: set[int]) -> Program:
+    """The first stage's program, with the heads that are lent to it.
+
+    Each goes just before the next backward that the last stage runs after lending it. The first stage would wait for
+    that backward's gradient anyway, so the head adds no wait.
+    """
+    heads: dict[Action, list[Task]] = {}
+    pending: list[Task] = []
+    for _, action in programs[-1] if lent else ():
         if action.kind == Kind.BACKWARD:
             heads[action], pending = pending, []
         elif action.micro_batch in lent:
-            pending.append(Action(Kind.LENT_HEAD, action.micro_batch))
-    return tuple(each for action in first for each in (*heads.get(action, ()), action))
+            pending.append((len(programs), Action(Kind.LENT_HEAD, action.micro_batch)))
+    return [each for task in programs[0] for each in (*heads.get(task[1], ()), task)]
+
+
+def load_window(order: Sequence[int], current: int, prefetches: bool) -> tuple[list[int], list[int]]:
+    """Which offloaded weights a stage loads as it reaches `current`, and which it keeps if it has them already.
+
+    `order` lists the stage's offloaded blocks, or their virtual stages, in the direction of travel. At its end there
+    is nothing to prefetch, so the one before is kept: it is the next on the way back.
+    """
+    place = order.index(current)
+    if not prefetches:
+        return [current], [current]
+    loaded = list(order[place : place + 2])
+    return loaded, loaded if len(loaded) == 2 else list(order[-2:])
+
+
+def with_loads(schedule: Schedule, offloaded: Collection[int], in_graph: Collection[int], prefetches: bool) -> Schedule:
+    """`schedule` with the loads that each stage's prefetcher makes as it runs it.
+
+    The virtual stages in `offloaded` need a load for their forwards, and those in `in_graph` for their backwards too.
+    """
+
+    def tasks(stage: int) -> Iterator[Task]:
+        order = [i for i, owner in enumerate(schedule.owners) if owner == stage and i in offloaded]
+        present: set[int] = set()
+        latest = None
+        for virtual_stage, action in schedule.programs[stage]:
+            if latest != (virtual_stage, action.kind):
+                latest, is_forward = (virtual_stage, action.kind), action.kind == "F"
+                if virtual_stage in (offloaded if is_forward else in_graph):
+                    loaded, kept = load_window(order if is_forward else order[::-1], virtual_stage, prefetches)
+                    yield from ((i, Action(Kind.LOAD, action.micro_batch)) for i in loaded if i not in present)
+                    present = present.intersection(kept).union(loaded)
+            yield virtual_stage, action
+
+    return replace(schedule, programs=tuple(list(tasks(stage)) for stage in range(len(schedule.programs))))

@@ -9,7 +9,7 @@ import numpy as np
 from shardpipe.partition.layout.arranging import Limits, arrange, find_shared_prefixes
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
-from shardpipe.partition.planning.costs import Load
+from shardpipe.partition.planning.costs import Workload
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.meter import FLOPS, SCORES, TERMS, TOKENS
 
@@ -18,9 +18,8 @@ MicroBatches = tuple[MicroBatch, ...]
 _GAIN = 1.015  # What a layout must save to be preferred to one that is simpler or holds less.
 _CHUNK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LEAST_CHUNK_TOKENS = 16
-_LEAST_FIXED_TOKENS = (
-    256  # With `micro_batch_size`, shared prefixes are chosen as for micro-batches of at least this size.
-)
+# With `micro_batch_size`, shared prefixes are chosen as for micro-batches of at least this size.
+_LEAST_FIXED_TOKENS = 256
 _PACK_SHARES = (1, 3 / 4, 1 / 2, 3 / 8, 1 / 4, 1 / 8)  # Of the largest size.
 _MOST_REPEATED = 1.15  # Stacks that compute the tree's tokens more often than this are dropped, if packs do better.
 # Without packs, stacks are made finer until they compute so many times the tree's tokens, or would take so much longer.
@@ -36,7 +35,7 @@ def fixed_layout(demand: Demand, rows: int) -> Layout:
 
 def best_layout(forecast: Forecast, demand: Demand) -> tuple[Layout, bool]:
     """The first layout that fits, or else the smallest; and whether it fits."""
-    is_training = forecast.can_train()  # Otherwise the flags are only those that every new model has.
+    is_training = forecast.can_train()  # If training cannot fit, the model was probably just never frozen.
     for layout in layouts(forecast, demand):
         # One connected graph holds every activation, however the rows are grouped.
         if demand.keeps_graph or not forecast.excess_bytes(demand, layout, is_training):
@@ -56,24 +55,23 @@ class _Search:
         self._forecast, self._demand, self._stages = forecast, demand, len(forecast.devices)
         tree = demand.tree
         branches = list(find_shared_prefixes(demand, Limits(forecast.most_tokens)).walk())
-        hung = [(tree.lengths[leaf] - x.stop, x.stop) for x in branches for twig in x.twigs for leaf in twig]
-        self._widths = sorted(
-            (width for width, _ in hung), reverse=True
-        )  # Of the leaves, stacked on their shared prefixes.
-        self._stage_cache = sum(start for _, start in hung) / len(hung)
+        # Each leaf's positions after its shared prefixes, and in them.
+        rests = [(tree.lengths[leaf] - x.stop, x.stop) for x in branches for cluster in x.clusters for leaf in cluster]
+        self._widths = sorted((width for width, _ in rests), reverse=True)
+        self._prefix_length = sum(start for _, start in rests) / len(rests)  # The mean.
         shared_prefixes = [branch.stop - branch.start for branch in branches]
         self._repeats = sum(self._widths) + sum(shared_prefixes) > _MOST_REPEATED * tree.tokens
-        self._is_bushy = self._repeats or sum(map(bool, shared_prefixes)) > 1
+        self._has_many_forks = self._repeats or sum(map(bool, shared_prefixes)) > 1
         has_logits = demand.has_logits or (demand.loss_fn_columns and not demand.label_counts)
         self._head_share = 1.0 if has_logits else min(sum(demand.label_counts) / sum(self._widths), 1.0)
         self._tokens, self._seconds = self._stack_tokens()
         self._prefix_chunk = self._chunk_tokens(0, [max(shared_prefixes)], 0)[0] if max(shared_prefixes) else math.inf
 
     def fast_layouts(self) -> Iterator[Layout]:
-        """The first is the simplest."""
+        """Those that might be the fastest. The first is the simplest."""
         stages = self._stages
         plain, packs = self._arranged(Limits(self._tokens)), self._packs()
-        first_packs = list(islice(packs, 1 + 2 * self._is_bushy))
+        first_packs = list(islice(packs, 1 + 2 * self._has_many_forks))
         may_stack = not (self._repeats and any(Layout(each).slots < Layout(plain).slots for each in first_packs))
         basic = []
         if not self._demand.pack_limit:
@@ -106,9 +104,8 @@ class _Search:
             yield Layout(self._arranged(Limits(tokens, packs)))
         yield fixed_layout(demand, 1)
         chunk = max(demand.tree.lengths) // 2
-        while (
-            demand.may_chunk and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS
-        ):  # Only keys and values are held.
+        # Without a backward, only the keys and values of earlier chunks are held.
+        while demand.may_chunk and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS:
             yield Layout(self._arranged(Limits(self._tokens, lines=1), prefix_chunk=chunk, chunk=chunk))
             chunk //= 2
 
@@ -121,7 +118,7 @@ class _Search:
         return arrange(self._demand, limits, starts, tapered=tapered)
 
     def _finer(self, plain: MicroBatches) -> MicroBatches:
-        """Without packs, only more shared prefixes and smaller stacks keep tokens from being computed again, or padded."""
+        """For a model that takes no packs: more shared prefixes and smaller stacks, to repeat and pad fewer tokens."""
         best, seconds = plain, None
         for saving in _SAVINGS:
             if Layout(best).slots <= _MOST_STACKED * self._demand.tree.tokens:
@@ -134,17 +131,17 @@ class _Search:
         return best
 
     def _lookaheads(self, may_gain: bool) -> range:
-        """A shared prefix's backward makes earlier stages wait, unless they have the next shared prefix's forwards to get on with."""
-        return range(1 + may_gain * (1 + 2 * self._is_bushy))
+        """Earlier stages wait for a shared prefix's backward, unless they can run ahead into the next prefix."""
+        return range(1 + may_gain * (1 + 2 * self._has_many_forks))
 
     def _packs(self) -> Iterator[MicroBatches]:
-        """The fewest that hold the tree, and then more."""
+        """Layouts of packs: with the fewest that hold the tree, and then with more."""
         demand, tree = self._demand, self._demand.tree
         if not demand.pack_limit or (len(set(tree.lengths)) == 1 and not any(tree.forks)):
             return
         most = min(self._forecast.most_tokens, tree.tokens)
         first, *rest = (max(int(most * share), 1) for share in _PACK_SHARES)
-        chunks = [None, most, math.inf] if self._is_bushy and demand.may_chunk else [None]
+        chunks = [None, most, math.inf] if self._has_many_forks and demand.may_chunk else [None]
         seen = set()
         for prefix_chunk, tokens in product(chunks, dict.fromkeys([first, self._tokens, *rest])):
             micro_batches = self._arranged(Limits(tokens, packs=True), prefix_chunk=prefix_chunk)
@@ -153,14 +150,14 @@ class _Search:
                 yield micro_batches
 
     def _other_stacks(self, plain: MicroBatches) -> Iterator[MicroBatches]:
-        """Larger stacks pay for the weights less often, and can be afforded if those at the two ends are small."""
+        """Larger stacks read the weights less often. Small first and last ones keep the pipeline's bubble short."""
         most, seen = self._forecast.most_tokens, {plain}
         choices: list[tuple[int, float | None, bool]] = [
             (most, None, False),
             (most, None, True),
             (self._tokens, None, True),
         ]
-        if self._is_bushy and self._demand.may_chunk:
+        if self._has_many_forks and self._demand.may_chunk:
             chunks = (None, most // 2, math.inf)
             choices += [(tokens, chunk, False) for tokens in (most, most // 2, most // 4) for chunk in chunks]
         for tokens, prefix_chunk, tapered in choices:
@@ -170,7 +167,7 @@ class _Search:
                 yield micro_batches
 
     def _orders(self, micro_batches: MicroBatches) -> Iterator[Layout]:
-        yield from (Layout(micro_batches, lookahead) for lookahead in range(3 + self._is_bushy))
+        yield from (Layout(micro_batches, lookahead) for lookahead in range(3 + self._has_many_forks))
         yield from self._lending(micro_batches)
 
     def _lending(self, micro_batches: MicroBatches) -> Iterator[Layout]:
@@ -179,7 +176,7 @@ class _Search:
         if not (demand.may_lend and forecast.can_lend):
             return
         lent = [each._replace(lent_head=not each.is_shared_prefix, late_head=False) for each in micro_batches]
-        times = forecast.times(Load.of(forecast.costs, demand, lent)).total
+        times = forecast.by_stage(forecast.times(Workload.of(forecast.costs, demand, lent)).total)
         heads, blocks = times[2, :, 0], times[:2].sum((0, 1))
         if not heads.any() or (balancing := (blocks[-1] + heads.sum() - blocks[0]) / 2) <= 0:
             return
@@ -194,7 +191,10 @@ class _Search:
             yield from (Layout(marked, lookahead) for lookahead in range(2))
 
     def _stack_tokens(self) -> tuple[int, float]:
-        """Small stacks fill the pipeline sooner and pad less, but each pays for the weights and the host again."""
+        """The best size of stack, and the call's estimated time with it.
+
+        Small stacks fill the pipeline sooner and pad less, but each reads the weights and takes the host's time again.
+        """
         widths = self._widths
         limits = [min(self._forecast.most_tokens, len(widths) * widths[0])]
         while limits[-1] >= 2 * widths[-1] and len(limits) < 16:
@@ -202,16 +202,20 @@ class _Search:
         table = []
         for count, padded in (_count_stacks(widths, limit) for limit in limits):
             width = padded / len(widths)
-            table.append((count, len(widths) / count, width, self._stage_cache + width, self._head_share))
+            table.append((count, len(widths) / count, width, self._prefix_length + width, self._head_share))
         seconds = self._forecast.estimate(self._demand, table)
         return limits[seconds.argmin()], seconds.min()
 
     def _chunked(self) -> Iterator[Layout]:
-        """A row's chunks all go forward before any goes back, so each way must balance. The head can go in either."""
+        """Layouts that cut a few long rows into chunks.
+
+        A row's chunks all go forward before any goes back, so the stages must balance in each direction. To that end
+        some chunks run their head late, just before their backward.
+        """
         demand, head, widths = self._demand, self._forecast.costs.head, self._widths
         if not demand.may_chunk or len(widths) >= 3 * self._stages:
             return
-        chunk, seconds = self._chunk_tokens(self._stage_cache, widths, self._head_share)
+        chunk, seconds = self._chunk_tokens(self._prefix_length, widths, self._head_share)
         if chunk >= widths[0] or seconds * _GAIN >= self._seconds:
             return
         chunks = self._arranged(Limits(self._tokens, lines=1), chunk=chunk)
@@ -243,7 +247,7 @@ class _Search:
         count = round((stop - start) / tokens)
         if count < 2 or not self._demand.may_chunk:
             return [start]
-        flops = self._forecast.costs.any_trace.work[:, FLOPS, :, TERMS:].sum((0, 1))  # With a past.
+        flops = self._forecast.costs.any_trace.work[:, FLOPS, :, TERMS:].sum((0, 1))  # With a stage cache.
         horizon = flops[TOKENS] / max(flops[SCORES], 1)  # A token at position x costs in proportion to horizon + x.
         low, high = (horizon + start) ** 2, (horizon + stop) ** 2
         step = 8 if stop - start >= 32 * count else 1
@@ -255,7 +259,7 @@ def _fastest_first(forecast: Forecast, demand: Demand, candidates: list[Layout])
     """The first candidate is the simplest. Those that do not gain on it are left out."""
     if len(candidates) > 1:
         distinct = dict.fromkeys(each.micro_batches for each in candidates)
-        times = {each: forecast.times(Load.of(forecast.costs, demand, each)) for each in distinct}
+        times = {each: forecast.times(Workload.of(forecast.costs, demand, each)) for each in distinct}
         seconds = [forecast.outcome(demand, each, times[each.micro_batches]).seconds for each in candidates]
         order = sorted(range(1, len(candidates)), key=lambda i: seconds[i] * _GAIN ** (candidates[i].lookahead / 2))
         yield from (candidates[i] for i in order if seconds[i] * _GAIN < seconds[0])

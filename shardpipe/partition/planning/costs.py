@@ -1,7 +1,7 @@
 """A model's costs by part, and the forms in which the memory model and the simulator are asked about them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -15,6 +15,7 @@ from shardpipe.compat.quantizers import memory_of, own_tensors, size_of
 from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
@@ -66,7 +67,7 @@ class Costs:
             self.head = HeadTraits(len(table), table.shape[-1], *flags)
 
     @cached_property
-    def waiting_bytes(self) -> np.ndarray:
+    def offloadable_bytes(self) -> np.ndarray:
         """For each block, what need not be resident."""
         return np.array(list(map(size_of, offloadable_tensors(self._anatomy))))
 
@@ -75,12 +76,12 @@ class Costs:
         return self._trace(Kernels(gpu.capability, autocast_dtype) if gpu and device.type == "cuda" else Kernels())
 
     def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_pack: np.ndarray) -> np.ndarray:
-        """[micro-batch, term], for the plain trace and then for that with a past. One half is 0."""
+        """[micro-batch, term], for the trace without a stage cache and then with one. One half is 0."""
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
         terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first part of a scan was traced; it saves least.
-        # A window that the plain trace did not reach needs a mask, as a past does.
+        # A window that the plain trace did not reach needs a mask, as a stage cache does.
         is_masked = (keys > width) | (is_pack > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
         return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
 
@@ -105,29 +106,60 @@ class Mode(NamedTuple):
 
 
 class Options:
-    """Ranges of blocks that one stage might be given: thousands for the planner, one once it is placed."""
+    """The blocks that one stage might be given: thousands of options for the planner, and one once it is placed.
+
+    An option is a range of blocks for each of the stage's virtual stages, and all options have equally many. The first
+    stage gets one more, without blocks: the lent head. Arrays have a *column* for each virtual stage of each option.
+    """
 
     def __init__(
-        self, costs: Costs, mode: Mode, devices: Sequence[torch.device], stage: int, ranges: Sequence[range]
+        self,
+        costs: Costs,
+        mode: Mode,
+        devices: Sequence[torch.device],
+        stage: int,
+        options: Sequence[Sequence[range]],
+        offloaded_blocks: Collection[int] = (),
     ) -> None:
         self.costs, self.mode, self.devices, self.device = costs, mode, devices, devices[stage]
-        self.is_first, self.is_last = ranges[0].start == 0, ranges[0].stop == costs.blocks
         self.trace = costs.trace_on(self.device, mode.autocast_dtype)
+        self.is_first_stage, self.has_many_virtual_stages = options[0][0].start == 0, len(options[0]) > 1
+        ranges = [blocks for virtual_stage in zip(*options, strict=True) for blocks in virtual_stage]
+        ranges += [range(costs.blocks, costs.blocks)] * len(options) * self.is_first_stage
+        self._shape = len(ranges) // len(options), len(options)
         starts, stops = np.array([(blocks.start, blocks.stop) for blocks in ranges]).T
+        self.is_lent_head = starts == stops
+        self.is_first, self.is_last = starts == 0, (stops == costs.blocks) & ~self.is_lent_head
         parts = np.arange(costs.blocks + 2)[:, None]
-        self.owns = ((starts < parts) & (parts <= stops)).astype(float)  # [part, option]
+        self.owns = ((starts < parts) & (parts <= stops)).astype(float)  # [part, column]
         self.owns[0], self.owns[-1] = self.is_first, self.is_last
         self.in_graph = self.owns * (parts >= mode.graph_from)
-        may_borrow = self.is_first and costs.head is not None and costs.head.is_lendable
-        self.head = costs.head if self.is_last or may_borrow else None
+        self.offloaded = np.zeros_like(self.owns)  # In bytes.
+        for block in offloaded_blocks:
+            self.offloaded[1 + block] = costs.offloadable_bytes[block] * self.owns[1 + block]
+        may_borrow = self.is_first_stage and costs.head is not None and costs.head.is_lendable
+        self.head = costs.head if self.is_last.any() or may_borrow else None
 
-    def runs_head(self, load: "Load") -> np.ndarray:
-        """1 for each micro-batch whose head runs on this stage."""
-        return 1 - load.lent_head if self.is_last else load.lent_head * self.is_first
+    @classmethod
+    def placed(cls, costs: Costs, mode: Mode, placement: Placement, stage: int) -> "Options":
+        own = [each.blocks for each in placement.virtual_stages if each.stage == stage]
+        return cls(costs, mode, placement.devices, stage, [own], placement.visiting)
+
+    def split(self, by_column: np.ndarray) -> np.ndarray:
+        """[..., column] as [..., virtual stage, option]."""
+        return by_column.reshape(*by_column.shape[:-1], *self._shape)
+
+    def total(self, by_column: np.ndarray) -> np.ndarray:
+        """[..., option]: the sum over the virtual stages."""
+        return self.split(by_column).sum(-2)
+
+    def runs_head(self, workload: "Workload") -> np.ndarray:
+        """[micro-batch, column]: whether its head runs there."""
+        return np.where(workload.lent_head[:, None], self.is_lent_head, self.is_last)
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """Micro-batches as arrays, with an entry for each."""
 
     demand: Demand
@@ -135,14 +167,14 @@ class Load:
     head_tokens: np.ndarray  # Expected: a demand says only how many labels a leaf has, and where they start.
     most_head_tokens: np.ndarray
     loss_fn_tokens: np.ndarray  # The most logits that `loss_fn` may read at once.
-    reads: np.ndarray  # How many earlier micro-batches hold its past.
+    reads: np.ndarray  # How many earlier micro-batches hold the positions before its own.
     is_read: np.ndarray
     late_head: np.ndarray
     lent_head: np.ndarray
     tower_bytes: np.ndarray  # Held on the first stage until its backward.
 
     @classmethod
-    def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Load":
+    def of(cls, costs: Costs, demand: Demand, micro_batches: Sequence[MicroBatch]) -> "Workload":
         table = [
             (*each.shape, each.keys, each.is_pack, len(each.leaves), each.is_read, each.late_head, each.lent_head)
             for each in micro_batches
@@ -159,7 +191,7 @@ class Load:
         return cls(demand, terms, expected, most, logits, reads, is_read, late_head, lent_head, towers)
 
     @classmethod
-    def of_shapes(cls, costs: Costs, demand: Demand, shapes: Sequence[Sequence[float]]) -> "Load":
+    def of_shapes(cls, costs: Costs, demand: Demand, shapes: Sequence[Sequence[float]]) -> "Workload":
         """For times alone, from (lines, width, keys, the share of its slots that need the head) for each."""
         lines, width, keys, share = np.array(shapes, dtype=float).T
         heads, none = lines * width * share, np.zeros_like(lines)

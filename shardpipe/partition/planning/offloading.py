@@ -11,23 +11,15 @@ import torch
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.model.placement import Placement, as_blocks
 from shardpipe.partition.planning.costs import Options
-from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.forecast import Forecast, Store
 from shardpipe.partition.planning.plan import Plan, Step
 from shardpipe.partition.planning.problem import LEAST_STEP, Problem
-from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.planning.timing import LOADED_BYTES_PER_SECOND, Clock
 from shardpipe.partition.planning.units import format_bytes
-from shardpipe.partition.planning.visiting import (
-    BYTES_PER_SECOND,
-    Store,
-    VisitingForecast,
-    Way,
-    in_one_wave,
-    in_waves,
-    ways,
-)
+from shardpipe.partition.planning.waves import ActivationPolicy, activation_policies, in_one_wave, in_waves
 from shardpipe.partition.weights.offloaded import HOST
 
-_LEAST_OFFLOADED = 2  # On a stage that has any: one alone would never need to leave.
+_LEAST_OFFLOADED = 2  # Blocks, on a stage that has any. To offload only one would save no memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +27,16 @@ class OffloadProblem(Problem):
     store: Store
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
-        """Nothing visits if all fits. For a step that is only a guess, a smaller one is better than slow visits."""
+        """Nothing is offloaded if all fits, and prefetching is given up last.
+
+        With `labels_unknown` the step is only a guess. Then None is returned if a smaller step could prefetch.
+        """
         resident = super().solve(labels_unknown=labels_unknown)
-        if resident or not self._all_visiting(True).visiting:
+        if resident or not self._all_offloaded(True).visiting:
             return resident
-        plan = self._visiting_plan(prefetches=True, is_guess=labels_unknown)
-        if plan is None and not (labels_unknown and self.with_step(LEAST_STEP)._visiting_plan(True, is_guess=True)):
-            plan = self._visiting_plan(prefetches=False, is_guess=labels_unknown)
+        plan = self._offloaded_plan(prefetches=True, is_guess=labels_unknown)
+        if plan is None and not (labels_unknown and self.with_step(LEAST_STEP)._offloaded_plan(True, is_guess=True)):
+            plan = self._offloaded_plan(prefetches=False, is_guess=labels_unknown)
         return plan
 
     def forecast(self, placement: Placement) -> Forecast:
@@ -51,26 +46,26 @@ class OffloadProblem(Problem):
         return plan.offload in (None, self.store.kind) and super().is_described_by(plan)
 
     def least_excess(self) -> dict[torch.device, int]:
-        placement, way = self._all_visiting(False), self._ways[-1]
+        placement, policy = self._all_offloaded(False), self._policies[-1]
         if not placement.visiting:
             return super().least_excess()
-        layout = replace(self._smallest, recompute=way.recompute, parks=way.parks, wave=1)
-        return self._forecast(placement, way.recompute).excess_bytes(self.demand, layout)
+        layout = replace(self._smallest, recompute=policy.recompute, parks=policy.parks, wave=1)
+        return self._forecast(placement, policy.recompute).excess_bytes(self.demand, layout)
 
-    def _forecast(self, placement: Placement, recompute: bool) -> VisitingForecast:
+    def _forecast(self, placement: Placement, recompute: bool) -> Forecast:
         mode = self._mode._replace(recompute=recompute)
-        return VisitingForecast(self.costs, mode, placement, self.budgets, self.step.optimizer, self.store)
+        return Forecast(self.costs, mode, placement, self.budgets, self.step.optimizer, self.store)
 
     @property
-    def _ways(self) -> list[Way]:
-        return ways(self.demand, self.recompute, any(device != HOST for device in self.devices))
+    def _policies(self) -> list[ActivationPolicy]:
+        return activation_policies(self.demand, self.recompute, any(device != HOST for device in self.devices))
 
     @cached_property
     def _dealt(self) -> tuple[Sequence[int], ...]:
         """In rounds, so that the stages work on neighbouring blocks at once. Faster ones get more in each round."""
         count, stages = self.costs.blocks, range(len(self.devices))
-        clocks = (Clock(Options(self.costs, self._mode, self.devices, stage, [range(count)])) for stage in stages)
-        seconds, shares = np.concatenate([clock.token_seconds() for clock in clocks]), np.ones(len(stages), int)
+        clocks = (Clock(Options(self.costs, self._mode, self.devices, stage, [[range(count)]])) for stage in stages)
+        seconds, shares = np.array([clock.token_seconds().sum() for clock in clocks]), np.ones(len(stages), int)
         while shares.sum() < count:
             shares[((shares + 1) * seconds).argmin()] += 1
         rounds = shares.min()
@@ -78,22 +73,22 @@ class OffloadProblem(Problem):
         owners = np.tile(stages, rounds).repeat(sizes.ravel())
         return tuple(as_blocks(np.flatnonzero(owners == stage).tolist()) for stage in stages)
 
-    def _all_visiting(self, prefetches: bool) -> Placement:
-        blocks, visiting = self.blocks or self._dealt, set()
+    def _all_offloaded(self, prefetches: bool) -> Placement:
+        blocks, offloaded = self.blocks or self._dealt, set()
         for device, own in zip(self.devices, blocks, strict=True):
-            able = [i for i in own if self.costs.waiting_bytes[i]]
+            able = [i for i in own if self.costs.offloadable_bytes[i]]
             if len(able) >= _LEAST_OFFLOADED and (device != HOST or self.store.kind == "disk"):
-                visiting.update(able)
-        return Placement(self.devices, blocks, frozenset(visiting), prefetches)
+                offloaded.update(able)
+        return Placement(self.devices, blocks, frozenset(offloaded), prefetches)
 
-    def _visiting_plan(self, prefetches: bool, is_guess: bool) -> Plan | None:
-        placement, demand, rows = self._all_visiting(prefetches), self.demand, self.micro_batch_size
-        forecasts = {way: self._forecast(placement, way.recompute) for way in self._ways}
-        fitting = [layout for way, each in forecasts.items() if (layout := in_one_wave(each, demand, way, rows))]
+    def _offloaded_plan(self, prefetches: bool, is_guess: bool) -> Plan | None:
+        placement, demand, rows = self._all_offloaded(prefetches), self.demand, self.micro_batch_size
+        forecasts = {policy: self._forecast(placement, policy.recompute) for policy in self._policies}
+        fitting = [layout for policy, each in forecasts.items() if (layout := in_one_wave(each, demand, policy, rows))]
         if not fitting and not is_guess:
-            layout, fits = in_waves(forecasts[self._ways[-1]], demand, self._ways[-1], rows)
+            layout, fits = in_waves(forecasts[self._policies[-1]], demand, self._policies[-1], rows)
             fitting = [layout] * fits
-        # Where even a usual step does not fit, all the room is for the calls to come.
+        # If the guess had to be shorter than a usual step, real calls will need all the room that is left.
         is_tight = is_guess and self.step.seq_len < min(Step.seq_len, self.anatomy.max_positions or Step.seq_len)
         plans = [
             self._described(placement if is_tight else self._most_resident(placement, each), each) for each in fitting
@@ -101,7 +96,7 @@ class OffloadProblem(Problem):
         return min(plans, key=lambda each: each[0], default=(0, None))[1]
 
     def _most_resident(self, placement: Placement, layout: Layout) -> Placement:
-        """They are spread evenly, so that every upload has as much compute to hide behind."""
+        """Makes as many blocks resident as fit, spread evenly, so that each load has as much compute to hide it."""
         peaks = self._forecast(placement, layout.recompute).peak_bytes(self.demand, layout)
         able = [[i for i in blocks if i in placement.visiting] for blocks in placement.blocks]
         spare = {
@@ -109,13 +104,13 @@ class OffloadProblem(Problem):
         }
         counts = []
         for device, own in zip(self.devices, able, strict=True):
-            size = np.mean(self.costs.waiting_bytes[own]) if own else 1
+            size = np.mean(self.costs.offloadable_bytes[own]) if own else 1
             counts.append(
                 max(min(int(spare[device] / Counter(self.devices)[device] / size), len(own) - _LEAST_OFFLOADED), 0)
             )
         while any(counts):
-            visiting = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))
-            fewer = replace(placement, visiting=visiting)
+            offloaded = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))
+            fewer = replace(placement, visiting=offloaded)
             excess = self._forecast(fewer, layout.recompute).excess_bytes(self.demand, layout)
             if not excess:
                 return fewer
@@ -126,7 +121,7 @@ class OffloadProblem(Problem):
     def _described(self, placement: Placement, layout: Layout) -> tuple[float, Plan]:
         forecast, kind = self._forecast(placement, layout.recompute), self.store.kind
         seconds, plan = self._plan_of(forecast, placement, layout)
-        figures = zip(plan.stages, forecast.visiting_bytes.tolist(), forecast.hiding_tokens().tolist(), strict=True)
+        figures = zip(plan.stages, forecast.offloaded_bytes.tolist(), forecast.hiding_tokens().tolist(), strict=True)
         stages = tuple(
             replace(
                 stage,
@@ -147,20 +142,21 @@ class OffloadProblem(Problem):
         )
 
     def _notes(self, placement: Placement, layout: Layout) -> Iterator[str]:
-        yield f"Assumed for the weights that visit: {BYTES_PER_SECOND[self.store.kind] / 1e9:.0f} GB/s to each stage."
+        speed = LOADED_BYTES_PER_SECOND[self.store.kind]
+        yield f"Assumed for loading offloaded weights: {speed / 1e9:.0f} GB/s to each stage."
         if layout.parks:
             yield "Blocks run again in backward, and their inputs wait on the host until then."
         elif layout.recompute and not self.recompute:
             yield "Blocks run again in backward, which leaves room for more weights."
         if (waves := self._for_all_rows(layout.waves)) > 1:
             most = "at most " * bool(self.demand.more_rows)
-            yield f"The step runs in {most}{waves} waves, and each brings every visiting block again."
+            yield f"The step runs in {most}{waves} waves, and each loads the offloaded blocks again."
         if not placement.prefetches:
-            more = format_bytes(self.costs.waiting_bytes.max())
-            yield f"There is room for one visiting block, so no transfer is hidden. That would take {more} more."
+            more = format_bytes(self.costs.offloadable_bytes.max())
+            yield f"There is room to load one block, so no transfer is hidden. That would take {more} more."
 
 
 def _spread(blocks: Sequence[int], resident: int) -> list[int]:
-    """All but so many, at even distances."""
+    """The blocks that stay offloaded if so many are `resident`, at even distances."""
     count = len(blocks) - resident
     return [blocks[i * len(blocks) // count] for i in range(count)]

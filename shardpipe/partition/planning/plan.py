@@ -12,8 +12,8 @@ import torch
 
 from shardpipe.partition.model.placement import Device, Placement, Stages, as_blocks, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
-from shardpipe.partition.planning.plan_text import as_text
-from shardpipe.partition.planning.units import Size, parse_bytes
+from shardpipe.partition.planning.plan_text import BAR_LEGEND, format_blocks, memory_bar, table
+from shardpipe.partition.planning.units import Size, format_bytes, parse_bytes
 
 MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
@@ -115,8 +115,8 @@ class Plan:
         recompute, micro_batch_size: The settings that a model takes from the plan.
         notes: What the planner had to assume.
         machine: The GPUs whose properties were read. It is not saved, since the next machine may differ.
-        offload: Where visiting blocks wait, "cpu" or "disk". None if all are resident.
-        prefetches: Whether there is room for a block to arrive while the one before computes.
+        offload: Where offloaded blocks are kept, "cpu" or "disk". None if all are resident.
+        prefetches: Whether there is room to load a block while the one before computes.
         host_bytes: The host memory that offloading takes in the step.
         host_budget_bytes: The most that it may take. With None, most of the machine's.
     """
@@ -193,7 +193,46 @@ class Plan:
             raise ValueError(f"{path} cannot be read as a plan: {cause}. Save a new one with `plan.save`.") from error
 
     def __str__(self) -> str:
-        return as_text(self)
+        parts = _stage_lines(self), _offload_lines(self), [*_memory_lines(self), *self.notes]
+        return "\n\n".join([_title(self), *("\n".join(lines) for lines in parts if lines)])
+
+
+def _title(plan: Plan) -> str:
+    step = plan.step
+    prompt = f" after a prompt of {step.prompt_length}" if step.prompt_length else ""
+    parts = f"{plan.micro_batches} micro-batch{'es' if plan.micro_batches != 1 else ''}"
+    common = f", {step.prefix_len} common to {step.group_size or 'all'} rows" if step.prefix_len else ""
+    shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}{common}"
+    return f"{plan.model}, {plan.dtype}: {shape}, in {parts}{', with recompute' if plan.recompute else ''}"
+
+
+def _stage_lines(plan: Plan) -> list[str]:
+    rows = [("stage", "device", "blocks", "resident" if plan.offload else "weights", "peak", "busy")]
+    for i, stage in enumerate(plan.stages):
+        sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
+        rows.append((str(i), str(stage.device), format_blocks(stage.blocks), *sizes, f"{stage.busy:.0%}"))
+    return table(rows)
+
+
+def _offload_lines(plan: Plan) -> list[str]:
+    if plan.offload is None:
+        return []
+    rows = [["stage", "resident blocks", "offloaded blocks", "offloaded weights", "tokens that hide them"]]
+    for i, stage in enumerate(plan.stages):
+        counts = len(stage.blocks) - len(stage.visiting), len(stage.visiting)
+        hiding = f"{stage.hiding_tokens:,}" if stage.visiting and plan.prefetches else "-"
+        rows.append([str(i), *map(str, counts), format_bytes(stage.visiting_bytes), hiding])
+    where = "on disk" if plan.offload == "disk" else "on the host"
+    return [*table(rows), f"They wait {where}. Host memory needed: {format_bytes(plan.host_bytes)}."]
+
+
+def _memory_lines(plan: Plan) -> list[str]:
+    rows = []
+    for device, budget in plan.budgets.items():
+        stages = [stage for stage in plan.stages if stage.device == device]
+        weights, peak = sum(stage.weight_bytes for stage in stages), sum(stage.peak_bytes for stage in stages)
+        rows.append((str(device), *memory_bar(weights, peak, budget)))
+    return [*table(rows), BAR_LEGEND]
 
 
 def _from_fields(fields: object) -> Plan:
@@ -231,7 +270,9 @@ def _check_blocks(plan: Plan) -> None:
         if plan.offload is None or turns != list(range(len(plan.stages))) * (len(turns) // len(plan.stages)):
             raise ValueError("a stage's blocks must be consecutive, or those of an offloaded model dealt out in rounds")
     if plan.offload not in (OFFLOADS if any(stage.visiting for stage in plan.stages) else [None]):
-        raise ValueError(f'`offload` is {plan.offload!r}, but must be "cpu" or "disk" if blocks visit, and else null')
+        raise ValueError(
+            f'`offload` is {plan.offload!r}, but must be "cpu" or "disk" if a stage has offloaded blocks, and else null'
+        )
 
 
 def _stage_from_fields(fields: object) -> StagePlan:

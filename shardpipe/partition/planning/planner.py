@@ -11,6 +11,7 @@ import torch
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Stages, check_present
 from shardpipe.partition.planning.budgets import check_free, check_host, default_budget, read_devices
+from shardpipe.partition.planning.forecast import Store
 from shardpipe.partition.planning.machine import Gpu, Machine
 from shardpipe.partition.planning.offloading import OffloadProblem
 from shardpipe.partition.planning.outline import Plannable, outline_of
@@ -19,7 +20,6 @@ from shardpipe.partition.planning.problem import LEAST_STEP, Problem
 from shardpipe.partition.planning.sizing import describe_excess
 from shardpipe.partition.planning.tracing import on_meta
 from shardpipe.partition.planning.units import format_bytes
-from shardpipe.partition.planning.visiting import Store
 from shardpipe.partition.weights.offloaded import HOST
 from shardpipe.partition.weights.outlines import Trainable, Wishes, check_adapter
 
@@ -93,7 +93,7 @@ def make_plan(
 
 
 def read_offload(offload: object, stages: Stages | Plan | None) -> str | None:
-    """A plan brings its own."""
+    """`offload`, checked. If it is None and `stages` is a plan, the plan's."""
     if offload is not None and offload not in OFFLOADS:
         raise ValueError(f'`offload` is {offload!r}, but must be "cpu", "disk" or None.')
     return str(offload) if offload else stages.offload if isinstance(stages, Plan) else None
@@ -168,7 +168,10 @@ def plan_for(
 
 
 def _usual_steps(problem: Problem) -> Iterator[Problem]:
-    """A new model has every flag set even if it is never trained, so training is assumed only while it fits."""
+    """The steps to plan for if none is given, from the largest down.
+
+    In a new model every weight requires a gradient, trained or not. So training is assumed only if it fits.
+    """
     anatomy, rows = problem.anatomy, min(max(Step.batch_size, problem.micro_batch_size or 0), _MOST_USUAL_ROWS)
     lengths = dict.fromkeys(min(length, anatomy.max_positions or length) for length in _NOMINAL_LENGTHS)
     steps = [*(Step(rows, length) for length in lengths), LEAST_STEP]
@@ -176,7 +179,7 @@ def _usual_steps(problem: Problem) -> Iterator[Problem]:
     if problem.costs.weights[1].any():
         notes = ("Planned without an optimizer's state, which would not fit.",)
         yield from (problem.with_step(replace(step, optimizer=None), notes) for step in steps)
-        if isinstance(problem, OffloadProblem):  # Such weights cannot leave, so it would not fit as planned.
+        if isinstance(problem, OffloadProblem):  # Weights that require a gradient are never offloaded.
             return
         frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
         notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)

@@ -13,29 +13,30 @@ import torch
 
 from shardpipe.compat.quantizers import is_quantized
 from shardpipe.partition.layout.demand import Demand
-from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
-from shardpipe.partition.layout.schedule import one_f_one_b
+from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.schedule import schedule_for
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.masks import takes_masks
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.model.stage_cache import least_width
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
-from shardpipe.partition.planning.costs import Costs, Load, Mode, Options
+from shardpipe.partition.planning.costs import Costs, Mode, Options, Workload
 from shardpipe.partition.planning.cuts import best_cuts
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
-from shardpipe.partition.planning.simulator import Clock
+from shardpipe.partition.planning.timing import Clock
 from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
 # Of a larger batch, rows are laid out until they have so many tokens of their own, within these bounds.
 _LAID_OUT_TOKENS, _LEAST_LAID_OUT_ROWS, _MOST_LAID_OUT_ROWS = 2**17, 1024, 8192
-_LIGHT_SHARE = 0.5  # Calls with few labels tend to share a prompt or a prefix, so they have less time to lose.
-_LIGHT_SHARE_IF_LENDABLE = 2.0  # A call with a full head wins its time back, by lending part of the head.
+# If the labels are unknown: the weight of time lost in a call with few labels, against that lost in one with all. The
+# former tend to share a prefix, and so are short. But if the head can be lent, the latter win their time back.
+_LIGHT_SHARE, _LIGHT_SHARE_IF_LENDABLE = 0.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Problem:
         return has_our_weights and has_our_gpus and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
-        """The cuts depend on the layout and the layout on the cuts. So cut for the fastest and for the smallest."""
+        """The faster of two plans, since cuts and layout depend on each other: for the fastest and smallest layout."""
         found = {self.blocks}
         if self.blocks is None:
             found = {self._cut(layout, labels_unknown) for layout in (self._smallest, self._fastest())}
@@ -154,7 +155,7 @@ class Problem:
         return self._plan_of(forecast, placement, forecast.marked(demand, layout))
 
     def _plan_of(self, forecast: Forecast, placement: Placement, layout: Layout) -> tuple[float, Plan]:
-        """With the step's simulated time."""
+        """The step's simulated time, and the plan."""
         demand, blocks = self.demand, placement.blocks
         weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
         seconds, busy = forecast.outcome(demand, layout)
@@ -177,7 +178,7 @@ class Problem:
 
     def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
         seconds = self._seconds(layout, self.demand)
-        if labels_unknown:  # Least time lost against the best cuts for a full head, and for a light one.
+        if labels_unknown:  # Lose least against both the best cuts for all labels, and the best for few.
             few = tuple(count // 16 for count in self.demand.label_counts)
             light = self._seconds(layout, replace(self.demand, label_counts=few))
             share = _LIGHT_SHARE_IF_LENDABLE if self.demand.may_lend else _LIGHT_SHARE
@@ -193,38 +194,36 @@ class Problem:
         return max(seconds[i, blocks.start, blocks.stop] for i, blocks in enumerate(self._unbounded_cut(seconds)))
 
     @cached_property
-    def _options(self) -> list[tuple[list[range], Clock, Memory]]:
+    def _options(self) -> list[tuple[list[range], Options, Clock, Memory]]:
         """For each stage, the ranges that leave a block for every other stage."""
         count, stages, result = self.costs.blocks, len(self.devices), []
         for stage in range(stages):
             ranges = [range(*ends) for ends in combinations(range(stage, count - stages + stage + 2), 2)]
             ranges = [r for r in ranges if (stage > 0 or r.start == 0) and (stage < stages - 1 or r.stop == count)]
-            options = Options(self.costs, self._mode, self.devices, stage, ranges)
-            result.append((ranges, Clock(options), Memory(options)))
+            options = Options(self.costs, self._mode, self.devices, stage, [[blocks] for blocks in ranges])
+            result.append((ranges, options, Clock(options), Memory(options)))
         return result
 
     def _table(self, values: list[np.ndarray]) -> np.ndarray:
         table = np.full((len(self.devices), self.costs.blocks + 1, self.costs.blocks + 1), math.inf)
-        for stage, (ranges, _, _) in enumerate(self._options):
+        for stage, (ranges, *_) in enumerate(self._options):
             table[stage, [blocks.start for blocks in ranges], [blocks.stop for blocks in ranges]] = values[stage]
         return table
 
     def _seconds(self, layout: Layout, demand: Demand) -> np.ndarray:
-        load = Load.of(self.costs, demand, _weighed(layout))
-        return self._table([clock.times(load).total.sum((0, 1)) for _, clock, _ in self._options])
+        workload = Workload.of(self.costs, demand, _weighed(layout).micro_batches)
+        return self._table([each.total(clock.times(workload).total.sum((0, 1))) for _, each, clock, _ in self._options])
 
     def _memory(self, layout: Layout) -> np.ndarray:
-        micro_batches = _weighed(layout)
-        load = Load.of(self.costs, self.demand, micro_batches)
-        schedule = one_f_one_b(len(self.devices), micro_batches, layout.lookahead)
-        return self._table(
-            [
-                memory.peak_bytes(load, actions, 1 + OPTIMIZER_COPIES[self.step.optimizer])
-                for (_, _, memory), actions in zip(self._options, schedule.stages, strict=True)
-            ]
-        )
+        layout, demand = _weighed(layout), self.demand
+        workload = Workload.of(self.costs, demand, layout.micro_batches)
+        copies, rows = 1 + OPTIMIZER_COPIES[self.step.optimizer], len(demand.tree) + demand.more_rows
+        stages = zip(self._options, schedule_for(range(len(self.devices)), layout).programs, strict=True)
+        return self._table([memory.peaks(workload, own, layout, copies, rows).device for (*_, memory), own in stages])
 
 
-def _weighed(layout: Layout) -> tuple[MicroBatch, ...]:
+def _weighed(layout: Layout) -> Layout:
+    """The start of `layout`, which is enough to compare cuts by."""
     last = _WEIGHED_MICRO_BATCHES - 1
-    return tuple(each._replace(held_until=min(each.held_until, last)) for each in layout.micro_batches[: last + 1])
+    start = (each._replace(held_until=min(each.held_until, last)) for each in layout.micro_batches[: last + 1])
+    return replace(layout, micro_batches=tuple(start))

@@ -1,102 +1,39 @@
-"""How long stages take, and how well a schedule keeps them busy."""
+"""When each action of a schedule would run, and how busy that keeps the stages.
+
+>>> from shardpipe.partition.layout.schedule import breadth_first, one_f_one_b, with_loads
+>>> print(draw(one_f_one_b(stages=2, micro_batches=3)))
+stage 0  F0 F1 .. B0 F2 B1 .. B2
+stage 1  .. F0 B0 F1 B1 F2 B2 ..
+
+The first stage also runs the heads that are lent to it:
+
+>>> print(draw(one_f_one_b(2, [MicroBatch((i,), 0, 8, (1, 8), lent_head=i == 1) for i in range(4)])))
+stage 0  F0 F1 F2 H1 B0 F3 B1 .. B2 B3
+stage 1  .. F0 F1 B0 F2 B1 F3 B2 B3 ..
+
+A stage with three offloaded virtual stages loads the next while it computes with one, and has room for two:
+
+>>> schedule = breadth_first([0, 0, 0], [MicroBatch((i,), 0, 8, (1, 8)) for i in range(2)])
+>>> print(draw(with_loads(schedule, offloaded={0, 1, 2}, in_graph={0, 1, 2}, prefetches=True)))
+stage 0  ..   F0@0 F1@0 F0@1 F1@1 F0@2 B0@2 F1@2 B1@2 B0@1 B1@1 B0@0 B1@0
+loads 0  L@0  L@1  ..   L@2  ..   ..   ..   ..   ..   L@0  ..   ..   ..
+"""
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from shardpipe.partition.layout.schedule import Action, Kind, Schedule
-from shardpipe.partition.planning.costs import Load, Options
+from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
+from shardpipe.partition.layout.schedule import Kind, Schedule, Task
 from shardpipe.partition.planning.machine import is_gpu
-from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
+from shardpipe.partition.planning.timing import TIMED_KINDS, Times
 
-
-class Speed(NamedTuple):
-    """What a device does in a second."""
-
-    flops: float
-    made_bytes: float  # Of results. Their inputs are read in that time too.
-    read_bytes: float  # Of the weights in a product, which every micro-batch pays for again.
-    most_tokens: int  # In a micro-batch. More would save the device little, and memory must not grow with the batch.
-    is_queued: bool  # The host runs ahead of the device, so the slower of the two sets the pace.
-
-
-# A core's figures fit GPT-2's blocks and head in fp32 on an AMD EPYC. They stand for every CPU.
-CORE = Speed(flops=72e9, made_bytes=15e9, read_bytes=5e9, most_tokens=256, is_queued=False)
-_GPU_TOKENS = 4096
-_MADE_SHARE = 0.35  # Of a GPU's memory traffic: an op reads about two values for each that it writes.
-_CORES = 2
-_OP_SECONDS = 5e-6  # Of host time: about 1 ms for a block's forward and backward.
-_ACTION_SECONDS = 2e-4  # Of host time, in the engine and in the model's code around its blocks.
-_READ_OPS = (2, 6, 0)  # In a block, by kind of action, to join one earlier micro-batch's keys and values to its own.
-
-
-def speed_of(options: Options) -> Speed:
-    if options.device.type == "cpu":
-        share = _CORES / options.devices.count(options.device)
-        return CORE._replace(flops=CORE.flops * share)
-    gpu = options.costs.machine.gpu(options.device)
-    if gpu is None:
-        return CORE
-    flops = gpu.flops(options.mode.autocast_dtype or options.costs.dtype)
-    return Speed(flops, _MADE_SHARE * gpu.memory_bytes, gpu.memory_bytes, _GPU_TOKENS, is_queued=True)
-
-
-class Times(NamedTuple):
-    """In seconds. Each is [kind of action (F, B or H), micro-batch, option or stage]."""
-
-    total: np.ndarray  # If nothing else runs.
-    host: np.ndarray
-    device: np.ndarray  # On a CPU this includes the host's time.
-
-
-class Clock:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self.speed = speed_of(options)
-        forward, backward = options.trace.work.transpose(0, 1, 3, 2)  # Each is [kind, term, part].
-        again = forward[..., 1:-1] @ options.in_graph[1:-1] * options.mode.recompute
-        work = np.stack([forward @ options.owns, backward @ options.in_graph + again, 0 * again])
-        self._device = np.einsum("pkto,k->pto", work[:, :OPS], 1 / np.array(self.speed[:OPS]))
-        self._host = work[:, OPS] * _OP_SECONDS
-        self._host[:2, [0, TERMS]] += _ACTION_SECONDS
-        has_state = options.trace.keys_values[0].any(1)
-        readers = np.stack([has_state @ options.owns, *[has_state @ options.in_graph] * 2])  # [kind, option]
-        self._read = readers[:, None] * np.array(_READ_OPS)[:, None, None] * _OP_SECONDS
-
-    def times(self, load: Load) -> Times:
-        device, host = load.terms @ self._device, load.terms @ self._host + load.reads[:, None] * self._read
-        if self._options.head is not None:
-            device += (self._head_seconds(load) * self._options.runs_head(load))[..., None]
-        if not self.speed.is_queued:
-            device += host
-        return Times(np.maximum(device, host), host, device)
-
-    def token_seconds(self, kind: Kind | None = None) -> np.ndarray:
-        """For each option, the device's time for one more token: in one kind of action, or forward and back."""
-        seconds = self._device[:, TOKENS]
-        return seconds.sum(0) if kind is None else seconds[list(Kind).index(kind)]
-
-    def host_seconds(self) -> np.ndarray:
-        """For each option, the host's time for a micro-batch of any size."""
-        return self._host[:, 0].sum(0)
-
-    def _head_seconds(self, load: Load) -> np.ndarray:
-        head, tokens, speed = self._options.head, load.head_tokens, self.speed
-        assert head is not None
-        size = head.vocab * head.width
-        product = (
-            2 * tokens * size / speed.flops
-            + np.minimum(tokens, 1) * size * self._options.costs.dtype.itemsize / speed.read_bytes
-        )
-        forward = product + 2 * tokens * head.vocab * 4 / speed.made_bytes
-        backward = product * (1 + head.is_trained) * load.demand.backward
-        if load.demand.has_logits or not head.is_fused:
-            return np.stack([forward, backward, 0 * forward])
-        # The fused loss makes its gradients together with the loss.
-        return (forward + backward) * np.stack([1 - load.late_head - load.lent_head, load.late_head, load.lent_head])
+Intervals = list[list[tuple[float, float]]]  # For each stage, the start and stop of each task of its program.
+_SIMULATED_PASSES = 512  # Of a micro-batch through a virtual stage, beyond which `coarsened` merges micro-batches.
 
 
 class Outcome(NamedTuple):
@@ -104,63 +41,126 @@ class Outcome(NamedTuple):
     busy: tuple[float, ...]  # Each stage's share of that time.
 
 
-def simulate(schedule: Schedule, times: Times, devices: Sequence[torch.device], is_one_process: bool = True) -> Outcome:
-    """Run a schedule on paper. It can end no sooner than an accelerator's stages, or the host, have done their work."""
-    work = times.device.sum((0, 1))
-    end = _last_stop(schedule, times, [is_gpu(device) for device in devices], is_one_process)
-    end = max(end, (work @ sharing(devices)).max(), times.host.sum() * is_one_process)
+def simulate(
+    schedule: Schedule,
+    times: Times,
+    devices: Sequence[torch.device],
+    is_one_process: bool = True,
+    load_seconds: Sequence[float] = (),
+) -> Outcome:
+    """`times` and `load_seconds` are by virtual stage.
+
+    The call ends no sooner than an accelerator has done the work of all its stages, or the host that of its process.
+    """
+    work = np.bincount([*schedule.owners, 0], times.device.sum((0, 1)))
+    intervals = timeline(schedule, times, list(map(is_gpu, devices)), is_one_process, load_seconds)
+    end = max(*(each[-1][1] for each in intervals), (work @ sharing(devices)).max(), times.host.sum() * is_one_process)
     return Outcome(float(end), tuple((work / end).tolist()))
 
 
-def _last_stop(schedule: Schedule, times: Times, is_queued: Sequence[bool], is_one_process: bool) -> float:
+def timeline(
+    schedule: Schedule, times: Times, is_queued: Sequence[bool], is_one_process: bool, load_seconds: Sequence[float]
+) -> Intervals:
     """The host queues one action at a time, for the stage that has waited longest, and the GPUs follow it.
 
     host    F0 F0 F1 F1 ..        An action can be queued as soon as the one that it awaits has been.
     GPU 0   F0-------F1-------    It starts when that one has stopped, and cannot stop before it is all queued.
     GPU 1            F0-------F1-------
 
-    A CPU stage computes with the lock released, and takes it only for moments, so it waits for no turn.
+    A stage that is not queued is on the CPU. It computes without the GIL, so it does not wait for the host.
+    A stage's loads run one at a time beside its compute, from when the action after them has its input. An action is
+    queued only once its own weights have arrived. Raises if the stages would deadlock.
     """
-    host, device = (dict(zip("FBH", each.tolist(), strict=True)) for each in (times.host, times.device))
-    count = len(schedule.stages)
-    lent = {action.micro_batch for action in schedule.stages[0] if action.kind == "H"}
-    done: dict[tuple[int, Action] | None, tuple[float, float]] = {None: (0.0, 0.0)}  # When it was queued, and stopped.
-    waiting: dict[tuple[int, Action] | None, int] = {}  # The stage whose next action needs this one.
+    host, device = (dict(zip(TIMED_KINDS, each.tolist(), strict=True)) for each in (times.host, times.device))
+    programs, count, load = schedule.programs, len(schedule.programs), Kind.LOAD
+    intervals: Intervals = [[] for _ in programs]
+    done: dict[Task | None, tuple[float, float]] = {None: (0.0, 0.0)}  # When each was all queued, and when it stopped.
+    waiting: dict[Task | None, int] = {}  # The stage whose next action needs this one.
     ready: list[tuple[float, int, float]] = []  # When the host can begin a stage's next action, and when its device.
-    counts, latest, host_free = [0] * count, [(0.0, 0.0)] * count, [0.0] * count
+    latest, host_free, loader_free = [(0.0, 0.0)] * count, [0.0] * count, [0.0] * count
+    arrivals = [0.0] * (len(schedule.owners) + 1)  # Of each virtual stage's weights.
 
     def offer(stage: int) -> None:
-        awaited = schedule.awaited(stage, schedule.stages[stage][counts[stage]], lent)
+        """Put the stage's next action in `ready` if its input has been sent, and start the loads before it."""
+        program = programs[stage]
+        place = first = len(intervals[stage])
+        while program[place][1].kind is load:
+            place += 1
+        awaited = schedule.awaited(*program[place])
         if awaited not in done:
             waiting[awaited] = stage
             return
-        queued, stopped = map(max, done[awaited], latest[stage])
-        heapq.heappush(ready, (queued if is_queued[stage] else stopped, stage, stopped))
+        (sent_queued, sent), (own_queued, own) = done[awaited], latest[stage]
+        for virtual_stage, _ in program[first:place]:
+            start = max(sent, own, loader_free[stage])
+            arrivals[virtual_stage] = loader_free[stage] = start + load_seconds[virtual_stage]
+            intervals[stage].append((start, loader_free[stage]))
+        arrival = arrivals[program[place][0]]
+        start = max(sent, own, arrival)
+        heapq.heappush(ready, (max(sent_queued, own_queued, arrival) if is_queued[stage] else start, stage, start))
 
     for stage in range(count):
         offer(stage)
     while ready:
         begin, stage, start = heapq.heappop(ready)
-        action = schedule.stages[stage][counts[stage]]
-        kind, i = action.kind, action.micro_batch
-        queued = stop = start + device[kind][i][stage]
+        virtual_stage, (kind, i) = task = programs[stage][len(intervals[stage])]
+        seconds = device[kind][i][virtual_stage]
+        queued = stop = start + seconds
         if is_queued[stage]:
             process = 0 if is_one_process else stage
             begin = max(begin, host_free[process])
-            queued = host_free[process] = begin + host[kind][i][stage]
-            stop = max(stop, queued, begin + device[kind][i][stage])
-        done[stage, action] = latest[stage] = queued, stop
-        counts[stage] += 1
-        if (stage, action) in waiting:
-            offer(waiting.pop((stage, action)))
-        if counts[stage] < len(schedule.stages[stage]):
+            queued = host_free[process] = begin + host[kind][i][virtual_stage]
+            stop = max(stop, queued, begin + seconds)
+        done[task] = latest[stage] = queued, stop
+        intervals[stage].append((stop - seconds, stop))
+        if task in waiting:
+            offer(waiting.pop(task))
+        if len(intervals[stage]) < len(programs[stage]):
             offer(stage)
     if waiting:
-        raise ValueError(f"the schedule deadlocks after {counts} actions on the stages.")
-    return max(stop for _, stop in latest)
+        raise ValueError(f"the schedule deadlocks after {list(map(len, intervals))} actions on the stages.")
+    return intervals
 
 
 def sharing(devices: Sequence[torch.device]) -> np.ndarray:
     """[stage, stage]: which cannot run at the same time. CPU stages have cores of their own."""
     pairs = list(enumerate(devices))
     return np.array([[i == j or (one == other and one.type != "cpu") for j, other in pairs] for i, one in pairs], float)
+
+
+def coarsened(layout: Layout, times: Times, owners: Sequence[int]) -> tuple[Layout, Times]:
+    """A breadth-first call with neighbouring micro-batches merged, if there are too many to simulate quickly.
+
+    The work and the loads stay the same. Only filling and draining the pipeline take longer, and with many virtual
+    stages those are a small part of a wave. A wave keeps two micro-batches for each stage, so that all can be busy.
+    """
+    count = len(layout.micro_batches)
+    wave = layout.wave or count
+    kept = max(2 * (max(owners) + 1), _SIMULATED_PASSES // (len(owners) * layout.waves))  # In each wave.
+    if kept >= wave:
+        return layout, times
+    merged_into = np.arange(count) * kept // wave
+    starts = np.flatnonzero(np.diff(merged_into, prepend=-1))
+    lasts = (layout.micro_batches[stop - 1] for stop in [*starts[1:], count])
+    micro_batches = tuple(MicroBatch((), 0, 1, (1, 1), held_until=int(merged_into[x.held_until])) for x in lasts)
+    merged_times = Times(*(np.add.reduceat(each, starts, axis=1) for each in times))
+    return replace(layout, micro_batches=micro_batches, wave=kept), merged_times
+
+
+def draw(schedule: Schedule) -> str:
+    """A line for each stage, and one for its loads, as if every task took the same time."""
+    stages, virtual_stages = len(schedule.programs), len(schedule.owners)
+    count = 1 + max(action.micro_batch for _, action in schedule.programs[0])
+    ones = np.ones((len(TIMED_KINDS), count, virtual_stages + 1))
+    intervals = timeline(schedule, Times(ones, ones, ones), [False] * stages, True, [1.0] * virtual_stages)
+    lines: dict[str, dict[int, str]] = {}
+    for stage, program in enumerate(schedule.programs):
+        lines[f"stage {stage}"] = {}
+        for (virtual_stage, action), (start, _) in zip(program, intervals[stage], strict=True):
+            name, label = ("loads", str(action.kind)) if action.kind == Kind.LOAD else ("stage", str(action))
+            where = f"@{virtual_stage}" if virtual_stages > stages else ""
+            lines.setdefault(f"{name} {stage}", {})[int(start)] = label + where
+    slots = range(1 + max(max(line) for line in lines.values()))
+    width = max(len(label) for line in lines.values() for label in line.values())
+    rows = {name: " ".join(line.get(slot, "..").ljust(width) for slot in slots) for name, line in lines.items()}
+    return "\n".join(f"{name}  {row}".rstrip() for name, row in rows.items())

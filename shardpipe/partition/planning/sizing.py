@@ -11,10 +11,10 @@ from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.planning.budgets import default_budget
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode
-from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.forecast import Forecast, Store
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.units import format_bytes
-from shardpipe.partition.planning.visiting import Store, VisitingForecast, in_one_wave, in_waves, ways
+from shardpipe.partition.planning.waves import activation_policies, in_one_wave, in_waves
 from shardpipe.partition.weights.offloaded import HOST
 
 _REMEMBERED_LAYOUTS = 64
@@ -59,27 +59,27 @@ class Sizer:
         return layout
 
     def _choose_offloaded(self, demand: Demand, rows: int | None, recompute: bool, autocast: bool) -> Layout:
-        """The fastest in which all micro-batches pass a block in one visit, if there is one."""
-        possible = ways(demand, recompute, any(device != HOST for device in self._devices))
-        forecasts = {way: self._forecast(demand, way.recompute, autocast) for way in possible}
-        found = ((each, in_one_wave(each, demand, way, rows)) for way, each in forecasts.items())
+        """The fastest layout that runs in one wave, if there is one."""
+        policies = activation_policies(demand, recompute, any(device != HOST for device in self._devices))
+        forecasts = {policy: self._forecast(demand, policy.recompute, autocast) for policy in policies}
+        found = ((each, in_one_wave(each, demand, policy, rows)) for policy, each in forecasts.items())
         timed = [(each.outcome(demand, layout).seconds, layout) for each, layout in found if layout]
-        way = possible[-1]
+        policy = policies[-1]
         if timed:
             layout = min(timed, key=lambda each: each[0])[1]
         elif demand.keeps_graph:  # It holds every activation, however the rows are grouped.
-            layout = fixed_layout(demand, rows) if rows else next(layouts(forecasts[way], demand))
-            layout = replace(layout, parks=way.parks)
-            if excess := forecasts[way].excess_bytes(demand, layout, is_training=False):
+            layout = fixed_layout(demand, rows) if rows else next(layouts(forecasts[policy], demand))
+            layout = replace(layout, parks=policy.parks)
+            if excess := forecasts[policy].excess_bytes(demand, layout, is_training=False):
                 warnings.warn(
                     f"the graph of this call is expected to pass the budget of {describe_excess(excess)}: use "
                     f"`forward_backward`, or {'fewer rows' if recompute else 'set `recompute=True`'}.",
                     stacklevel=2,
                 )
         else:
-            layout, fits = in_waves(forecasts[way], demand, way, rows)
+            layout, fits = in_waves(forecasts[policy], demand, policy, rows)
             if not fits:
-                _warn_of_excess(forecasts[way], demand, layout)
+                _warn_of_excess(forecasts[policy], demand, layout)
         return replace(layout, recompute=layout.recompute and not recompute)
 
     def _forecast(self, demand: Demand, recompute: bool, autocast: bool) -> Forecast:
@@ -89,9 +89,8 @@ class Sizer:
         costs = self._costs[in_train_mode]
         key = costs, Mode.of(costs, demand, recompute, autocast)
         if key not in self._forecasts:
-            common = *key, plan.placement, plan.budgets, plan.step.optimizer
-            store = plan.offload and Store(plan.offload, plan.host_budget_bytes or default_budget(HOST))
-            self._forecasts[key] = VisitingForecast(*common, store) if store else Forecast(*common)
+            store = Store(plan.offload, plan.host_budget_bytes or default_budget(HOST)) if plan.offload else None
+            self._forecasts[key] = Forecast(*key, plan.placement, plan.budgets, plan.step.optimizer, store)
         return self._forecasts[key]
 
 

@@ -33,15 +33,15 @@ _USUAL_SCAN_TOKENS = 64  # Gated delta layers pad to this, and their configs do 
 
 @dataclass(frozen=True)
 class Trace:
-    """Bytes and work of one micro-batch. The last axis has the meter's terms without a past, then with one."""
+    """Bytes and work of a micro-batch. The last axis has the meter's terms without a stage cache, then with one."""
 
     work: np.ndarray  # [phase, kind, part, term]
     saved: np.ndarray  # [part, term]: held from forward to backward.
     passed: np.ndarray  # [term]: the hidden state between two blocks.
-    # Each is [moment, term], and the largest moment counts. They are what is live while a part runs, beyond what...
-    embedding: np.ndarray  # ...other micro-batches hold.
-    running: np.ndarray  # ...that part and those before it saved.
-    recomputing: np.ndarray  # ...those before it saved.
+    # Each is [moment, term]: the bytes that are live at those moments which can be the peak, at some shape.
+    embedding: np.ndarray  # While part 0 runs.
+    running: np.ndarray  # While a later part runs, beyond what it and the parts before it saved.
+    recomputing: np.ndarray  # The same, but with what that part saves.
     keys_values: np.ndarray  # [3, part, term]: the state's size, the buffers that it lies in, and of those the unsaved.
     saves_output: bool = False  # `saved` includes a block's output, because the next block keeps its input.
     scan_tokens: int = TRACED_WIDTH  # What one unit of the term "rows" pays for: recurrent blocks pad to a multiple.
@@ -232,9 +232,9 @@ class _Run:
             work=np.stack([meter.work[part] for part in self._parts], axis=2),
             saved=saved[self._parts],
             passed=np.eye(TERMS)[self._passed[0]] * self._passed[1],
-            embedding=_summits([levels[0]]),
-            running=_summits([levels[part] - after[part] for part in range(1, count)]),
-            recomputing=_summits([levels[part] - after[part - 1] for part in range(1, count)]),
+            embedding=_possible_peaks([levels[0]]),
+            running=_possible_peaks([levels[part] - after[part] for part in range(1, count)]),
+            recomputing=_possible_peaks([levels[part] - after[part - 1] for part in range(1, count)]),
             keys_values=keys_values[:, self._parts],
             saves_output=saves_output,
             takes_cache=stage_cache is not None and not dropout.was_used,
@@ -256,14 +256,14 @@ def _take_keys_values(stage_cache: _TracedCache, count: int) -> np.ndarray:
     return result
 
 
-def _summits(levels: Sequence[np.ndarray]) -> np.ndarray:
+def _possible_peaks(levels: Sequence[np.ndarray]) -> np.ndarray:
     """Those moments that no other exceeds in every term. At any shape, the peak is one of them."""
     rest = np.concatenate(levels)
-    rest, summits = rest[np.argsort(-rest.sum(1))], []
+    rest, peaks = rest[np.argsort(-rest.sum(1))], []
     while len(rest):
-        summits.append(rest[0])
+        peaks.append(rest[0])
         rest = rest[(rest > rest[0]).any(1)]
-    return np.array(summits)
+    return np.array(peaks)
 
 
 def _dequantized_shapes(module: nn.Module) -> list[tuple[int, ...]]:
