@@ -1,15 +1,25 @@
-"""Plans for models that are larger than their devices, from a config alone."""
+"""Plans and layouts for models that are larger than their devices."""
 
 import json
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from transformers import GptOssConfig
 
 from benchmarks.planning import LLAMA_70B
-from shardpipe import Plan, ShardedModel, make_plan
+from shardpipe import Plan, ShardedModel, SlowPathWarning, make_plan
+from shardpipe.engine.runtime import prefetcher
+from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.schedule import Kind
+from shardpipe.partition.layout.tree import grow
+from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.planning import planner
-from tests.offloaded import deep_model, weight_bytes
+from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.sizing import Sizer
+from tests.offloaded import deep_model, from_disk, weight_bytes
+from tests.oracle import assert_close, make_batch, make_prompt, rows_alone
 from tests.quantizing import config_of
 
 ONE, TWO = {"cuda:0": "24GiB"}, {"cuda:0": "24GiB", "cuda:1": "24GiB"}
@@ -88,3 +98,59 @@ def test_too_little_host_memory_is_refused_before_a_weight_is_read(tmp_path, mon
     monkeypatch.setattr(planner, "default_budget", lambda _: weight_bytes(model) // 2)
     with pytest.raises(ValueError, match="of host memory"):
         ShardedModel.from_pretrained(tmp_path, max_memory={"mps:0": weight_bytes(model) // 3}, offload="cpu")
+
+
+def after_a_prompt(rows, first_tokens):
+    """Rows of 12 labelled tokens after a prompt of 3, which start with so many different tokens."""
+    keys = np.column_stack([np.ones((rows, 3), int), 1 + np.arange(rows) % first_tokens, 1 + np.arange(rows)])
+    return Demand(grow(keys, np.full(rows, 14)).tree, (12,) * rows, (2,) * rows, has_prompt=True, may_chunk=True)
+
+
+@pytest.mark.parametrize("first_tokens", [20, 1000])
+def test_ten_times_the_rows_take_about_ten_times_the_waves(first_tokens):
+    model = deep_model(vocab_size=1000)
+    budget = int(0.7 * weight_bytes(model))
+    plan = make_plan(model, stages=["cpu"] * 2, max_memory=budget, offload="disk", batch_size=8, seq_len=32)
+    sizer = Sizer(find_anatomy(model), plan)
+    few, many = (
+        sizer.layout(after_a_prompt(rows, first_tokens), micro_batch_size=None, recompute=False) for rows in (64, 640)
+    )
+    assert few.waves > 1 and 5 * few.waves <= many.waves <= 12 * few.waves
+
+
+def watching_layouts():
+    """The mock is called with the forecast, the demand and the layout of each call whose shape is new."""
+    return mock.patch.object(Forecast, "marked", autospec=True, side_effect=Forecast.marked)
+
+
+def test_a_prefix_that_ends_early_for_its_many_labels_is_exact(tmp_path):
+    unsplit = deep_model(num_hidden_layers=4, vocab_size=4000)
+    step = {"batch_size": 2, "seq_len": 4, "prompt_length": 3}
+    sharded = from_disk(tmp_path, unsplit, ["cpu"], 0.9, step=step)
+    batch = make_batch((4, 2, 3) * 20, vocab=4000) | {"prompt_embeds": (prompt := make_prompt(unsplit))}
+    with watching_layouts() as chosen, pytest.warns(SlowPathWarning):
+        loss = sharded.forward_backward(**batch).loss
+    assert chosen.call_args.args[2].micro_batches[0].shape == (1, 2)
+    expected = rows_alone(unsplit, **batch).loss
+    assert_close(loss, expected)
+    assert_close(prompt.grad, torch.autograd.grad(expected, prompt)[0])
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.SlowPathWarning")
+@pytest.mark.parametrize(
+    ("stages", "share", "call"),
+    [(1, 0.6, "score"), (1, 0.3, "forward_backward"), (2, 0.8, "forward_backward")],
+)
+def test_the_forecast_has_the_loads_that_the_prefetchers_make(tmp_path, stages, share, call):
+    unsplit = deep_model(num_hidden_layers=8)
+    sharded = from_disk(tmp_path, unsplit, ["cpu"] * stages, share, step={"batch_size": 1, "seq_len": 8})
+    batch = make_batch((8,) * 24) | {"prompt_embeds": make_prompt(unsplit)}
+    getattr(sharded, call)(**batch)  # The first call's probes load blocks too.
+    with (
+        watching_layouts() as chosen,
+        mock.patch.object(prefetcher, "upload", side_effect=prefetcher.upload) as upload,
+    ):
+        getattr(sharded, call)(**batch, micro_batch_size=1)
+    forecast, _, layout = chosen.call_args.args
+    loads = sum(action.kind == Kind.LOAD for actions in forecast.schedule(layout).stages for action in actions)
+    assert len(upload.call_args_list) == loads > 0

@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 from shardpipe import make_plan
 from shardpipe.partition.layout.demand import Demand
+from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import find_anatomy
-from shardpipe.partition.planning.costs import Costs, Mode
+from shardpipe.partition.planning.costs import Costs, Mode, Workload
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.sizing import Sizer
 
@@ -184,3 +185,11 @@ def test_the_forecast_counts_each_read_of_an_earlier_micro_batch(anatomy):
     forecast = Forecast(costs, Mode.of(costs, demand, False), plan.placement, plan.budgets, "adamw")
     shallow, deep = (forecast.work_seconds(demand, [last._replace(reads=tuple(range(n)))]) for n in (1, 20))
     assert deep > shallow
+
+
+def test_a_shared_prefix_runs_the_head_once_for_each_token_that_follows_it(anatomy):
+    """Six rows have 4 tokens in common, and then go on with two different ones."""
+    demand = Demand(Tree((9,) * 6, (0, 5, 5, 4, 6, 5)), (9,) * 6, (0,) * 6)
+    chunks = [MicroBatch(range(6), start, start + 2, (1, 2), is_read=True) for start in (0, 2)]
+    workload = Workload.of(Costs(anatomy, [torch.device("cpu")]), demand, chunks)
+    assert workload.most_head_tokens.tolist() == [2, 1 + 2]

@@ -101,7 +101,7 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
             actions += [*forwards[started : last_needed + 1 + ahead], backward]
             started = last_needed + 1 + ahead
         programs.append([(stage, action) for action in actions])
-    return Schedule(tuple(range(stages)), (_with_lent_heads(programs, lent), *programs[1:]))
+    return Schedule(tuple(range(stages)), (_with_lent_heads(programs, lent) if lent else programs[0], *programs[1:]))
 
 
 def breadth_first(owners: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> Schedule:
@@ -140,7 +140,7 @@ def _with_lent_heads(programs: Sequence[Program], lent: set[int]) -> Program:
     """
     heads: dict[Action, list[Task]] = {}
     pending: list[Task] = []
-    for _, action in programs[-1] if lent else ():
+    for _, action in programs[-1]:
         if action.kind == Kind.BACKWARD:
             heads[action], pending = pending, []
         elif action.micro_batch in lent:

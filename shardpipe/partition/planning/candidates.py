@@ -46,7 +46,10 @@ def best_layout(forecast: Forecast, demand: Demand) -> tuple[Layout, bool]:
 def layouts(forecast: Forecast, demand: Demand) -> Iterator[Layout]:
     """The fastest layout, and then ones that hold less and less."""
     search = _Search(forecast, demand)
-    yield from _fastest_first(forecast, demand, list(search.fast_layouts()))
+    fast = list(search.fast_layouts())
+    if not forecast.can_look_ahead:
+        fast = list(dict.fromkeys(Layout(each.micro_batches) for each in fast))
+    yield from _fastest_first(forecast, demand, fast)
     yield from search.smaller_layouts()
 
 
@@ -123,8 +126,10 @@ class _Search:
         for saving in _SAVINGS:
             if Layout(best).slots <= _MOST_STACKED * self._demand.tree.tokens:
                 break
-            seconds = seconds or self._forecast.work_seconds(self._demand, plain)
             finer = self._arranged(Limits(self._tokens, saving=saving))
+            if finer == best:
+                continue
+            seconds = seconds or self._forecast.work_seconds(self._demand, plain)
             if self._forecast.work_seconds(self._demand, finer) > _MOST_EXTRA_WORK * seconds:
                 break
             best = finer

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardpipe.compat.quantizers import memory_of, own_tensors, size_of
 from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
+from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.planning.attention import Kernels
@@ -30,7 +31,6 @@ class HeadTraits(NamedTuple):
     is_trained: bool
     is_fused: bool
     is_capped: bool
-    is_lendable: bool
 
 
 class Costs:
@@ -63,7 +63,7 @@ class Costs:
             module = anatomy.module(anatomy.head)
             table = max(module.parameters(), key=torch.numel)
             is_capped = any(getattr(config, name, None) for name in _SOFT_CAPS)
-            flags = table.requires_grad, type(module) is nn.Linear, is_capped, anatomy.is_head_the_embedding
+            flags = table.requires_grad, type(module) is nn.Linear, is_capped
             self.head = HeadTraits(len(table), table.shape[-1], *flags)
 
     @cached_property
@@ -137,8 +137,7 @@ class Options:
         self.offloaded = np.zeros_like(self.owns)  # In bytes.
         for block in offloaded_blocks:
             self.offloaded[1 + block] = costs.offloadable_bytes[block] * self.owns[1 + block]
-        may_borrow = self.is_first_stage and costs.head is not None and costs.head.is_lendable
-        self.head = costs.head if self.is_last.any() or may_borrow else None
+        self._is_last_stage = options[0][-1].stop == costs.blocks
 
     @classmethod
     def placed(cls, costs: Costs, mode: Mode, placement: Placement, stage: int) -> "Options":
@@ -152,6 +151,10 @@ class Options:
     def total(self, by_column: np.ndarray) -> np.ndarray:
         """[..., option]: the sum over the virtual stages."""
         return self.split(by_column).sum(-2)
+
+    def head_for(self, workload: "Workload") -> HeadTraits | None:
+        """The model's head, if the stage runs it in this call."""
+        return self.costs.head if self._is_last_stage or (self.is_first_stage and workload.lent_head.any()) else None
 
     def runs_head(self, workload: "Workload") -> np.ndarray:
         """[micro-batch, column]: whether its head runs there."""
@@ -204,7 +207,7 @@ def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.
         return np.zeros(len(micro_batches)), np.zeros(len(micro_batches))
     sizes = np.array([len(each.leaves) for each in micro_batches])
     leaves = np.fromiter(chain.from_iterable(each.leaves for each in micro_batches), int)
-    forks = np.fromiter(chain.from_iterable(map(_forks, micro_batches)), int)
+    forks = np.fromiter(chain.from_iterable(_forks(demand.tree, each) for each in micro_batches), int)
     starts, stops = np.repeat([(each.start, each.stop) for each in micro_batches], sizes, axis=0).T
     lengths, counts, firsts = np.array([demand.tree.lengths, demand.label_counts, demand.label_starts])[:, leaves]
     # The position before a fork is shared, but predicts a token of each leaf.
@@ -224,6 +227,11 @@ def _tower_bytes(demand: Demand, micro_batches: Sequence[MicroBatch]) -> np.ndar
     return result
 
 
-def _forks(micro_batch: MicroBatch) -> Sequence[int]:
-    fork = micro_batch.stop if micro_batch.is_shared_prefix else micro_batch.start
-    return micro_batch.forks or [micro_batch.start, *[fork] * (len(micro_batch.leaves) - 1)]
+def _forks(tree: Tree, micro_batch: MicroBatch) -> Sequence[int]:
+    """For each leaf, the first position whose token no earlier leaf of the micro-batch has.
+
+    After a shared prefix, leaves that go on with the same token have the same label, for which the head runs once.
+    """
+    if micro_batch.is_shared_prefix:
+        return [micro_batch.start, *(tree.forks[leaf] for leaf in micro_batch.leaves[1:])]
+    return micro_batch.forks or [micro_batch.start] * len(micro_batch.leaves)

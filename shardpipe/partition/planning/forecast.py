@@ -67,12 +67,13 @@ class Forecast:
         self.offloaded_bytes = self.by_stage(load_bytes)
         self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])  # Resident ones.
         self.can_overlap = not self._sharing.all()
-        self.can_lend = not self._sharing[0, -1] and not self._offloaded
+        self.can_look_ahead = len(self._owners) == len(self.devices)  # A breadth-first schedule has no `lookahead`.
+        self.can_lend = not self._sharing[0, -1] and len(self._owners) == len(self.devices)
         self.most_tokens = self._most_tokens()
 
     def _by_virtual_stage(self, by_stage: Sequence[np.ndarray]) -> np.ndarray:
         """Joins the stages' arrays, whose last axis has their own virtual stages, in the model's order."""
-        return np.concatenate(by_stage, axis=-1)[..., self._order]
+        return np.concatenate(by_stage, axis=-1).take(self._order, axis=-1)
 
     def by_stage(self, by_virtual_stage: np.ndarray) -> np.ndarray:
         """The sums along the last axis."""
@@ -125,8 +126,7 @@ class Forecast:
 
     def times(self, workload: Workload) -> Times:
         """By virtual stage, with the lent head last."""
-        stages = [clock.times(workload) for clock in self._clocks]
-        return Times(*map(self._by_virtual_stage, zip(*stages, strict=True)))
+        return Times(*self._by_virtual_stage([np.array(clock.times(workload)) for clock in self._clocks]))
 
     def schedule(self, layout: Layout) -> Schedule:
         """What the stages will do, loads included."""

@@ -11,7 +11,7 @@ from shardpipe.kernels.softmax_loss import piece_tokens
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS, Layout
 from shardpipe.partition.layout.schedule import Kind, Program
-from shardpipe.partition.planning.costs import Costs, Options, Workload
+from shardpipe.partition.planning.costs import Costs, HeadTraits, Options, Workload
 from shardpipe.partition.planning.meter import TERMS
 
 PINNED_BYTES = 2**27  # The most host memory that a stage pins to load offloaded weights through.
@@ -52,11 +52,18 @@ class Memory:
         self._held = saved[0, :, None] + saved[1:].T @ graph[1:]
         is_output_saved = graph[1:-1].any(0) & (options.is_last | mode.recompute | trace.saves_output)
         self._held += trace.passed[:, None] * ~is_output_saved
-        self._kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
+        kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
+        # By what `_activation_bytes` multiplies them with: terms, those of a read micro-batch, the tower, the head.
+        self._all_held = np.vstack([self._held, kept, options.is_first, options.is_last])
         is_plain = mode.graph_from <= costs.blocks and not mode.recompute
         self._moments = trace.running if is_plain else trace.recomputing
         self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
-        self._roles = np.stack([~options.is_last & ~options.is_lent_head, options.is_last, options.is_lent_head]) * 1.0
+        is_inner = ~options.is_last & ~options.is_lent_head
+        self._roles = np.array([is_inner, options.is_last, options.is_lent_head], dtype=float)
+        # Each later virtual stage has its own copy of tables such as the rotary one, and so has a head for logits.
+        self._tables, self._heads = options.total(
+            np.array([~options.is_first & ~options.is_lent_head, options.is_last])
+        )
 
     def peaks(self, workload: Workload, program: Program, layout: Layout, copies: int, rows: float) -> Peaks:
         """The highest levels along the stage's `program`, which has no loads: their room is set aside throughout.
@@ -68,13 +75,18 @@ class Memory:
             rows: How many have their ids and labels on the device at once.
         """
         options, demand = self._options, workload.demand
-        order = np.array([action.micro_batch for _, action in program])
-        signs = np.array([_SIGNS[action.kind] for _, action in program])[:, None]
-        own = np.unique([virtual_stage for virtual_stage, _ in program], return_inverse=True)[1]  # Counted from 0.
-        held, running, parked = (options.split(each) for each in self._activation_bytes(workload, layout))
-        held, first = held[order, own], int(signs.argmin())  # [action, option], and the first backward.
-        after = (held * signs).cumsum(0)
-        levels = (after + held * (signs < 0) + running[order, own]) * _MARGIN
+        virtual_stages, actions = zip(*program, strict=True)
+        kinds, micro_batches = zip(*actions, strict=True)
+        order, first = np.array(micro_batches), kinds.index(Kind.BACKWARD)
+        own = np.searchsorted(sorted(set(virtual_stages)), virtual_stages)  # Counted among the stage's own.
+        signs = np.array([_SIGNS[kind] for kind in kinds], dtype=float)[:, None]
+        held, running, parked = map(options.split, self._activation_bytes(workload, layout))
+        changes = held[order, own] * signs  # [action, option]
+        after = changes.cumsum(0)
+        levels = running[order, own]
+        levels += after
+        levels -= np.minimum(changes, 0, out=changes)  # A backward frees its activations only as it goes.
+        levels *= _MARGIN
 
         levels[: first + 1] -= demand.input_gradient_bytes * options.is_first_stage
         if demand.backward and self.trained_bytes.any():
@@ -107,32 +119,31 @@ class Memory:
         options = self._options
         fixed = _BYTES_PER_POSITION * rows * max(demand.tree.lengths)
         fixed += (demand.input_bytes + demand.input_gradient_bytes) * options.is_first_stage
-        # Each later virtual stage has its own copy of tables such as the rotary one, and so has a head for logits.
-        makes_logits = demand.has_logits or demand.loss_fn_columns > 0 or not (options.head and options.head.is_fused)
-        tables = options.total(~options.is_first & ~options.is_lent_head) + options.total(
-            options.is_last & makes_logits
-        )
-        return fixed + options.costs.table_bytes * tables + _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+        head = options.costs.head
+        makes_logits = demand.has_logits or demand.loss_fn_columns > 0 or not (head and head.is_fused)
+        fixed += _CUDA_WORKSPACE_BYTES * (options.device.type == "cuda")
+        return fixed + options.costs.table_bytes * (self._tables + self._heads * makes_logits)
 
     def _activation_bytes(self, workload: Workload, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """[micro-batch, column]: what is held from forward to backward, what more is needed while an action runs, and
         what is parked on the host meanwhile.
         """
         options, terms = self._options, workload.terms
-        head_held, head_peak = self._head_bytes(workload)
-        if options.head is not None:
-            logit_bytes = options.head.vocab * (12 + options.costs.dtype.itemsize)
-            head_peak = np.maximum(head_peak, head_held + workload.loss_fn_tokens * logit_bytes)
+        head_held = head_peak = np.zeros(len(terms))
+        if (head := options.head_for(workload)) is not None:
+            head_held, head_peak = self._head_bytes(head, workload)
+            loss_fn_bytes = workload.loss_fn_tokens * head.vocab * (12 + options.costs.dtype.itemsize)
+            head_peak = np.maximum(head_peak, head_held + loss_fn_bytes)
         head_held, last_peak = np.array([head_held, head_peak]) * (1 - workload.lent_head)
         lent = 2 * terms @ options.trace.passed * workload.lent_head  # A hidden state and its gradient.
-        held = terms @ self._held + (terms * workload.is_read[:, None]) @ self._kept
-        held += np.stack([workload.tower_bytes, head_held + lent], 1) @ np.stack([options.is_first, options.is_last])
+        factors = np.column_stack([terms, terms * workload.is_read[:, None], workload.tower_bytes, head_held + lent])
+        held = factors @ self._all_held
         moments = options.trace.recomputing if layout.is_host_bound else self._moments
         blocks = (terms @ moments.T).max(1) + self._casts
         # In a virtual stage of blocks alone, in the last one, and in the lent head.
-        running = np.stack([blocks, np.maximum(blocks, last_peak) - head_held, head_peak + lent], 1) @ self._roles
+        running = np.array([blocks, np.maximum(blocks, last_peak) - head_held, head_peak + lent]).T @ self._roles
 
-        parked = np.zeros_like(held)
+        parked = np.zeros(held.shape)
         if options.has_many_virtual_stages or layout.parks:
             saved = (terms @ (self._held - options.trace.passed[:, None])).clip(0) * options.in_graph.any(0)
             # The executor then lets go of a virtual stage's output, and of its input if it has no backward.
@@ -156,12 +167,10 @@ class Memory:
         least = np.where(options.in_graph[1:-1] > 0, absent[1:], gradients.sum(0)).min(0)
         return gradients.sum(0), (least - terms @ options.trace.passed).clip(0)
 
-    def _head_bytes(self, workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    def _head_bytes(self, head: HeadTraits, workload: Workload) -> tuple[np.ndarray, np.ndarray]:
         """For each micro-batch, what the head and the loss hold until its backward, and their peak."""
-        head, mode, dtype = self._options.head, self._options.mode, self._options.costs.dtype
+        mode, dtype = self._options.mode, self._options.costs.dtype
         tokens, backward = workload.most_head_tokens, workload.demand.backward
-        if head is None:
-            return np.zeros_like(tokens), np.zeros_like(tokens)
         is_trained, is_early = head.is_trained and backward, (1 - workload.late_head) * backward
         picked = tokens * head.width * dtype.itemsize
         gradient = (tokens > 0) * head.vocab * head.width * dtype.itemsize * is_trained

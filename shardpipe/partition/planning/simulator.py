@@ -82,22 +82,25 @@ def timeline(
 
     def offer(stage: int) -> None:
         """Put the stage's next action in `ready` if its input has been sent, and start the loads before it."""
-        program = programs[stage]
-        place = first = len(intervals[stage])
+        program, own = programs[stage], intervals[stage]
+        place = len(own)
         while program[place][1].kind is load:
             place += 1
-        awaited = schedule.awaited(*program[place])
+        virtual_stage, action = program[place]
+        awaited = schedule.awaited(virtual_stage, action)
         if awaited not in done:
             waiting[awaited] = stage
             return
-        (sent_queued, sent), (own_queued, own) = done[awaited], latest[stage]
-        for virtual_stage, _ in program[first:place]:
-            start = max(sent, own, loader_free[stage])
-            arrivals[virtual_stage] = loader_free[stage] = start + load_seconds[virtual_stage]
-            intervals[stage].append((start, loader_free[stage]))
-        arrival = arrivals[program[place][0]]
-        start = max(sent, own, arrival)
-        heapq.heappush(ready, (max(sent_queued, own_queued, arrival) if is_queued[stage] else start, stage, start))
+        (begin, start), (queued, stopped) = done[awaited], latest[stage]
+        start = start if start > stopped else stopped  # Faster than `max`, and this runs for every action.
+        while len(own) < place:
+            loaded, load_start = program[len(own)][0], max(start, loader_free[stage])
+            arrivals[loaded] = loader_free[stage] = load_start + load_seconds[loaded]
+            own.append((load_start, arrivals[loaded]))
+        begin = begin if begin > queued else queued
+        if arrival := arrivals[virtual_stage]:
+            begin, start = max(begin, arrival), max(start, arrival)
+        heapq.heappush(ready, (begin if is_queued[stage] else start, stage, start))
 
     for stage in range(count):
         offer(stage)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.partition.layout.schedule import Kind
-from shardpipe.partition.planning.costs import Options, Workload
+from shardpipe.partition.planning.costs import HeadTraits, Options, Workload
 from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
 
 TIMED_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.LENT_HEAD)  # Those whose time depends on the micro-batch.
@@ -71,8 +71,8 @@ class Clock:
     def times(self, workload: Workload) -> Times:
         device = workload.terms @ self._device
         host = workload.terms @ self._host + workload.reads[:, None] * self._read
-        if self._options.head is not None:
-            device += self._head_seconds(workload)[..., None] * self._options.runs_head(workload)
+        if (head := self._options.head_for(workload)) is not None:
+            device += self._head_seconds(head, workload)[..., None] * self._options.runs_head(workload)
         if not self.speed.is_queued:
             device += host
         return Times(np.maximum(device, host), host, device)
@@ -86,9 +86,8 @@ class Clock:
         """The host's time for a micro-batch of any size."""
         return self._host[:, 0].sum(0)
 
-    def _head_seconds(self, workload: Workload) -> np.ndarray:
-        head, tokens, speed = self._options.head, workload.head_tokens, self.speed
-        assert head is not None
+    def _head_seconds(self, head: HeadTraits, workload: Workload) -> np.ndarray:
+        tokens, speed = workload.head_tokens, self.speed
         size = head.vocab * head.width
         product = (
             2 * tokens * size / speed.flops

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.planning.candidates import fixed_layout, layouts
+from shardpipe.partition.planning.costs import Workload
 from shardpipe.partition.planning.forecast import Forecast
 
 _MOST_SLOWDOWN = 1.05  # A layout that is so much slower than the best so far ends the search for waves.
@@ -25,7 +26,7 @@ class ActivationPolicy(NamedTuple):
     parks: bool
 
     def applied(self, layout: Layout) -> Layout:
-        return replace(layout, lookahead=0, recompute=self.recompute, parks=self.parks)
+        return replace(layout, recompute=self.recompute, parks=self.parks)
 
 
 def activation_policies(demand: Demand, recompute: bool, may_park: bool) -> list[ActivationPolicy]:
@@ -45,12 +46,25 @@ def in_one_wave(forecast: Forecast, demand: Demand, policy: ActivationPolicy, ro
 
 
 def in_waves(forecast: Forecast, demand: Demand, policy: ActivationPolicy, rows: int | None) -> tuple[Layout, bool]:
-    """The fastest that fits, or else the smallest layout; and whether it fits.
+    """The fastest that fits, or else the smallest layout; and whether it fits."""
+    seconds, layout = _fastest_in_waves(forecast, demand, _candidates(forecast, demand, policy, rows))
+    labels = Workload.of(forecast.costs, demand, layout.micro_batches).most_head_tokens
+    if labels.max() > max(each.slots for each in layout.micro_batches):
+        # A shared prefix's last position predicts a label for each branch after it. So its head takes more of a wave's
+        # room, the more rows there are, unless the prefix ends one position early and the rows compute that again.
+        tree = replace(demand.tree, forks=tuple(max(fork - 1, 0) for fork in demand.tree.forks))
+        other = _fastest_in_waves(forecast, demand, _candidates(forecast, replace(demand, tree=tree), policy, rows))
+        seconds, layout = min(other, (seconds, layout), key=lambda each: each[0])
+    return layout, seconds < math.inf
+
+
+def _fastest_in_waves(forecast: Forecast, demand: Demand, candidates: Iterator[Layout]) -> tuple[float, Layout]:
+    """The least time and its layout, or infinity and the last candidate if none fits.
 
     Smaller micro-batches need less room to run, which leaves more for a wave. They are tried while that gains.
     """
     fits, best, least_seconds = _fitting(forecast, demand), None, math.inf
-    for layout in _candidates(forecast, demand, policy, rows):
+    for layout in candidates:
         if fits(replace(layout, wave=1)):
             widest = _with_widest_wave(layout, fits)
             seconds = forecast.outcome(demand, widest).seconds
@@ -58,7 +72,7 @@ def in_waves(forecast: Forecast, demand: Demand, policy: ActivationPolicy, rows:
                 break
             if seconds < least_seconds:
                 best, least_seconds = widest, seconds
-    return best or replace(layout, wave=1), best is not None
+    return least_seconds, best or replace(layout, wave=1)
 
 
 def _with_widest_wave(layout: Layout, fits: Callable[[Layout], bool]) -> Layout:
