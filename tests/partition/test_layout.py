@@ -103,9 +103,9 @@ def test_each_position_of_each_row_has_one_slot_which_sees_exactly_that_rows_sta
             found[row].append(i)
             for position, slot in enumerate(table[table >= 0], micro_batch.start):
                 line, own = divmod(slot, micro_batch.shape[1])
-                past = [token for j in micro_batch.reads for token in held[j][line % len(held[j])]]
+                cached = [token for j in micro_batch.reads for token in held[j][line % len(held[j])]]
                 seen = [lines[line, k] for k in range(own + 1) if not micro_batch.is_pack or own < slots.ends[k]]
-                assert past + seen == rows[row][: position + 1] and slots.positions[0, own] == position
+                assert cached + seen == rows[row][: position + 1] and slots.positions[0, own] == position
     for row, where in found.items():
         assert micro_batches[where[-1]].stop >= len(rows[row]) and list(micro_batches[where[-1]].reads) == where[:-1]
         mates = [row] if groups is None else np.flatnonzero(groups == groups[row])

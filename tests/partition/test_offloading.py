@@ -127,7 +127,7 @@ def test_a_prefix_that_ends_early_for_its_many_labels_is_exact(tmp_path):
     unsplit = deep_model(num_hidden_layers=4, vocab_size=4000)
     step = {"batch_size": 2, "seq_len": 4, "prompt_length": 3}
     sharded = from_disk(tmp_path, unsplit, ["cpu"], 0.9, step=step)
-    batch = make_batch((4, 2, 3) * 20, vocab=4000) | {"prompt_embeds": (prompt := make_prompt(unsplit))}
+    batch = make_batch((4, 2, 3) * 40, vocab=4000) | {"prompt_embeds": (prompt := make_prompt(unsplit))}
     with watching_layouts() as chosen, pytest.warns(SlowPathWarning):
         loss = sharded.forward_backward(**batch).loss
     assert chosen.call_args.args[2].micro_batches[0].shape == (1, 2)

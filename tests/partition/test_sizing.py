@@ -11,9 +11,13 @@ from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.planning import forecast as forecasting
+from shardpipe.partition.planning.candidates import fixed_layout
 from shardpipe.partition.planning.costs import Costs, Mode, Workload
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.sizing import Sizer
+from tests.partition.test_schedule import interleaved
 
 CPUS = [("cpu", range(8)), ("cpu", range(8, 12))]
 GPUS = [("cuda:0", range(8)), ("cuda:1", range(8, 12))]
@@ -193,3 +197,21 @@ def test_a_shared_prefix_runs_the_head_once_for_each_token_that_follows_it(anato
     chunks = [MicroBatch(range(6), start, start + 2, (1, 2), is_read=True) for start in (0, 2)]
     workload = Workload.of(Costs(anatomy, [torch.device("cpu")]), demand, chunks)
     assert workload.most_head_tokens.tolist() == [2, 1 + 2]
+
+
+def test_the_forecast_follows_any_schedule_over_virtual_stages(anatomy, monkeypatch):
+    """Interleaved 1F1B is busier than plain 1F1B, and holds more, but not more with more micro-batches."""
+    devices = (torch.device("cpu"),) * 2
+    costs = Costs(anatomy, devices)
+
+    def figures(blocks, rows):
+        demand = replace(dense(rows, 64), label_counts=(), label_starts=())
+        forecast = Forecast(costs, Mode.of(costs, demand, False), Placement(devices, blocks), {}, None)
+        layout = fixed_layout(demand, 1)
+        return forecast.outcome(demand, layout).busy[0], forecast.peak_bytes(demand, layout)[0]
+
+    plain_busy, plain_peak = figures((range(6), range(6, 12)), 4)
+    monkeypatch.setattr(forecasting, "schedule_for", lambda _, layout: interleaved(2, 2, len(layout.micro_batches)))
+    (busy, peak), (_, longer_peak) = (figures(((0, 1, 2, 6, 7, 8), (3, 4, 5, 9, 10, 11)), rows) for rows in (4, 16))
+    assert (plain_busy, busy) == pytest.approx((4 / 5, 8 / 9), abs=0.02)
+    assert plain_peak < peak == pytest.approx(longer_peak, rel=0.001)

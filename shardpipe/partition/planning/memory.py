@@ -53,17 +53,15 @@ class Memory:
         is_output_saved = graph[1:-1].any(0) & (options.is_last | mode.recompute | trace.saves_output)
         self._held += trace.passed[:, None] * ~is_output_saved
         kept = (size + (buffers if mode.recompute else unsaved)).T @ graph + buffers.T @ (options.owns - graph)
-        # By what `_activation_bytes` multiplies them with: terms, those of a read micro-batch, the tower, the head.
+        # [factor, column]: what is held for each of a micro-batch's `factors` in `_activation_bytes`.
         self._all_held = np.vstack([self._held, kept, options.is_first, options.is_last])
         is_plain = mode.graph_from <= costs.blocks and not mode.recompute
         self._moments = trace.running if is_plain else trace.recomputing
         self._casts = costs.weights[0, 1:-1].max() / 2 * mode.autocast
-        is_inner = ~options.is_last & ~options.is_lent_head
-        self._roles = np.array([is_inner, options.is_last, options.is_lent_head], dtype=float)
+        has_blocks, is_last = ~options.is_lent_head, options.is_last
+        self._roles = np.array([has_blocks & ~is_last, is_last, options.is_lent_head], dtype=float)  # [role, column]
         # Each later virtual stage has its own copy of tables such as the rotary one, and so has a head for logits.
-        self._tables, self._heads = options.total(
-            np.array([~options.is_first & ~options.is_lent_head, options.is_last])
-        )
+        self._tables, self._heads = options.total(has_blocks & ~options.is_first), options.total(is_last)
 
     def peaks(self, workload: Workload, program: Program, layout: Layout, copies: int, rows: float) -> Peaks:
         """The highest levels along the stage's `program`, which has no loads: their room is set aside throughout.
@@ -140,13 +138,13 @@ class Memory:
         held = factors @ self._all_held
         moments = options.trace.recomputing if layout.is_host_bound else self._moments
         blocks = (terms @ moments.T).max(1) + self._casts
-        # In a virtual stage of blocks alone, in the last one, and in the lent head.
+        # By role: a virtual stage of blocks alone, the last one, and the lent head.
         running = np.array([blocks, np.maximum(blocks, last_peak) - head_held, head_peak + lent]).T @ self._roles
 
         parked = np.zeros(held.shape)
         if options.has_many_virtual_stages or layout.parks:
             saved = (terms @ (self._held - options.trace.passed[:, None])).clip(0) * options.in_graph.any(0)
-            # The executor then lets go of a virtual stage's output, and of its input if it has no backward.
+            # A stage with several virtual stages keeps neither their outputs, nor the inputs of those without a graph.
             dropped = (terms @ self._held - saved) * self._roles[0] * options.has_many_virtual_stages
             parked = saved * self._roles[0] * (layout.parks and options.device.type != "cpu")
             held -= dropped + parked
