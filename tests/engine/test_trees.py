@@ -109,7 +109,9 @@ def test_inputs_that_need_a_gradient_get_each_row_its_own_and_are_still_packed(t
     sharded, unsplit = sharded_pair("llama")
     shapes = count_tokens(sharded)
     with layouts.forced(layouts.two_packs):
-        assert_exact(sharded, unsplit, with_embeds(unsplit, tree[0]))
+        assert_exact(sharded, unsplit, batch := with_embeds(unsplit, tree[0]))
+        shapes.clear()  # `model(...)` packs no such rows, since it cannot check the caller's backward for NaN.
+        sharded.forward_backward(**batch)
     assert {lines for lines, _ in shapes} == {1}
 
 

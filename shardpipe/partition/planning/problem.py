@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from shardpipe.compat.quantizers import is_quantized
+from shardpipe.partition.decision import Decision, decide
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.schedule import schedule_for
@@ -28,6 +29,7 @@ from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.timing import Clock
+from shardpipe.partition.rules import PADDING, Facts
 from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
@@ -78,13 +80,15 @@ class Problem:
         is_to_inputs = not step.prompt_length and not costs.weights[1].any()
         embeds_bytes = step.batch_size * step.seq_len * anatomy.width * anatomy.dtype.itemsize
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
-        may_pad = step.prompt_length + step.seq_len <= (anatomy.rope_limit or math.inf)
-        may_share = may_pad and costs.any_trace.takes_cache
-        held, may_pack = costs.any_trace.held, takes_masks(anatomy) and "position_ids" in anatomy.keywords
+        decision = self._decision(embeds_need_gradient=is_to_inputs)
+        may_pad = decision.allows(PADDING)
         length = step.prompt_length + max(step.seq_len - may_pad, 1)  # The last token predicts none.
         count = min(step.labels_per_row or labels, labels)
-        prompt, group_size = step.prompt_length * may_share, step.group_size or step.batch_size
-        common = min(prompt + step.prefix_len * (may_share and not is_to_inputs), length - 1)
+        prompt, group_size = (
+            step.prompt_length if decision.allows("share_prompt") else 0,
+            step.group_size or step.batch_size,
+        )
+        common = min(prompt + (step.prefix_len if decision.allows("share_prefix") else 0), length - 1)
         forks = (0, *(common if row % group_size else prompt for row in range(1, self._rows)))
         return Demand(
             tree=Tree((length,) * self._rows, forks),
@@ -94,16 +98,33 @@ class Problem:
             inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
             input_bytes=embeds_bytes * is_to_inputs,
             input_gradient_bytes=embeds_bytes * is_to_inputs,
-            may_chunk=may_share,
-            may_lend=anatomy.is_head_the_embedding,
+            may_chunk=decision.allows("token_chunks"),
+            may_lend=decision.allows("lend_head"),
             may_pad=may_pad,
-            least_width=least_width(held),
-            pack_limit=sys.maxsize * (may_share and may_pack and all(each.is_by_token for each in held)),
+            least_width=decision.facts.least_width,
+            pack_limit=sys.maxsize if decision.allows("pack") else 0,
             more_rows=step.batch_size - self._rows,
             round_up_to=anatomy.padding_limit
             if may_pad and any(device.type != "cpu" for device in self.devices)
             else 0,
         )
+
+    def _decision(self, *, embeds_need_gradient: bool) -> Decision:
+        """No probe can run without weights, so a trace of the blocks and the config say what the model can share."""
+        trace, anatomy = self.costs.any_trace, self.anatomy
+        is_by_token = all(each.is_by_token for each in trace.held)
+        takes_packs = is_by_token and takes_masks(anatomy) and "position_ids" in anatomy.keywords
+        facts = Facts(
+            anatomy=anatomy,
+            sharing_objection=None if trace.takes_cache else "its blocks take no cache",
+            pack_objection=None if takes_packs else "its blocks take no mask or positions, or keep a state",
+            least_width=least_width(trace.held),
+            micro_batch_size=self.micro_batch_size,
+            row_count=self.step.batch_size,
+            longest=self.step.prompt_length + self.step.seq_len,
+            embeds_need_gradient=embeds_need_gradient,
+        )
+        return decide(facts)
 
     def forecast(self, placement: Placement) -> Forecast:
         return Forecast(self.costs, self._mode, placement, self.budgets, self.step.optimizer)
