@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the prompt is computed for each 
 def test_a_core_type_matches_in_micro_batches_in_packs_and_on_the_direct_path(model_type, starts):
     """Each type is cut after every block, and in one other way."""
     unsplit = tiny_model(model_type)
-    prompt, left = {"prompt_embeds": make_prompt(unsplit)}, make_batch(side="left", extra_pads=2)
+    prompt, left = {"prompt_embeds": make_prompt(unsplit)}, make_batch((9, 3, 12, 6), "left", extra_pads=2)
 
     sharded = ShardedModel(copy.deepcopy(unsplit), stages=cut(["cpu"] * (len(starts) + 1), *starts))
     assert_exact(sharded, unsplit, left)

@@ -42,8 +42,8 @@ def test_each_way_of_decoding(models, way, lengths):
     assert_generates_alike(*models, left_padded(lengths), **WAYS[way])
 
 
-# Mistral and Gemma have a window of 4, shorter than the prompt. Qwen3-Next keeps a recurrent state.
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "opt", "bloom", "gptj", "mixtral", "qwen3_next"])
+# Mistral has a window of 4, shorter than the prompt. tests/devices/test_generate.py does the same for five more types.
+@pytest.mark.parametrize("model_type", ["mistral", "bloom", "gptj", "mixtral"])
 def test_architectures(model_type):
     models = sharded_pair(model_type)
     for way in ("greedy", "beams"):

@@ -180,9 +180,8 @@ def test_a_model_that_adds_tokens_of_its_own_refuses_padding():
         sharded_pair("xlm")[0].generate(**left_padded(), **SETTINGS)
 
 
-@pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("order", ORDERS)
-def test_an_adapter_for_each_row(order, beams):
+def test_an_adapter_for_each_row(order):
     def adapted(model):
         model = peft.get_peft_model(model, CONFIGS["lora"]())
         model.add_adapter("other", CONFIGS["lora"]())
@@ -195,8 +194,9 @@ def test_an_adapter_for_each_row(order, beams):
         sharded = ShardedModel(adapted(tied_llama()), stages=stages)
     else:
         sharded = adapted(ShardedModel(tied_llama(), stages=stages))
-    given = left_padded() | WITH_LOGITS | {"adapter_names": ["other", "__base__", "default"], "num_beams": beams}
-    assert_same_generation(sharded.generate(**given), unsplit.generate(**given))
+    for beams in (1, 2):
+        given = left_padded() | WITH_LOGITS | {"adapter_names": ["other", "__base__", "default"], "num_beams": beams}
+        assert_same_generation(sharded.generate(**given), unsplit.generate(**given))
 
 
 PAD = 2

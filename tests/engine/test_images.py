@@ -21,9 +21,17 @@ each_type = pytest.mark.parametrize("model_type", TYPES)
 one_of_each_form = pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "idefics3"])
 
 
+def with_frozen_decay_rates(model):
+    """In fp32 their gradients are mostly rounding: see `staying_in_fp64`. test_hybrids.py checks them in fp64."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):
+            weight.requires_grad_(False)
+    return model
+
+
 @cache
 def _models(model_type):
-    unsplit = vision_model(model_type)
+    unsplit = with_frozen_decay_rates(vision_model(model_type))
     sharded = ShardedModel(copy.deepcopy(unsplit), stages=cut(["cpu"] * 3, 1, 2))  # Among Qwen3-VL's deep features.
     return sharded, unsplit, count_tokens(sharded)
 
@@ -86,18 +94,6 @@ def test_a_processor_s_text_alone_packs_also_after_a_call_with_images(model_type
     with layouts.forced(layouts.one_pack):
         assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
     assert {lines for lines, _ in shapes} == {1}
-
-
-@each_type
-def test_the_direct_path_takes_images_with_left_padding_and_a_prompt(model_type):
-    unsplit = vision_model(model_type)
-    for name, weight in unsplit.named_parameters():  # See `staying_in_fp64`.
-        weight.requires_grad_(not name.endswith(("A_log", "dt_bias")))
-    sharded, rows = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"] * 2), Conversations(unsplit, MIXED, "left")
-    sharded.lm_head.register_forward_hook(lambda *_: None)
-    for prompt in ({}, {"prompt_embeds": make_prompt(unsplit), "prompt_at": torch.tensor([2, 3, 2, 0, 0])}):
-        with warnings.catch_warnings(action="ignore", category=DirectPathWarning):
-            assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
 
 
 def test_a_model_that_numbers_its_images_through_the_batch_gives_each_row_its_own_positions():
@@ -175,8 +171,8 @@ def test_an_image_is_not_given_to_another_row_than_its_own():
 
 
 @each_type
-def test_a_checkpoint_is_planned_and_loaded_with_its_tower_on_the_first_stage(model_type, tmp_path):
-    unsplit = vision_model(model_type)
+def test_a_checkpoint_loads_with_its_tower_on_the_first_stage_and_is_exact_on_both_paths(model_type, tmp_path):
+    unsplit = with_frozen_decay_rates(vision_model(model_type))
     unsplit.save_pretrained(tmp_path)
     vision = {"vision": True} if model_type == "qwen3_5" else {}
     sharded = ShardedModel.from_pretrained(tmp_path, stages=cut(["cpu"] * 2, 2), trainable=True, **vision)
@@ -185,8 +181,13 @@ def test_a_checkpoint_is_planned_and_loaded_with_its_tower_on_the_first_stage(mo
     outside -= {x for name, x in sharded.named_parameters() if ".layers." in name and "vis" not in name}
     assert outside and outside <= set(sharded.stages[0].parameters())
     assert plan.stages[0].weight_bytes >= sum(x.nbytes for x in sharded.stages[0].parameters())
-    rows = Conversations(unsplit, MIXED)
-    assert_exact(sharded, unsplit, rows.batch, expected=rows.alone(unsplit))
+    rows = Conversations(unsplit, MIXED, "left")
+    assert_close(sharded.score(**rows.batch).token_losses, rows.alone(unsplit).token_losses)
+
+    with_frozen_decay_rates(sharded).lm_head.register_forward_hook(lambda *_: None)
+    for prompt in ({}, {"prompt_embeds": make_prompt(unsplit), "prompt_at": torch.tensor([2, 3, 2, 0, 0])}):
+        with warnings.catch_warnings(action="ignore", category=DirectPathWarning):
+            assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
 
 
 def test_a_checkpoint_with_a_class_for_its_text_loads_that_and_says_how_to_get_the_tower(tmp_path):

@@ -15,9 +15,17 @@ from tests.oracle import (
 BLOCK = "transformer.h.2"
 
 
-@pytest.fixture
-def models():
+@pytest.fixture(scope="module")
+def wrapped_once():
     return sharded_pair("gpt2", micro_batch_size=2)
+
+
+@pytest.fixture
+def models(wrapped_once):
+    for model in wrapped_once:
+        model.zero_grad()
+    wrapped_once[0].recompute = False
+    return wrapped_once
 
 
 def leaf(*shape):

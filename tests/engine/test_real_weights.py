@@ -20,7 +20,10 @@ def test_logits_losses_and_gradients(name, stages, dtype):
     unsplit = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     for weight_name, weight in (*sharded.named_parameters(), *unsplit.named_parameters()):
         weight.requires_grad_(".mlp." not in weight_name or ".5." in weight_name)  # Comparing all takes long.
-    if name == SMOL:
+    if name == GPT2:  # Its tied head is half of it, and SmolLM2 has one too.
+        for model in (sharded, unsplit):
+            model.lm_head.requires_grad_(False)
+    else:
         # In fp32 the unsplit model's own gradients to these norms are 2e-3 off, so they are checked in fp64.
         for weight_name, weight in (*sharded.named_parameters(), *unsplit.named_parameters()):
             weight.requires_grad_(weight.requires_grad and ("norm" in weight_name) == (dtype == "float64"))

@@ -107,9 +107,11 @@ def test_embeddings_that_differ_where_the_hash_does_not_look_are_not_shared(tree
 
 def test_inputs_that_need_a_gradient_get_each_row_its_own_and_are_still_packed(tree):
     sharded, unsplit = sharded_pair("llama")
-    shapes = count_tokens(sharded)
+    shapes, batch = count_tokens(sharded), with_embeds(unsplit, tree[0])
     with layouts.forced(layouts.two_packs):
-        assert_exact(sharded, unsplit, with_embeds(unsplit, tree[0]))
+        assert_exact(sharded, unsplit, batch)
+        shapes.clear()  # `model(...)` does not pack them, since it cannot see a NaN in the caller's backward.
+        sharded.forward_backward(**batch)
     assert {lines for lines, _ in shapes} == {1}
 
 
