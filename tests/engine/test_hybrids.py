@@ -40,7 +40,7 @@ def labelled(rng, rows):
     return batch | {"labels": batch["input_ids"]}
 
 
-LEVELS = [[(2, 40), (4, range(4, 14))], [(2, 30), (2, range(28, 36)), (2, range(4, 9))]]
+LEVELS = [[(2, 40), (4, range(4, 14))], [(2, 30), (2, range(28, 36)), (4, range(4, 9))]]
 
 
 @pytest.mark.parametrize(("model_type", "levels"), list(zip(TYPES, LEVELS * 4, strict=True)))
