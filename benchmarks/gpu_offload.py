@@ -53,7 +53,7 @@ def main(device, tiny, repeats):
         rows.append([name, len(stage.visiting), *figures])
         del sharded, run
         gc.collect()
-    harness.print_table(["", "Blocks that visit", "Seconds", "Speed", "Peak, GB", "Cosine of the gradients"], rows)
+    harness.print_table(["", "Offloaded blocks", "Seconds", "Speed", "Peak, GB", "Cosine of the gradients"], rows)
     has_missed = not tiny and times[0] / times[1] < TARGET
     print(f"The target of {TARGET:.0%} is {'not tried' if tiny else 'missed' if has_missed else 'met'}.")
     raise SystemExit(int(has_missed))

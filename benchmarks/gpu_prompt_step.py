@@ -40,7 +40,7 @@ def short_reviews(rows, device):
 
 
 def models(shape, device):
-    """Two over the same memory, since ours gets the engine's gates."""
+    """Two over the same memory, since ours gets the engine's block wrappers."""
     with torch.device(device):
         theirs = AutoModelForCausalLM.from_config(SHAPES[shape](), dtype=torch.bfloat16).eval().requires_grad_(False)
     with torch.device("meta"):

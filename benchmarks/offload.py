@@ -47,9 +47,7 @@ def step(repeats, labels):
         error = harness.relative_error(prompts["offloaded"].grad, prompts["resident"].grad)
         figures = f"{resident:.2f}", f"{offloaded:.2f}", f"{resident / offloaded:.0%}", f"{error:.0e}"
         rows.append([len(stages), budget, visiting(models["offloaded"]), *figures])
-    harness.print_table(
-        ["Stages", "Budget", "Blocks that visit", "Resident, s", "Offloaded, s", "Speed", "Error"], rows
-    )
+    harness.print_table(["Stages", "Budget", "Offloaded blocks", "Resident, s", "Offloaded, s", "Speed", "Error"], rows)
 
 
 @main.command()

@@ -1,7 +1,9 @@
 """The manual's code runs, its commands parse, and its links lead somewhere."""
 
+import inspect
 import re
 import shlex
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from shardpipe.cli import main
+from shardpipe.engine.run import Runner
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -121,3 +124,9 @@ def test_the_api_page_has_every_public_name():
     names = re.compile(r"--[a-z-]+|(?<![\w<])[A-Za-z]\w*")
     listed = re.sub(r" = .*| \(flag\)|'.*'", "", read(ROOT / "tests" / "public_api.txt"))  # Without the defaults.
     assert set(names.findall(listed)) - set(names.findall(read(ROOT / "docs" / "api.md"))) == set()
+
+
+def test_the_architecture_opens_with_the_step_as_it_is():
+    assert blocks(ROOT / "docs" / "architecture.md", "python")[0].code == textwrap.dedent(
+        inspect.getsource(Runner.step)
+    )

@@ -107,7 +107,7 @@ class Assembly:
         """Each trial would load every offloaded block, so a large offloaded model's code is tried on a narrow one."""
         anatomy = self.anatomy
         is_plain = not anatomy.towers and all(map(is_stock, anatomy.model.modules()))
-        if self._prefetchers.waiting_bytes > _MOST_PROBED_BYTES and is_plain:
+        if self._prefetchers.offloaded_bytes > _MOST_PROBED_BYTES and is_plain:
             with suppress(NoNarrowModel):
                 return self._probe_narrow()
         return _probed(anatomy, self.placement, self.ties, self._prefetchers)
@@ -197,7 +197,7 @@ def random_settings(module: nn.Module) -> list[str]:
 def _placed(model: nn.Module, anatomy: Anatomy, placement: Placement) -> Ties:
     devices = placement.devices
     parts = [(anatomy.module(name), i, devices[i]) for name, i in placement.stage_of_parts(anatomy).items()]
-    offloaded = [anatomy.module(anatomy.blocks[i]) for i in placement.visiting]
+    offloaded = [anatomy.module(anatomy.blocks[i]) for i in placement.offloaded]
     place([*((module, device) for module, _, device in parts), (model, devices[0])], move_weight, offloaded)
     return Ties(parts)
 
@@ -229,7 +229,7 @@ def _wire(
     controls: Controls,
     anatomy: Anatomy,
 ) -> None:
-    offloaded = {anatomy.blocks[i]: i for i in placement.visiting}
+    offloaded = {anatomy.blocks[i]: i for i in placement.offloaded}
     for name, stage in placement.stage_of_parts(anatomy).items():
         BlockWrapper(
             anatomy.module(name),

@@ -75,7 +75,7 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
     plan = plan_for(anatomy, **planning)
     if plan.offload is not None:
         by_block = offloadable_tensors(anatomy)
-        for block in plan.placement.visiting:
+        for block in plan.placement.offloaded:
             send_away(by_block[block], plan.offload)
     return LanguageRunner(model, anatomy, plan, fast_paths, RankGroup())
 

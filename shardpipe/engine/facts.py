@@ -53,7 +53,7 @@ def facts_of_language_model(runtime: Runtime, rows: TokenRows, needs: Needs) -> 
         adapter_objection=forward_objection(runtime.model),
         has_spanning_hook=bool(hooked)
         and not hooked <= {x for each in runtime.stages.values() for x in each.modules()},
-        is_offloaded=bool(assembly.placement.visiting),
+        is_offloaded=bool(assembly.placement.offloaded),
         watching=_watching(runtime, rows),
         own_loss=own_loss_reason(runtime.model, rows),
         backward_is_callers=rows.call.keeps_graph and has_gradients,

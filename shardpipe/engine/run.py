@@ -71,8 +71,7 @@ class Runner(Runtime, ABC, Generic[_Rows]):
 
     def run(self, call: Call, make_readout: Callable[[_Rows], Readout[_Result]]) -> _Result:
         """One call, out of the sight of `torch.compile`, which cannot follow threads, probes or a plan."""
-        with letting_go():
-            return self._run(call, make_readout, torch.compiler.is_compiling())
+        return self._run(call, make_readout, torch.compiler.is_compiling())
 
     @torch.compiler.disable
     def _run(self, call: Call, make_readout: Callable[[_Rows], Readout[_Result]], is_compiled: bool) -> _Result:
@@ -83,7 +82,7 @@ class Runner(Runtime, ABC, Generic[_Rows]):
         call = replace(call, observers=observers, is_nested=self.is_nested)
         while True:
             try:
-                with self.calling(observers), self.group.stepping():
+                with letting_go(), self.calling(observers), self.group.stepping():
                     if not call.is_nested:
                         self.refresh()
                     with self._gradients(call) as gradients:

@@ -46,7 +46,7 @@ def measured(sharded, call, is_bounded=True):
 
 @pytest.mark.virtual
 @pytest.mark.parametrize(("count", "where"), [(1, "cpu"), (2, "cpu"), (1, "disk")])
-def test_sixteen_micro_batches_pass_a_block_in_one_visit(devices, tmp_path, count, where):
+def test_sixteen_micro_batches_pass_a_block_in_one_load(devices, tmp_path, count, where):
     unsplit, options = deep_model(), {"micro_batch_size": 1}
     names, batch = devices[:count], step_of(unsplit)
     before = [torch.accelerator.memory_allocated(name) for name in names]
@@ -153,7 +153,7 @@ def test_a_weight_that_comes_to_be_trained_becomes_resident(devices):
 
 
 @pytest.mark.parametrize(("error", "call"), [(RuntimeError, 3), (KeyboardInterrupt, 14)])
-def test_an_error_during_a_visit_leaves_the_model_usable(devices, error, call):
+def test_an_error_during_a_load_leaves_the_model_usable(devices, error, call):
     unsplit = deep_model()
     sharded, batch = offloaded(unsplit, devices[:2], 0.3), step_of(unsplit, 2)
     resident, calls, copy_bytes = torch.accelerator.memory_allocated(devices[0]), [], uploads.copy_bytes
@@ -193,7 +193,7 @@ def eager():
 @pytest.mark.virtual
 @pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize(("name", "where"), [("nested", "cpu"), ("int8", "cpu"), ("fp8", "disk"), ("mxfp4", "disk")])
-def test_quantized_blocks_visit_packed(devices, tmp_path, name, where):
+def test_quantized_blocks_are_loaded_packed(devices, tmp_path, name, where):
     layers = {"layer_types": ["sliding_attention", "full_attention"] * 4} if name == "mxfp4" else {}
     options, unpacked = checkpoint(tmp_path, name, num_hidden_layers=8, **layers)
     if name == "nested":  # Each device's quantizer rounds the scales in its own way, so these are packed on the CPU.

@@ -121,7 +121,7 @@ def test_a_file_that_has_changed_is_refused(models, tmp_path, change):
             call(**prompted(unsplit))
 
 
-def test_ctrl_c_during_a_visit_leaves_the_model_usable(models):
+def test_ctrl_c_during_a_load_leaves_the_model_usable(models):
     (sharded, unsplit), calls, copy_bytes = models, [], uploads.copy_bytes
     batch = prompted(unsplit)
 
@@ -137,7 +137,7 @@ def test_ctrl_c_during_a_visit_leaves_the_model_usable(models):
     assert_exact(sharded, unsplit, batch)
 
 
-def test_a_loss_fn_may_call_the_model_while_blocks_visit(models):
+def test_a_loss_fn_may_call_the_model_while_blocks_are_offloaded(models):
     sharded, unsplit = models
     batch, ids = prompted(unsplit), torch.tensor([[4, 5, 6]])
 
@@ -156,7 +156,7 @@ def test_one_graph_that_will_not_fit_warns(models):
         sharded(**make_batch((40,) * 4), prompt_embeds=make_prompt(unsplit))
 
 
-def test_nothing_visits_if_all_fits(tmp_path):
+def test_nothing_is_offloaded_if_all_fits(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     sharded = ShardedModel.from_pretrained(tmp_path, stages=["cpu"] * 2, offload="disk")
     assert sharded.plan.offload is None and not any(map(file_of, sharded.parameters()))

@@ -193,7 +193,7 @@ def test_a_loop_of_your_own_is_refused_where_its_rows_would_be_rearranged(models
 
 
 @pytest.mark.parametrize("prompt", [None, torch.zeros(2, 64)], ids=["plain", "prompt"])
-def test_taps_in_a_block_that_reuses_earlier_keys(prompt):
+def test_observers_in_a_block_that_reuses_earlier_keys(prompt):
     skip_if_absent("gemma4_text")
     sharded, unsplit = sharded_pair("gemma4_text")
     batch = left_padded()

@@ -139,7 +139,7 @@ def test_a_prompt_moves_the_switch_of_the_rotary_table(scaled):
 
 
 @APART
-def test_embeddings_and_taps_of_rows_that_generate_apart(scaled):
+def test_embeddings_and_observers_of_rows_that_generate_apart(scaled):
     sharded, _ = scaled
     batch = left_padded((6, 30))
     embeds, mask = sharded.embed(batch["input_ids"]), batch["attention_mask"]

@@ -68,7 +68,7 @@ def test_with_micro_batch_size_in_the_call_they_fire_for_each_micro_batch(models
         assert_close(torch.cat(pieces).sum(0), wanted.sum(0), name=f"{kind} of {name}")
 
 
-def test_hooks_on_the_model_and_on_its_trunk_fire_once(models):
+def test_hooks_on_the_model_and_on_its_backbone_fire_once(models):
     sharded, _ = models
     seen = []
     for module in (sharded, sharded.module, sharded.transformer):

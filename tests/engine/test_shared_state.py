@@ -115,7 +115,7 @@ def distance(logits, reference):
     return (logits - reference).square().mean((1, 2))
 
 
-@pytest.mark.parametrize("entry", ["model", "module", "tap"])
+@pytest.mark.parametrize("entry", ["model", "module", "observer"])
 def test_a_function_may_call_the_model_without_its_adapter(entry):
     sharded, unsplit = two_adapters(micro_batch_size=1)
     ids = make_batch((5,) * 6)["input_ids"]
@@ -131,10 +131,10 @@ def test_a_function_may_call_the_model_without_its_adapter(entry):
         return x
 
     def loss_fn(out, rows):
-        return distance(out.logits if entry == "tap" else find_reference(out.logits, rows), found[rows])
+        return distance(out.logits if entry == "observer" else find_reference(out.logits, rows), found[rows])
 
-    tap = sharded.intervene("layers.0", find_reference) if entry == "tap" else nullcontext()
-    with tap, pytest.warns(SlowPathWarning, match="taking turns"):
+    observer = sharded.intervene("layers.0", find_reference) if entry == "observer" else nullcontext()
+    with observer, pytest.warns(SlowPathWarning, match="taking turns"):
         assert_close(sharded.forward_backward(ids, loss_fn=loss_fn).row_losses, expected)
     assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
 

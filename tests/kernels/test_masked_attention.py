@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardpipe.compat.attention import efficient_attention
-from shardpipe.engine.runtime import block_wrapper as gates
+from shardpipe.engine.runtime import block_wrapper
 from shardpipe.kernels.masked_attention import off_cudnn
 from tests.oracle import assert_close, make_batch, make_prompt, rows_alone, sharded_pair
 
@@ -27,7 +27,7 @@ class MaskedByTorchsChoice(TorchDispatchMode):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_steps_masked_attention_is_not_left_to_torchs_choice(monkeypatch, recompute, autocast):
-    monkeypatch.setattr(gates, "prefers_cudnn", lambda _: True)
+    monkeypatch.setattr(block_wrapper, "prefers_cudnn", lambda _: True)
     sharded, unsplit = sharded_pair("llama", recompute=recompute)
     batch = make_batch() | {"prompt_embeds": (prompt := make_prompt(unsplit, 40))}
     (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch).loss, prompt)
@@ -83,6 +83,6 @@ def test_a_compiled_block_stays_off_torchs_choice():
 
 
 def test_eager_attention_pays_for_no_mode(monkeypatch):
-    monkeypatch.setattr(gates, "prefers_cudnn", lambda _: True)
-    monkeypatch.setattr(gates, "off_cudnn", None)
+    monkeypatch.setattr(block_wrapper, "prefers_cudnn", lambda _: True)
+    monkeypatch.setattr(block_wrapper, "off_cudnn", None)
     sharded_pair("llama", config={"attn_implementation": "eager"})[0].forward_backward(**make_batch())

@@ -57,7 +57,7 @@ def test_rows_that_may_not_be_padded_go_only_with_their_equals():
     assert stacks((5, 7, 5, 6), Limits(256, lines=8), may_pad=False) == [[1], [3], [0, 2]]
 
 
-def test_each_chunk_reads_the_trunk_and_its_own_rows_earlier_chunks():
+def test_each_chunk_reads_the_shared_prefix_and_its_own_rows_earlier_chunks():
     micro_batches = arrange(
         Demand(Tree.after(4, (12, 8))), Limits(8, lines=1), lambda start, stop, _: range(start, stop, 4)
     )

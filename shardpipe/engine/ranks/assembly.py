@@ -48,7 +48,7 @@ class RankAssembly(Assembly):
         if any(weight.is_meta for weight in (*self.own_weights, *self.tied_weights)):
             raise ValueError("a weight of this rank's stage is on `meta`: replace modules only on their own rank.")
         parts = [name for name, stage in self.stage_of_parts.items() if stage == own]
-        offloaded = [self.anatomy.module(self.anatomy.blocks[i]) for i in self.placement.visiting]
+        offloaded = [self.anatomy.module(self.anatomy.blocks[i]) for i in self.placement.offloaded]
         place([(self.anatomy.module(name), self._communicator.device) for name in parts], move_weight, offloaded)
         return Ties([])
 

@@ -21,7 +21,7 @@ from shardpipe.partition.model.placement import Placement, Stages
 from shardpipe.partition.planning.budgets import check_host, default_budget
 from shardpipe.partition.planning.machine import Gpu, read_gpu, weakest
 from shardpipe.partition.planning.plan import Plan
-from shardpipe.partition.planning.planner import Planning, plan_for, waiting_on_host
+from shardpipe.partition.planning.planner import Planning, offloaded_to_host, plan_for
 from shardpipe.partition.planning.units import parse_bytes
 from shardpipe.partition.weights.loading import Loading, load_model
 from shardpipe.partition.weights.offloaded import HOST
@@ -63,7 +63,7 @@ def load_stage(
             for stage, rank in enumerate(row)
             if hosts[rank] == hosts[communicator.rank]
         )
-        check_host(waiting_on_host(plans[0], here), default_budget(HOST))
+        check_host(offloaded_to_host(plans[0], here), default_budget(HOST))
         return replace(plans[0].placement, devices=(communicator.device,) * communicator.stages)
 
     with communicator.together("loading") as loaded:

@@ -174,13 +174,13 @@ class Prefetchers:
     """A prefetcher for each of this process's stages, if the model has offloaded blocks."""
 
     def __init__(self, placement: Placement, stages: Sequence[int]) -> None:
-        offloaded = {stage: [i for i in placement.blocks[stage] if i in placement.visiting] for stage in stages}
+        offloaded = {stage: [i for i in placement.blocks[stage] if i in placement.offloaded] for stage in stages}
         self.of_stages = {
             stage: Prefetcher(placement.devices[stage], order, placement.prefetches)
             for stage, order in offloaded.items()
-            if placement.visiting
+            if placement.offloaded
         }
-        self.waiting_bytes = 0
+        self.offloaded_bytes = 0
         self.files: set[MappedFile] = set()
 
     def settle(self, anatomy: Anatomy) -> bool:
@@ -192,7 +192,7 @@ class Prefetchers:
                 block = prefetcher.blocks[index] = anatomy.module(anatomy.blocks[index])
                 has_moved |= bring_the_rest(block, by_block[index], prefetcher.device, move_weight)
                 offloaded += by_block[index]
-        self.waiting_bytes, self.files = size_of(offloaded), files_of(anatomy.model) if self.of_stages else set()
+        self.offloaded_bytes, self.files = size_of(offloaded), files_of(anatomy.model) if self.of_stages else set()
         return has_moved
 
     def opened(self) -> AbstractContextManager[None]:

@@ -15,8 +15,8 @@ from shardpipe.partition.model.replay import first_output
 def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
     """Make a backward that reaches one of the named modules raise, and free all others."""
     for name, module in model.named_modules():
-        gate = wrapper_of(module)
-        inner = gate.inner if isinstance(gate, BlockWrapper) else gate
+        wrapper = wrapper_of(module)
+        inner = wrapper.inner if isinstance(wrapper, BlockWrapper) else wrapper
         if name not in reasons and not isinstance(inner, _Barrier):
             continue
         inner = inner.inner if isinstance(inner, _Barrier) else inner
@@ -26,14 +26,14 @@ def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
                 "weights dequantized or in a format that trains, such as NF4, or train only what comes after it."
             )
             inner = _Barrier(module, inner, message)
-        if isinstance(gate, BlockWrapper):
-            gate.inner = inner
+        if isinstance(wrapper, BlockWrapper):
+            wrapper.inner = inner
         else:
             set_wrapper(module, inner)
 
 
 class _Barrier:
-    """Sits where a gate would. It raises only in backward, since a forward that builds a graph may never use it."""
+    """Sits where a block wrapper would. It raises only in backward, since a forward that builds a graph may never use it."""
 
     def __init__(self, module: nn.Module, inner: Callable[..., object] | None, message: str) -> None:
         self._module, self.inner, self._message = weakref.ref(module), inner, message

@@ -23,7 +23,7 @@ Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # Of a line, a head, 
 
 @dataclass(frozen=True)
 class Pack:
-    """For each key, those of the past first: its position, and the end of the run of later keys that may see it."""
+    """For each key, the cached ones first: its position, and the end of the run of later keys that may see it."""
 
     positions: Tensor
     ends: Tensor
@@ -31,8 +31,8 @@ class Pack:
     @staticmethod
     def table(start: int, positions: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Both fields, for slots that follow `start` keys which all of them see."""
-        stage_cache = np.stack([np.arange(start), np.full(start, start + len(ends))])
-        return np.concatenate([stage_cache, np.stack([positions, ends + start])], 1)
+        cached = np.stack([np.arange(start), np.full(start, start + len(ends))])
+        return np.concatenate([cached, np.stack([positions, ends + start])], 1)
 
 
 def takes_masks(anatomy: Anatomy) -> bool:

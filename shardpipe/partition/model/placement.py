@@ -39,16 +39,16 @@ class Placement:
 
     devices: tuple[torch.device, ...]
     blocks: tuple[Sequence[int], ...]
-    visiting: frozenset[int] = frozenset()
-    prefetches: bool = True  # A visiting block arrives while the one before computes.
+    offloaded: frozenset[int] = frozenset()
+    prefetches: bool = True  # An offloaded block arrives while the one before computes.
 
     @cached_property
     def virtual_stages(self) -> tuple[VirtualStage, ...]:
-        """In order. None has two visiting blocks."""
+        """In order. None has two offloaded blocks."""
         virtual_stages: list[VirtualStage] = []
         for i, stage in sorted((i, stage) for stage, blocks in enumerate(self.blocks) for i in blocks):
             goes_on = virtual_stages and virtual_stages[-1].stage == stage
-            if goes_on and (i not in self.visiting or self.visiting.isdisjoint(virtual_stages[-1].blocks)):
+            if goes_on and (i not in self.offloaded or self.offloaded.isdisjoint(virtual_stages[-1].blocks)):
                 virtual_stages[-1] = VirtualStage(stage, range(virtual_stages[-1].blocks.start, i + 1))
             else:
                 virtual_stages.append(VirtualStage(stage, range(i, i + 1)))

@@ -46,7 +46,7 @@ class Wiring:
     needs_ids: bool = False  # The model is given ids, and soft tokens enter at its embedding's output.
     has_images: bool = False  # So is the first stage alone, where the ids say where images go.
     writes_embeds: bool = False  # The model changes its `inputs_embeds` in place.
-    first_position: int | None = None  # Set if the model's own positions ignore a past, so that it must be given them.
+    first_position: int | None = None  # Set if the model's own positions ignore a cache, so that it must be given them.
     carried: Mapping[int, Sequence[Carried]] = field(default_factory=dict)  # By the first block after the cut.
 
     def takes_ids(self, is_first: bool) -> bool:

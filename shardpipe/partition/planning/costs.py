@@ -142,7 +142,7 @@ class Options:
     @classmethod
     def placed(cls, costs: Costs, mode: Mode, placement: Placement, stage: int) -> "Options":
         own = [each.blocks for each in placement.virtual_stages if each.stage == stage]
-        return cls(costs, mode, placement.devices, stage, [own], placement.visiting)
+        return cls(costs, mode, placement.devices, stage, [own], placement.offloaded)
 
     def split(self, by_column: np.ndarray) -> np.ndarray:
         """[..., column] as [..., virtual stage, option]."""

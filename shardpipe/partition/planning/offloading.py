@@ -32,7 +32,7 @@ class OffloadProblem(Problem):
         With `labels_unknown` the step is only a guess. Then None is returned if a smaller step could prefetch.
         """
         resident = super().solve(labels_unknown=labels_unknown)
-        if resident or not self._all_offloaded(True).visiting:
+        if resident or not self._all_offloaded(True).offloaded:
             return resident
         plan = self._offloaded_plan(prefetches=True, is_guess=labels_unknown)
         if plan is None and not (labels_unknown and self.with_step(LEAST_STEP)._offloaded_plan(True, is_guess=True)):
@@ -40,14 +40,14 @@ class OffloadProblem(Problem):
         return plan
 
     def forecast(self, placement: Placement) -> Forecast:
-        return self._forecast(placement, self.recompute) if placement.visiting else super().forecast(placement)
+        return self._forecast(placement, self.recompute) if placement.offloaded else super().forecast(placement)
 
     def is_described_by(self, plan: Plan) -> bool:
         return plan.offload in (None, self.store.kind) and super().is_described_by(plan)
 
     def least_excess(self) -> dict[torch.device, int]:
         placement, policy = self._all_offloaded(False), self._policies[-1]
-        if not placement.visiting:
+        if not placement.offloaded:
             return super().least_excess()
         layout = replace(self._smallest, recompute=policy.recompute, parks=policy.parks, wave=1)
         return self._forecast(placement, policy.recompute).excess_bytes(self.demand, layout)
@@ -98,7 +98,7 @@ class OffloadProblem(Problem):
     def _most_resident(self, placement: Placement, layout: Layout) -> Placement:
         """Makes as many blocks resident as fit, spread evenly, so that each load has as much compute to hide it."""
         peaks = self._forecast(placement, layout.recompute).peak_bytes(self.demand, layout)
-        able = [[i for i in blocks if i in placement.visiting] for blocks in placement.blocks]
+        able = [[i for i in blocks if i in placement.offloaded] for blocks in placement.blocks]
         spare = {
             device: budget - peaks[[d == device for d in self.devices]].sum() for device, budget in self.budgets.items()
         }
@@ -110,7 +110,7 @@ class OffloadProblem(Problem):
             )
         while any(counts):
             offloaded = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))
-            fewer = replace(placement, visiting=offloaded)
+            fewer = replace(placement, offloaded=offloaded)
             excess = self._forecast(fewer, layout.recompute).excess_bytes(self.demand, layout)
             if not excess:
                 return fewer
@@ -125,7 +125,7 @@ class OffloadProblem(Problem):
         stages = tuple(
             replace(
                 stage,
-                visiting=tuple(i for i in stage.blocks if i in placement.visiting),
+                visiting=tuple(i for i in stage.blocks if i in placement.offloaded),
                 visiting_bytes=int(size),
                 hiding_tokens=int(tokens),
             )

@@ -88,7 +88,7 @@ def make_plan(
     problem = Problem(anatomy, devices, blocks, budgets, step, recompute, micro_batch_size, Machine.here(devices))
     problem = _offloading(problem, offload, host_budget or math.inf)  # The plan may be for another host.
     plan = problem.solve() or _refuse(problem)
-    check_host(waiting_on_host(plan), host_budget or math.inf)
+    check_host(offloaded_to_host(plan), host_budget or math.inf)
     return plan
 
 
@@ -99,7 +99,7 @@ def read_offload(offload: object, stages: Stages | Plan | None) -> str | None:
     return str(offload) if offload else stages.offload if isinstance(stages, Plan) else None
 
 
-def waiting_on_host(plan: Plan, stages: Iterable[int] | None = None) -> int:
+def offloaded_to_host(plan: Plan, stages: Iterable[int] | None = None) -> int:
     own = plan.stages if stages is None else [plan.stages[i] for i in stages]
     return sum(stage.visiting_bytes for stage in own) * (plan.offload == "cpu")
 
@@ -161,7 +161,7 @@ def plan_for(
         if plan := attempt.solve(labels_unknown=True):
             break
     plan = plan or _refuse(attempt)
-    check_host(waiting_on_host(plan), host_room)
+    check_host(offloaded_to_host(plan), host_room)
     if is_local:
         check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
     return plan

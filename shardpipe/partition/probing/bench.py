@@ -66,7 +66,7 @@ class Bench:
     def staged(
         self,
         ids: Tensor,
-        pasts: Sequence[StageCache] = (),
+        caches: Sequence[StageCache] = (),
         *,
         embeds: Tensor | None = None,
         stage_models: Sequence[StageModel] = (),
@@ -82,13 +82,13 @@ class Bench:
             given = {name: move(x, device) for name, x in placing.items()} | dict(images if stage == 0 else {})
             if pack is not None:
                 given["position_ids"] = pack.positions[None, -ids.shape[1] :] + (first or 0)
-            elif first is not None and pasts and "position_ids" not in given:
+            elif first is not None and caches and "position_ids" not in given:
                 given["position_ids"] = (
-                    torch.arange(ids.shape[1], device=device)[None] + first + pasts[0].get_seq_length()
+                    torch.arange(ids.shape[1], device=device)[None] + first + caches[0].get_seq_length()
                 )
             if self.wiring.takes_ids(stage == 0):
                 given["input_ids"] = move(ids, device)
-            passed = stage_model([move(x, device) for x in passed], pasts[stage] if pasts else None, pack, **given)
+            passed = stage_model([move(x, device) for x in passed], caches[stage] if caches else None, pack, **given)
         assert anatomy.head is not None
         after_head = StageModel.after_blocks(anatomy, self.wiring, devices[-1], move, after_head=True)
         return after_head(anatomy.module(anatomy.head)(passed[0]))

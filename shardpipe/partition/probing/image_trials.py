@@ -81,13 +81,13 @@ class ImageTrial:
         bench, logits = self._bench, []
         states: list[list[State]] = [[] for _ in bench.placement.devices]
         for start, stop in pairwise(edges):
-            pasts = [StageCache(start, list(earlier), keep=True) for earlier in states] if reads_cache else []
+            caches = [StageCache(start, list(earlier), keep=True) for earlier in states] if reads_cache else []
             placing = {name: x[:, :stop] for name, x in self._types.items()}
             if self._positions is not None:
                 placing["position_ids"] = self._positions[..., start:stop]
             images = self._images if start <= COMMON < stop else {}
-            logits.append(bench.staged(self._ids[:, start:stop], pasts, placing=placing, images=images)[0])
-            for earlier, stage_cache in zip(states, pasts, strict=False):
+            logits.append(bench.staged(self._ids[:, start:stop], caches, placing=placing, images=images)[0])
+            for earlier, stage_cache in zip(states, caches, strict=False):
                 earlier.append(stage_cache.take())
         assert self._expected is not None
         return bench.agree(torch.cat(logits)[: self._length], self._expected)

@@ -28,7 +28,7 @@ def find_no_backward(model: PreTrainedModel, run: Callable[[], object] | None) -
 
     def judge(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if _kind(module) not in verdicts and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            device = args[0].device  # The weights of a visiting block are elsewhere.
+            device = args[0].device  # The weights of an offloaded block are elsewhere.
             copy = with_tensors(module, lambda x: x.to(device))
             verdicts[_kind(module)] = _try_backward(copy, args[0], args[1:], kwargs)
 

@@ -36,20 +36,20 @@ def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> st
 
 def _shared(bench: Bench, start: Tensor | None = None) -> tuple[Tensor, list[State]]:
     """The long row's logits, and the state of its start on each stage. `start` replaces those tokens' embeddings."""
-    pasts = [StageCache(keep=True) for _ in bench.placement.devices]
-    first = bench.staged(bench.ids(LONG[:COMMON]), pasts, embeds=start)[0]
+    caches = [StageCache(keep=True) for _ in bench.placement.devices]
+    first = bench.staged(bench.ids(LONG[:COMMON]), caches, embeds=start)[0]
     states, ids, stop = (
-        [stage_cache.take() for stage_cache in pasts],
+        [stage_cache.take() for stage_cache in caches],
         bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]),
         2,
     )
-    pasts = [StageCache(COMMON, [state], len(ids), keep=True) for state in states]
-    middle = bench.staged(ids[:, :stop], pasts)[-1]
-    pasts = [
+    caches = [StageCache(COMMON, [state], len(ids), keep=True) for state in states]
+    middle = bench.staged(ids[:, :stop], caches)[-1]
+    caches = [
         StageCache(COMMON + stop, [state, stage_cache.take()], len(ids))
-        for state, stage_cache in zip(states, pasts, strict=True)
+        for state, stage_cache in zip(states, caches, strict=True)
     ]
-    return torch.cat([first, middle, bench.staged(ids[:, stop:], pasts)[-1]]), states
+    return torch.cat([first, middle, bench.staged(ids[:, stop:], caches)[-1]]), states
 
 
 def _reads_recurrent_state(bench: Bench, states: Sequence[State]) -> bool:
@@ -90,31 +90,31 @@ def try_pack(bench: Bench, keys: int, expected: Sequence[Tensor] = ()) -> str | 
         return "this model's attention takes no mask"
     start, ids = COMMON if keys else 0, LONG + SHORT[COMMON:]
     hidden = max(keys - len(ids), 0)
-    pasts = _far_pasts(bench, hidden) if start else [StageCache() for _ in bench.placement.devices]
+    caches = _far_caches(bench, hidden) if start else [StageCache() for _ in bench.placement.devices]
     counts = [COMMON, hidden, len(LONG) - COMMON, len(SHORT) - COMMON]
     positions = [*range(COMMON), *[COMMON] * hidden, *range(COMMON, len(LONG)), *range(COMMON, len(SHORT))]
     table = torch.from_numpy(np.stack([positions, np.repeat(np.cumsum(counts)[[3, 1, 2, 3]], counts)]))
-    logits = bench.staged(bench.ids(ids[start:]), pasts, pack_table=table)[0]
+    logits = bench.staged(bench.ids(ids[start:]), caches, pack_table=table)[0]
     long, short = expected or bench.alone(LONG, SHORT)  # For a later trial: the weights may have been trained since.
     agree = bench.agree(logits[: -counts[3]], long[start:]) and bench.agree(logits[-counts[3] :], short[COMMON:])
     return None if agree else "this model gives other logits for rows that are laid end to end"
 
 
-def _far_pasts(bench: Bench, added: int) -> list[StageCache]:
+def _far_caches(bench: Bench, added: int) -> list[StageCache]:
     """The common tokens, and then so many more whose keys and values are zero."""
-    pasts = [StageCache(keep=True) for _ in bench.placement.devices]
-    bench.staged(bench.ids(LONG[:COMMON]), pasts)
+    caches = [StageCache(keep=True) for _ in bench.placement.devices]
+    bench.staged(bench.ids(LONG[:COMMON]), caches)
     padding = (0, 0, 0, added)
     states = (
         {entry: functional.pad(x, padding) if entry.held.is_by_token else x for entry, x in stage_cache.take().items()}
-        for stage_cache in pasts
+        for stage_cache in caches
     )
     return [StageCache(COMMON + added, [state]) for state in states]
 
 
 def picked_tokens(bench: Bench, fixed_sizes: set[int]) -> int:
     """Up to this length of row, sparse attention picks every token. Top-ks among `fixed_sizes` pick no tokens."""
-    pasts = _far_pasts(bench, _FAR - COMMON - 2)
+    caches = _far_caches(bench, _FAR - COMMON - 2)
     with TopK() as top:
-        bench.staged(bench.ids(LONG[:2]), pasts)
+        bench.staged(bench.ids(LONG[:2]), caches)
     return min((k * round(_FAR / size) for size, k in top.picks if size not in fixed_sizes), default=0)

@@ -123,14 +123,14 @@ class _Places(NamedTuple):
     devices: dict[str, torch.device]
     home: torch.device  # For all that is in no part.
     blocks: tuple[str, ...]
-    visiting: list[str]
+    offloaded: list[str]
 
     @classmethod
     def of(cls, anatomy: Anatomy, placement: Placement, only_stage: int | None) -> "_Places":
         stages = placement.stage_of_parts(anatomy)
         devices = {part: placement.devices[i] if only_stage in (None, i) else _META for part, i in stages.items()}
-        visiting = [anatomy.blocks[i] for i in sorted(placement.visiting) if devices[anatomy.blocks[i]] != _META]
-        return cls(devices, placement.devices[only_stage or 0], anatomy.blocks, visiting)
+        offloaded = [anatomy.blocks[i] for i in sorted(placement.offloaded) if devices[anatomy.blocks[i]] != _META]
+        return cls(devices, placement.devices[only_stage or 0], anatomy.blocks, offloaded)
 
     def device_map(self, model: nn.Module) -> dict[str, torch.device]:
         return {"": self.home, **self.devices, **_exceptions(model, self.devices, self.blocks, self.home)}
@@ -146,17 +146,17 @@ def _read_onto(
 ) -> PreTrainedModel:
     device_map = places.device_map(outline)
     if quantization is None or quantization.is_stored:  # Otherwise a block is quantized on its device, and then leaves.
-        device_map |= dict.fromkeys(places.visiting, IN_FILE if offload == "disk" else HOST)
+        device_map |= dict.fromkeys(places.offloaded, IN_FILE if offload == "disk" else HOST)
     ours = quantization if quantization and quantization.has_our_layers and not source.options["use_kernels"] else None
     absent = {part: outline.get_submodule(part) for part, device in places.devices.items() if device == _META}
     absent = {part: module for part, module in absent.items() if any(map(is_quantized, module.modules()))}
-    steps = LoadingSteps(source, ours, absent, places.visiting, offload)
+    steps = LoadingSteps(source, ours, absent, places.offloaded, offload)
     read = source if ours is None else _without_quantization(source)
     if quantization is not None and getattr(quantization.config, "dequantize", False):
         read = replace(source, options=source.options | {"quantization_config": quantization.config})
     model = read_model(type(outline), read, _config_for(outline, read), device_map, move, steps)
     steps.finish(model)
-    _settle(model, places.device_map(model), move, places.visiting)
+    _settle(model, places.device_map(model), move, places.offloaded)
     return model
 
 
@@ -204,14 +204,14 @@ def _exceptions(
     return exceptions
 
 
-def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move, visiting: list[str]) -> None:
+def _settle(model: nn.Module, device_map: dict[str, torch.device], move: Move, offloaded: list[str]) -> None:
     """Place what transformers computed on the host, and the weights that it found not to be tied after all."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]:
         entry = name
         while entry not in device_map:
             entry = entry.rpartition(".")[0]
         device = device_map[entry]
-        if tensor.device != device and entry not in visiting:
+        if tensor.device != device and entry not in offloaded:
             moved = tensor.detach().to(_META) if device == _META else move(tensor.detach(), device)
             owner, _, field = name.rpartition(".")
             is_weight = isinstance(tensor, nn.Parameter)

@@ -1,6 +1,6 @@
 """Weights that wait on disk. Each is a tensor on a private mapping of its file, so it can be read like any other.
 
-A visit reads the file and not the mapping, whose pages would count as resident, and crash the process if it shrank.
+A load reads the file and not the mapping, whose pages would count as resident, and crash the process if it shrank.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Which of a visiting block's tensors wait elsewhere, and putting them there."""
+"""Which of an offloaded block's tensors wait elsewhere, and putting them there."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,7 @@ def large_tensors(block: nn.Module) -> list[Tensor]:
     """Its matrices, and their scales. Buffers stay: a forward may write to one, and nothing is copied back."""
     found: list[Tensor] = []
     for part in block.modules():
-        if "forward" in vars(part):  # It may be bound to the module itself, where a visit puts no weights.
+        if "forward" in vars(part):  # It may be bound to the module itself, which does not get the loaded weights.
             continue
         small = {id(x) for x in (*part.buffers(False), *(x for x in part.parameters(False) if x.ndim < 2))}
         least = _MOST_CODES * is_quantized(part)

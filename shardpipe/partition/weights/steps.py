@@ -27,7 +27,7 @@ class LoadingSteps:
     source: Source
     ours: Quantization | None  # If transformers is not told of it, because we have our own layers for it.
     absent: Mapping[str, nn.Module]  # Other ranks' quantized parts, as outlines. A quantizer cannot load onto `meta`.
-    visiting: Sequence[str]
+    offloaded: Sequence[str]
     offload: str | None
     _quantizer: "HfQuantizer | None" = None
     _written_bytes: int = 0
@@ -44,7 +44,7 @@ class LoadingSteps:
 
     def between_blocks(self, model: PreTrainedModel) -> None:
         """Each block leaves once it is whole, so that a quantized or converted model is never all in memory."""
-        for name in (name for name in self.visiting if name not in self._sent):
+        for name in (name for name in self.offloaded if name not in self._sent):
             block = model.get_submodule(name)
             if self.offload is not None and not any(weight.is_meta for weight in block.parameters()):
                 self._written_bytes += send_away(large_tensors(block), self.offload)
