@@ -96,7 +96,7 @@ def check_text(sharded, unsplit):
 
 
 def check_tree(sharded, unsplit):
-    """A prompt and three levels of forks, in one pack and then with a shared prefix. The kind, by the tokens computed."""
+    """A prompt and three levels of forks, in one pack and then after a prefix. The kind, by the tokens computed."""
     rng = random.Random(0)
     rows = forests.grown_rows(rng, [(2, 4), (2, 3), (2, range(1, 4))])
     batch = forests.padded(rng, rows) | {"prompt_embeds": make_prompt(unsplit)}

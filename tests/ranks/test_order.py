@@ -16,7 +16,7 @@ from transformers import LlamaConfig
 from shardpipe import make_plan
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.communicator import ENDS_TAG, NEIGHBOURS_TAG, RankError
-from shardpipe.engine.runtime.executor import Links, run_stage
+from shardpipe.engine.runtime.executor import Links, run_program
 from shardpipe.engine.runtime.frames import Execution
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.partition.layout.arranging import Limits, arrange
@@ -53,7 +53,7 @@ def program_of(stage, stages, layout):
     other_end = link(stages - 1 - stage, ENDS_TAG) if stage in (0, stages - 1) else None
     links = Links(before, after, after, before, other_end, other_end)
     started = (program.append((each.micro_batch, [], [])) or (stage, each) for each in actions)
-    run_stage(job, stage, {stage: links}, started, lambda *_: nullcontext())
+    run_program(job, {stage: stage}, {stage: links}, started, lambda *_: nullcontext(), print)
     return tuple((micro_batch, tuple(sources), tuple(targets)) for micro_batch, sources, targets in program)
 
 

@@ -1,5 +1,6 @@
 """Runs a schedule: each stage's forwards and backwards in order, passing tensors over links."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -87,17 +88,34 @@ class Links:
 Working = Callable[[int, Action], AbstractContextManager[object]]
 
 
-def run_stage(job: StageWork, stage: int, links: Mapping[int, Links], program: Program, working: Working) -> None:
-    """One stage's part in one call. `links` are by virtual stage."""
+def run_program(
+    job: StageWork,
+    owners: Mapping[int, int],
+    links: Mapping[int, Links],
+    program: Program,
+    working: Working,
+    explain: Callable[[Exception, int], None],
+) -> None:
+    """One thread's part in a job. `owners` has the stage of each virtual stage that `program` is on.
+
+    `explain` is told of an error, and of the stage that raised it.
+    """
+    counts = Counter(owners.values())
+    # Each saved tensor that autograd frees takes the GIL from the other stages' threads.
+    frees_late = job.layout.is_host_bound and not job.execution.recompute and len(counts) == 1
     runs = {
-        virtual_stage: _VirtualStageRun(job, stage, virtual_stage, ends, working, len(links) > 1)
-        for virtual_stage, ends in links.items()
+        i: _VirtualStageRun(job, stage, i, links[i], working, drops_outputs=counts[stage] > 1, frees_late=frees_late)
+        for i, stage in owners.items()
     }
     try:
         for virtual_stage, action in program:
             if job.execution.cancelled.is_set():
                 raise Cancelled
-            _METHODS[action.kind](runs[virtual_stage], action)
+            try:
+                _METHODS[action.kind](runs[virtual_stage], action)
+            except Exception as error:
+                explain(error, owners[virtual_stage])
+                raise
     finally:
         for run in runs.values():
             run.clear()
@@ -107,11 +125,19 @@ class _VirtualStageRun:
     """Every backward sends a message, if only an empty one, so none runs further ahead than its schedule says."""
 
     def __init__(
-        self, job: StageWork, stage: int, virtual_stage: int, links: Links, working: Working, is_one_of_many: bool
+        self,
+        job: StageWork,
+        stage: int,
+        virtual_stage: int,
+        links: Links,
+        working: Working,
+        *,
+        drops_outputs: bool,
+        frees_late: bool,
     ) -> None:
         self._job, self._stage, self._virtual_stage = job, stage, virtual_stage
-        self._links, self._working = links, working
-        self._drops_outputs = is_one_of_many  # Or its stage would hold those of every virtual stage and micro-batch.
+        self._links, self._working, self._frees_late = links, working, frees_late
+        self._drops_outputs = drops_outputs  # Or its stage would hold those of every virtual stage and micro-batch.
         self._outputs: dict[int, tuple[Tensor, ...]] = {}
         self._roots: dict[int, Roots] = {}
         self._input_gradients: dict[int, list[Tensor | None]] = {}
@@ -189,9 +215,8 @@ class _VirtualStageRun:
     def _go_back(self, roots: Roots) -> None:
         job, roots = self._job, [(x, grad) for x, grad in roots if x.requires_grad]
         if roots and job.gradients is not None:  # There are none before the first stage that has something to train.
-            frees_late = job.layout.is_host_bound and not job.execution.recompute
             has_user_code = job.execution.has_user_code
-            job.gradients.backward(roots, self._stage, has_user_code=has_user_code, frees_late=frees_late)
+            job.gradients.backward(roots, self._stage, has_user_code=has_user_code, frees_late=self._frees_late)
 
 
 _METHODS = {

@@ -1,7 +1,7 @@
 """The caller's thread-local settings, carried into the workers, which would otherwise lose them."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -53,10 +53,15 @@ def _autocast_kinds() -> list[str]:
     return [kind for kind in kinds if torch.is_autocast_enabled(kind)]
 
 
-@contextmanager
-def without_autocast() -> Iterator[None]:
+def without_autocast() -> AbstractContextManager[object]:
     """For backward, which must run in the dtypes that forward chose."""
+    kinds = _autocast_kinds()
+    return _disabling_autocast(kinds) if kinds else nullcontext()
+
+
+@contextmanager
+def _disabling_autocast(kinds: list[str]) -> Iterator[None]:
     with ExitStack() as stack:
-        for kind in _autocast_kinds():
+        for kind in kinds:
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield

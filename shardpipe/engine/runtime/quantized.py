@@ -33,7 +33,7 @@ def refuse_backward(model: nn.Module, reasons: Mapping[str, str]) -> None:
 
 
 class _Barrier:
-    """Sits where a block wrapper would. It raises only in backward, since a forward that builds a graph may never use it."""
+    """Sits where a block wrapper would. It raises only in backward, since a graph may never be used."""
 
     def __init__(self, module: nn.Module, inner: Callable[..., object] | None, message: str) -> None:
         self._module, self.inner, self._message = weakref.ref(module), inner, message

@@ -16,13 +16,13 @@ from shardpipe.engine.observers.controls import Controls
 from shardpipe.engine.observers.observer import Observers
 from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.executor import StageWork, run_stage
+from shardpipe.engine.runtime.executor import StageWork, run_program
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.report import LOGGER, Report
 from shardpipe.engine.runtime.switches import check_unswitched, users_code, watching_switches
 from shardpipe.engine.runtime.workers import Workers
 from shardpipe.partition.layout.micro_batch import MOST_HALF_PRECISION_TERMS
-from shardpipe.partition.layout.schedule import Action, Kind, programs_for
+from shardpipe.partition.layout.schedule import Action, Kind, Program, depth_first, programs_for
 from shardpipe.partition.model.state import ModelState
 
 
@@ -78,24 +78,26 @@ class Runtime:
     def execute(self, work: StageWork, *, overlaps: bool) -> None:
         """Run the schedule of `work.layout`, with a thread for each of this process's stages."""
         owners, execution = self.owning_stages[: work.virtual_stage_count], work.execution
-        programs, stages = programs_for(owners, work.layout), [i for i in self.local_stages if i in owners]
-        in_turn = () if overlaps else tuple(Kind)
-        if overlaps and work.layout.is_host_bound and not execution.has_user_code:
-            in_turn = (Kind.FORWARD,)  # Threads that are all in Python would hand the GIL over at every operation.
+        stages = [stage for stage in self.local_stages if stage in owners]
+        # Threads that are all in Python would hand the GIL over at every operation, so their forwards take turns.
+        # A GPU's backward still gains from a thread of its own. On the CPU, waking one takes longer than it saves.
+        is_host_bound = overlaps and work.layout.is_host_bound and not execution.has_user_code
+        in_turn = (Kind.FORWARD,) if is_host_bound else () if overlaps else tuple(Kind)
+        if is_host_bound and all(device.type == "cpu" for device in self.devices):
+            threads = [(stages, depth_first(len(owners), work.layout.micro_batches))]
+        else:
+            programs = programs_for(owners, work.layout)
+            threads = [([stage], programs[stage]) for stage in stages]
         working = partial(_working, tuple(self.profiles), dict.fromkeys(in_turn, threading.Lock()))
 
         def cancel() -> None:
             execution.cancelled.set()
             wake()
 
-        def run(stage: int) -> None:
-            own = {virtual_stage: ends for virtual_stage, ends in links.items() if owners[virtual_stage] == stage}
-            try:
-                with users_code() if self.state.plain_hooked else nullcontext():
-                    run_stage(work, stage, own, programs[stage], working)
-            except Exception as error:
-                explain(error, self.model, lambda _: self.describe(stage))
-                raise
+        def run(own_stages: list[int], program: Program) -> None:
+            own = {i: stage for i, stage in enumerate(owners) if stage in own_stages}
+            with users_code() if self.state.plain_hooked else nullcontext():
+                run_program(work, own, links, program, working, self._explain)
 
         with ExitStack() as stack:
             links, wake = stack.enter_context(self.group.links(owners, self.devices))
@@ -105,7 +107,10 @@ class Runtime:
                 stack.enter_context(watching_switches(self.state, overlaps=overlaps and len(stages) > 1))
             if work.gradients is not None and len(work.layout.micro_batches) > MOST_HALF_PRECISION_TERMS:
                 stack.enter_context(work.gradients.summed_in_fp32())
-            self.workers.run([partial(run, stage) for stage in stages], cancel)
+            self.workers.run([partial(run, *each) for each in threads], cancel)
+
+    def _explain(self, error: Exception, stage: int) -> None:
+        explain(error, self.model, lambda _: self.describe(stage))
 
     def warn_once(self, message: str, category: type[Warning] = SlowPathWarning) -> None:
         if message not in self._warned:

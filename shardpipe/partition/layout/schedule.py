@@ -82,6 +82,17 @@ def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
     return [[(virtual_stage % len(stages), action) for virtual_stage, action in program] for program in programs]
 
 
+def depth_first(virtual_stages: int, micro_batches: Sequence[MicroBatch]) -> Program:
+    """For one thread that runs all stages: each micro-batch passes them all before the next one starts."""
+    program: list[Task] = []
+    for _, action in one_f_one_b(1, [each._replace(lent_head=False) for each in micro_batches]).programs[0]:
+        is_forward = action.kind == Kind.FORWARD
+        program += [(i, action) for i in range(virtual_stages)][:: 1 if is_forward else -1]
+        if is_forward and micro_batches[action.micro_batch].lent_head:
+            program.append((0, action._replace(kind=Kind.LENT_HEAD)))
+    return program
+
+
 def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahead: int = 0) -> Schedule:
     """Each backward as early as it can be, so that a stage holds one micro-batch more than the next stage does.
 

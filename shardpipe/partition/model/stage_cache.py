@@ -26,7 +26,7 @@ class Held(Enum):
 
 
 def least_width(held: Collection[Held]) -> int:
-    """Of a micro-batch that reads others. Recurrent layers' one-token kernels are for decoding, and have no backward."""
+    """Of a micro-batch that reads others. Recurrent layers' one-token kernels have no backward."""
     return 2 if Held.RECURRENT in held else 1
 
 

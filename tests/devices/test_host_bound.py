@@ -25,9 +25,9 @@ def retained(sharded, batch):
 
 
 @pytest.mark.parametrize(("lengths", "config", "is_bound"), [(SHORT, {}, True), (LONG, WIDE, False)])
-def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, monkeypatch):
+def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, monkeypatch, devices):
     monkeypatch.setattr(gradients, "has_compiled", lambda: False)  # Other tests compile.
-    sharded, unsplit = sharded_pair("llama", config=config)
+    sharded, unsplit = sharded_pair("llama", devices[:2], config)
     batch, forward, inside, met = make_batch(lengths), PipelinedWork.forward, threading.Lock(), []
 
     def watched(*args):
@@ -45,8 +45,18 @@ def test_only_tiny_forwards_take_turns_and_free_late(lengths, config, is_bound, 
     assert_exact(sharded, unsplit, batch, micro_batch_size=1)
 
 
-def test_a_compiled_block_frees_as_usual():
-    sharded, unsplit = sharded_pair("llama")
-    sharded.model.layers[1].mlp.compile(backend="aot_eager")
+def test_a_compiled_block_frees_as_usual(devices):
+    sharded, unsplit = sharded_pair("llama", ("cpu", devices[0]))
+    sharded.model.layers[0].mlp.compile(backend="aot_eager")
     assert not retained(sharded, make_batch(SHORT))
     assert_exact(sharded, unsplit, make_batch(SHORT), micro_batch_size=1)
+
+
+@pytest.mark.parametrize(("lengths", "config", "count"), [(SHORT, {}, 1), (LONG, WIDE, 2)])
+def test_cpu_stages_that_the_host_limits_share_one_thread(lengths, config, count):
+    (sharded, unsplit), forward, threads = sharded_pair("llama", config=config), PipelinedWork.forward, set()
+    with mock.patch.object(
+        PipelinedWork, "forward", lambda *args: threads.add(threading.get_ident()) or forward(*args)
+    ):
+        assert_exact(sharded, unsplit, make_batch(lengths), micro_batch_size=1)
+    assert len(threads) == count
