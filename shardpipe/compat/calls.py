@@ -53,3 +53,10 @@ def global_hook_tables() -> list[dict[object, object]]:
 def as_registered(hook: object) -> object:
     """The function that the user gave: torch wraps some backward hooks."""
     return hook.hook if isinstance(hook, torch_module._WrappedHook) else hook
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `Module.compile`, `torch.compile(module)`, or a compiled `forward`. Our wrappers keep the first as `inner`."""
+    wrapper = wrapper_of(module)
+    calls = getattr(wrapper, "inner", wrapper), vars(module).get("forward")
+    return any(hasattr(call, "_torchdynamo_orig_callable") for call in calls) or "_orig_mod" in module._modules

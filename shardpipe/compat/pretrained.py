@@ -35,7 +35,7 @@ def drop_ignored_keys(model: PreTrainedModel, report: "LoadStateDictInfo") -> No
     model._adjust_missing_and_unexpected_keys(report)
 
 
-def register_mask_builder(name: str, build: Callable[..., Tensor]) -> None:
+def register_mask_builder(name: str, build: Callable[..., Tensor | None]) -> None:
     if name not in AttentionMaskInterface._global_mapping:
         AttentionMaskInterface.register(name, build)
 

@@ -19,6 +19,7 @@ from shardpipe.engine.runtime.quantized import refuse_backward
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive, check_routes, move_weight
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
+from shardpipe.partition.model.in_place import InPlace
 from shardpipe.partition.model.placement import Placement, place
 from shardpipe.partition.model.sites import Site
 from shardpipe.partition.model.stage import StageModel
@@ -182,10 +183,18 @@ class Assembly:
         return partial(stage_model, stage_cache=self.stage_cache())
 
     def stage_cache(
-        self, length: int = 0, earlier: Sequence[State] = (), lines: int = 1, *, keep: bool = False
+        self,
+        length: int = 0,
+        earlier: Sequence[State] = (),
+        lines: int = 1,
+        *,
+        keep: bool = False,
+        in_place: bool = False,
     ) -> StageCache | None:
         """Even an empty one keeps transformers from looking for packed rows, which syncs with the host."""
-        return StageCache(length, earlier, lines, keep=keep) if self.probes.sharing_objection is None else None
+        if self.probes.sharing_objection is not None:
+            return None
+        return StageCache(length, earlier, lines, keep=keep, in_place=InPlace() if in_place else None)
 
 
 def random_settings(module: nn.Module) -> list[str]:

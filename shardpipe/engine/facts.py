@@ -49,6 +49,7 @@ def facts_of_language_model(runtime: Runtime, rows: TokenRows, needs: Needs) -> 
         train_mode=assembly.train_mode(runtime.state.training),
         sharing_objection=probes.sharing_objection,
         pack_objection=probes.pack_objection,
+        in_place_objection=probes.in_place_objection,
         least_width=probes.least_width,
         adapter_objection=forward_objection(runtime.model),
         has_spanning_hook=bool(hooked)

@@ -102,6 +102,7 @@ def _demand(rows: TokenRows, needs: Needs, tree: Forest, decision: Decision) -> 
         input_gradient_bytes=given.nbytes if given is not None and given.requires_grad and backward else 0,
         tower_bytes=() if images is None else _tower_bytes(rows, tree, images),
         may_chunk=decision.allows("token_chunks"),
+        in_place=decision.allows("in_place"),
         may_lend=decision.allows("lend_head") and decision.allows("fused_head"),
         may_pad=pads,
         least_width=assembly.probes.least_width,

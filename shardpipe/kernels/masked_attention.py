@@ -1,7 +1,8 @@
 """Keeping masked attention off cuDNN, whose backward gives NaN for some lengths of keys (pytorch/pytorch#196678).
 
-Packs and shared starts need a mask where a row alone has none. The kernel is chosen call by call, in the thread that
-makes the call, and autograd then uses the same kernel's backward. torch's own attention is the plain twin.
+Packs need a mask where a row alone has none, as does a prefix that is not read in place.
+The kernel is chosen call by call, in the thread that makes the call, and autograd then uses the same kernel's
+backward. torch's own attention is the plain twin.
 """
 
 import math
@@ -14,7 +15,7 @@ from torch.backends import cuda
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from shardpipe.compat.attention import beneath_other_modes, efficient_attention, math_attention
+from shardpipe.compat.attention import LazyTensor, beneath_other_modes, efficient_attention, math_attention
 
 
 @cache
@@ -25,7 +26,9 @@ def prefers_cudnn(device: torch.device) -> bool:
 
 def off_cudnn(block: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Call a block. A mode costs host time at every operation, so there is none without a mask and a backward."""
-    has_mask = any(isinstance(x, Tensor) and x.ndim == 4 for x in (*args, *kwargs.values()))
+    has_mask = any(
+        isinstance(x, Tensor) and not isinstance(x, LazyTensor) and x.ndim == 4 for x in (*args, *kwargs.values())
+    )
     if not (has_mask and torch.is_grad_enabled() and cuda.cudnn_sdp_enabled()):
         return block(*args, **kwargs)
     with beneath_other_modes(_OffCudnn()):
@@ -41,11 +44,11 @@ class _OffCudnn(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         if func is functional.scaled_dot_product_attention:
-            func = _attention
+            func = attention_off_cudnn
         return func(*args, **(kwargs or {}))
 
 
-def _attention(
+def attention_off_cudnn(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -41,8 +41,9 @@ class Facts:
     probes: Probes | None = None
     state: ModelState | None = None
     train_mode: TrainMode | None = None
-    sharing_objection: str | None = None  # These three are from the probes, or in a plan from a trace.
+    sharing_objection: str | None = None  # These four are from the probes, or in a plan from a trace.
     pack_objection: str | None = None
+    in_place_objection: str | None = None
     least_width: int = 1
     adapter_objection: str | None = None
     has_spanning_hook: bool | None = None
@@ -254,7 +255,14 @@ RULES = (
     ),
     Rule("pack", lambda f: f.pack_objection, "{}", _NO_PACKS),
     Rule("pack", lambda f: f.failed_pack, "this model gives other logits in a pack of {} tokens", _NO_PACKS),
-    Rule("pack token_chunks replay", lambda f: f.has_images, HAS_IMAGES),
+    Rule(
+        "in_place",
+        lambda f: f.in_place_objection,
+        "{}",
+        "Attention is not `sdpa`, has latent keys, or has no flash kernel, as in fp32 on CUDA",
+    ),
+    Rule("in_place", lambda f: f.state and f.state.has_compiled, "a module is compiled"),
+    Rule("pack token_chunks in_place replay", lambda f: f.has_images, HAS_IMAGES),
     Rule(
         SHARING,
         lambda f: f.image_sharing_objection,
@@ -262,7 +270,7 @@ RULES = (
         "The model cannot go on from a prefix that holds an image",
     ),
     Rule(
-        f"{SHARING} replay",
+        f"{SHARING} in_place replay",
         lambda f: f.train_mode and f.train_mode.dropout,
         "dropout is active, which gives each row its own masks",
         remedy="`model.eval()`, or rates of 0, `lora_dropout` included",
@@ -273,7 +281,7 @@ RULES = (
         "a dropout mask of this model cannot be told apart by token",
     ),
     Rule(
-        "share_prefix pack token_chunks replay",
+        "share_prefix pack token_chunks in_place replay",
         lambda f: f.watching.hooks,
         "a plain hook must see whole rows",
         "A module has a plain hook, and the call passes `micro_batch_size`",

@@ -26,6 +26,7 @@ from shardpipe.partition.decision import Decision
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.slots import Slots
 from shardpipe.partition.layout.tree import Forest
+from shardpipe.partition.model.in_place import gains_in_place, window_in
 from shardpipe.partition.model.sites import Site
 from shardpipe.partition.model.stage_cache import StageCache, State
 
@@ -72,6 +73,7 @@ class PipelinedWork:
         own = (i for i, each in enumerate(self._virtual_stages) if each.stage in runtime.local_stages)
         self._stage_models = {i: assembly.stage_model(i, wiring, replays=replays) for i in own}
         self.inputs, self._placer = Inputs(rows, gradients), Placer(rows, wiring)
+        self._may_read_in_place, self._window = job.decision.allows("in_place"), window_in(assembly.anatomy)
         self._slots: dict[int, Slots] = {}
         self._frames: dict[int, Frame] = {}
         self._states: dict[tuple[int, int], State] = {}  # By virtual stage and micro-batch.
@@ -92,7 +94,8 @@ class PipelinedWork:
         frame = self._frame(stage, slots, micro_batch)
         states = (self._states[virtual_stage, source] for source in micro_batch.reads)
         earlier = [{entry: self.execution.use(x) for entry, x in state.items()} for state in states]
-        cache = self._assembly.stage_cache(micro_batch.start, earlier, micro_batch.shape[0], keep=micro_batch.is_read)
+        start, lines, in_place = micro_batch.start, micro_batch.shape[0], self._reads_in_place(micro_batch, stage)
+        cache = self._assembly.stage_cache(start, earlier, lines, keep=micro_batch.is_read, in_place=in_place)
         try:
             result = self._run_blocks(virtual_stage, slots, frame, inputs, cache)
         finally:
@@ -109,6 +112,10 @@ class PipelinedWork:
         if is_last and not micro_batch.lent_head:
             self._frames[index] = frame
         return together(*result) if self.gradients is None else result
+
+    def _reads_in_place(self, micro_batch: MicroBatch, stage: int) -> bool:
+        may = self._may_read_in_place and not micro_batch.is_pack
+        return may and gains_in_place(micro_batch.start, micro_batch.keys, self._window, self._assembly.devices[stage])
 
     def _run_blocks(
         self, virtual_stage: int, slots: Slots, frame: Frame, inputs: tuple[Tensor, ...], cache: StageCache | None

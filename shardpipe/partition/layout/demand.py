@@ -24,6 +24,7 @@ class Demand:
     input_gradient_bytes: int = 0  # Their gradient, there from the end of the first backward.
     tower_bytes: tuple[tuple[int, int, int], ...] = ()  # Of an image: its leaf, its position and what its tower saves.
     may_chunk: bool = False
+    in_place: bool = False  # Stacks and chunks read earlier keys where they are.
     may_lend: bool = False  # The first stage has the head's weight too, as its embedding, and can run the head.
     may_pad: bool = True  # Otherwise only rows of equal length go together.
     least_width: int = 1  # Of a micro-batch that reads earlier ones.

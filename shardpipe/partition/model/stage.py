@@ -6,6 +6,7 @@ whatever else the model hands from its embeddings or earlier blocks to later one
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +17,7 @@ from shardpipe.compat.copies import Part, StandIn, twin, with_parts
 from shardpipe.compat.vision import forget_images
 from shardpipe.partition.model.anatomy import Anatomy, Reached, logits_only
 from shardpipe.partition.model.flash import row_bounds, takes_row_bounds
+from shardpipe.partition.model.in_place import with_data
 from shardpipe.partition.model.masks import Pack, masking
 from shardpipe.partition.model.replay import Replay
 from shardpipe.partition.model.rope import reset_rope
@@ -153,8 +155,7 @@ class StageModel:
         Right padding needs no mask, and masks cost a host sync.
         """
         if pack is not None:
-            with masking(self._around_blocks, pack):
-                return self._forward(inputs, stage_cache, placing)
+            return self._forward(inputs, stage_cache, placing, pack)
         replay = self._replay
         if replay is None or not replay.is_chain or any(value is not None for value in placing.values()):
             return self._forward(inputs, stage_cache, placing)
@@ -171,8 +172,13 @@ class StageModel:
         return (result,)
 
     def _forward(
-        self, inputs: Sequence[Tensor], stage_cache: StageCache | None, placing: dict[str, Tensor | None]
+        self,
+        inputs: Sequence[Tensor],
+        stage_cache: StageCache | None,
+        placing: dict[str, Tensor | None],
+        pack: Pack | None = None,
     ) -> tuple[Tensor, ...]:
+        masks = pack or (None if stage_cache is None else stage_cache.in_place)
         x, passage = inputs[0], self._passage
         passage.shape = shape = x.shape[self._rows_axis : self._rows_axis + 2]
         kwargs = self._keywords | {name: value for name, value in placing.items() if value is not None}
@@ -192,9 +198,10 @@ class StageModel:
             kwargs["input_ids"] = torch.full(shape, self._anatomy.filler_id, device=x.device)
         passage.given, passage.received = [x], unflattened(passage.entering, iter(inputs[1:]))
         try:
-            return (self._model.forward(**kwargs).logits,)
+            with nullcontext() if masks is None else masking(self._around_blocks, masks.mask):
+                return (self._model.forward(**kwargs).logits,)
         except Reached:
-            return (*passage.hidden, *(x for _, tensors in sorted(passage.sent.items()) for x in tensors))
+            return (*passage.hidden, *(with_data(x) for _, tensors in sorted(passage.sent.items()) for x in tensors))
         finally:
             passage.clear()
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicLayer
 
+from shardpipe.kernels.prefix_attention import joined
+from shardpipe.partition.model.in_place import InPlace
+
 
 class Held(Enum):
     """Keys and values are those of one micro-batch's tokens. Each of the others stands for all tokens so far."""
@@ -43,13 +46,22 @@ class StageCache(Cache):
     """Read-only, so that gradients pass through it, and a recomputed block sees what it saw the first time.
 
     It is told its length: a stock cache reads that from layer 0, which later stages never fill. Earlier states of one
-    line are repeated to `lines`.
+    line are repeated to `lines`. With `in_place`, keys and values are given as lazy tensors.
     """
 
-    def __init__(self, length: int = 0, earlier: Sequence[State] = (), lines: int = 1, *, keep: bool = False) -> None:
+    def __init__(
+        self,
+        length: int = 0,
+        earlier: Sequence[State] = (),
+        lines: int = 1,
+        *,
+        keep: bool = False,
+        in_place: InPlace | None = None,
+    ) -> None:
         super().__init__(layers=[DynamicLayer()])
         self._length, self._earlier, self._lines, self._keep = length, earlier, lines, keep
         self._kept: dict[Entry, Tensor] = {}
+        self.in_place = in_place
 
     def take(self) -> State:
         """This micro-batch's own state, if `keep` was set. Recomputation adds none later."""
@@ -65,7 +77,11 @@ class StageCache(Cache):
             self._kept[entry] = x
 
     def _joined(self, entry: Entry, own: Tensor) -> Tensor:
-        return joined([state[entry] for state in self._earlier], own) if self._earlier else own
+        earlier = self._earlier_parts(entry, own)
+        return joined(earlier, own) if self.in_place is None else self.in_place.keys(earlier, own)
+
+    def _earlier_parts(self, entry: Entry, own: Tensor) -> list[Tensor]:
+        return [state[entry] for state in self._earlier]
 
     def _latest(self, entry: Entry) -> Tensor | None:
         x = self._earlier[-1].get(entry) if self._earlier else None
@@ -83,7 +99,7 @@ class StageCache(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: object, **_kwargs: object
     ) -> tuple[Tensor, Tensor]:
-        if not self._keep and not self._earlier:
+        if not self._keep and not self._earlier and self.in_place is None:
             return key_states, value_states
         keys, values = Entry(Held.KEYS, layer_idx), Entry(Held.VALUES, layer_idx)
         self._put(keys, key_states)
@@ -150,7 +166,3 @@ class StageCache(Cache):
         if tail is not None:
             self._put(Entry(Held.TAIL, layer_idx, name), tail)
         return index
-
-
-def joined(earlier: Sequence[Tensor], own: Tensor) -> Tensor:
-    return torch.cat([*(part.expand(len(own), *part.shape[1:]) for part in earlier), own], -2)

@@ -10,7 +10,7 @@ from operator import attrgetter
 from torch import nn
 from transformers import PreTrainedConfig
 
-from shardpipe.compat.calls import HOOK_TABLES, WRAPPER_SLOT, global_hook_tables, wrapper_of
+from shardpipe.compat.calls import HOOK_TABLES, WRAPPER_SLOT, global_hook_tables, is_compiled, wrapper_of
 from shardpipe.compat.known_hooks import accelerate_hooks, is_by_token, is_librarys, origin_of
 from shardpipe.compat.ops import is_batch_norm, is_spectral_norm
 from shardpipe.compat.peft_models import adapter_switches, check_adapter_names, is_peft
@@ -41,6 +41,7 @@ class ModelState:
         self.library_hook: str | None = None  # The name of such a hook that a library installed.
         self.row_statistic: str | None = None  # What takes a statistic over all the tokens that it is given.
         self.stateful: str | None = None  # What changes its buffers in each forward, of the kinds that torch has.
+        self.has_compiled = False  # Whether any module is.
         self.has_row_hooks = False  # PEFT's, which hold a value for each of the caller's rows.
         self._weights: list[nn.Parameter] = []  # `structure` knows them by id, which must not be reused.
         global_hooks = global_hook_tables()
@@ -84,6 +85,7 @@ class ModelState:
             keep_differentiable(module)
         patched = None if "forward" not in state or is_peft(module) else state["forward"]  # PEFT swaps its own.
         self.structure.append((module, wrapper_of(module), patched))
+        self.has_compiled |= is_compiled(module)
         weights = [weight for weight in module._parameters.values() if weight is not None]
         self._weights += weights
         # A set, because PEFT's `target_parameters` takes weights out and puts them back in another order.

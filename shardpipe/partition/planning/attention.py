@@ -9,8 +9,11 @@ from torch.autograd.function import FunctionCtx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from shardpipe.compat.attention import LazyTensor
 from shardpipe.partition.planning.machine import Capability
-from shardpipe.partition.planning.meter import FLOPS, Meter
+from shardpipe.partition.planning.meter import FLOPS, OPS, Meter
+
+PREFIX_ATTENTION_OPS = (18, 22)  # That the kernel dispatches, forward and backward, for several lines after one prefix.
 
 
 class Kernels(NamedTuple):
@@ -27,6 +30,12 @@ class Kernels(NamedTuple):
         if not has_mask and _has_flash(self.capability, dtype, *sizes):
             return True
         return query.shape[1] == key.shape[1] and _has_efficient(self.capability, dtype, *sizes)
+
+    def can_flash(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        sizes, dtype = (query.shape[-1], value.shape[-1]), self.autocast_dtype or query.dtype
+        if self.capability is None:
+            return sizes[0] == sizes[1]
+        return sizes[0] % 8 == 0 and _has_flash(self.capability, dtype, *sizes)
 
 
 def _has_flash(capability: Capability, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
@@ -63,7 +72,7 @@ class FusedAttention(TorchFunctionMode):
             named = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
             given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
             query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
-            if self._kernels.can_fuse(query, key, value, has_mask=mask is not None):
+            if not isinstance(key, LazyTensor) and self._kernels.can_fuse(query, key, value, has_mask=mask is not None):
                 if mask is not None and mask.dtype == torch.bool:
                     mask = query.new_empty(mask.shape)
                 return _Attention.apply(query, key, value, mask, self._meter, self._kernels.capability is not None)
@@ -100,3 +109,32 @@ class _Attention(torch.autograd.Function):
         _scratch = [value.new_empty(shape, dtype=torch.float32) for shape in shapes]
         gradients = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs]
         return *gradients, None, None, None
+
+
+def prefix_attention_on_meta(
+    meter: Meter, kernels: Kernels, query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], *_: object
+) -> Tensor:
+    """For the prefix attention kernel, whose own sizes would not be products of the meter's primes."""
+    return _PrefixAttention.apply(query, keys[-1], values[-1], meter, kernels.capability is not None)
+
+
+class _PrefixAttention(torch.autograd.Function):
+    """As one flash call, with what the second call and the merge add. The prefix counts as long as all the keys."""
+
+    @staticmethod
+    def forward(ctx: _Context, query: Tensor, key: Tensor, value: Tensor, meter: Meter, is_cuda: bool) -> Tensor:
+        output = _Attention.forward(ctx, query, key, value, None, meter, is_cuda)
+        meter.charge(FLOPS, -2 * ctx.flops)
+        ctx.flops = ctx.flops // key.shape[2] * meter.primes[2]
+        meter.charge(FLOPS, 2 * ctx.flops)
+        meter.charge(OPS, PREFIX_ATTENTION_OPS[0] - 2)
+        torch.empty_like(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, (query, key) = _Attention.backward(ctx, upstream), ctx.saved_tensors[:2]
+        heads = query.shape[1] if ctx.is_cuda else key.shape[1]
+        _scratch = torch.empty_like(query), key.new_empty(2, heads, ctx.meter.primes[2], key.shape[3])
+        ctx.meter.charge(OPS, PREFIX_ATTENTION_OPS[1] - 8)
+        return gradients[:5]

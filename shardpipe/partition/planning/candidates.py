@@ -252,7 +252,7 @@ class _Search:
         count = round((stop - start) / tokens)
         if count < 2 or not self._demand.may_chunk:
             return [start]
-        flops = self._forecast.costs.any_trace.work[:, FLOPS, :, TERMS:].sum((0, 1))  # With a stage cache.
+        flops = self._forecast.costs.any_trace.work[:, FLOPS, :, TERMS : 2 * TERMS].sum((0, 1))  # With a stage cache.
         horizon = flops[TOKENS] / max(flops[SCORES], 1)  # A token at position x costs in proportion to horizon + x.
         low, high = (horizon + start) ** 2, (horizon + stop) ** 2
         step = 8 if stop - start >= 32 * count else 1

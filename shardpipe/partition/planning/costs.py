@@ -16,10 +16,11 @@ from shardpipe.partition.layout.demand import Demand, loss_fn_tokens
 from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.in_place import window_in
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.planning.attention import Kernels
 from shardpipe.partition.planning.machine import Machine
-from shardpipe.partition.planning.tracing import TRACED_WIDTH, Trace, trace
+from shardpipe.partition.planning.tracing import IN_PLACE, MASKED, PLAIN, TRACED_WIDTH, Trace, trace
 from shardpipe.partition.weights.offloaded import offloadable_tensors
 
 _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -57,7 +58,7 @@ class Costs:
         self.table_bytes = sum(x.nbytes for part in outer if not list(part.parameters()) for x in part.buffers())
         self.first_trained = next((part for part, (_, trained) in enumerate(sizes) if trained), self.blocks + 2)
         config = anatomy.model.config.get_text_config()
-        self._window = getattr(config, "sliding_window", None) or 0
+        self._window = window_in(anatomy)
         self.head = None
         if anatomy.head is not None:
             module = anatomy.module(anatomy.head)
@@ -75,15 +76,18 @@ class Costs:
         gpu = self.machine.gpu(device)
         return self._trace(Kernels(gpu.capability, autocast_dtype) if gpu and device.type == "cuda" else Kernels())
 
-    def terms(self, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_pack: np.ndarray) -> np.ndarray:
-        """[micro-batch, term], for the trace without a stage cache and then with one. One half is 0."""
+    def terms(
+        self, demand: Demand, rows: np.ndarray, width: np.ndarray, keys: np.ndarray, is_pack: np.ndarray
+    ) -> np.ndarray:
+        """[micro-batch, term], for each form of attention in turn. Those of all forms but one are 0."""
         scan = self.any_trace.scan_tokens
         plain = np.stack([np.ones_like(rows), rows, width, rows * width], axis=1)
         terms = np.concatenate([plain, plain * keys[:, None]], axis=1)
         terms[:, 1] *= 1.1 * np.ceil(width / scan) - 0.1  # Only the first part of a scan was traced; it saves least.
         # A window that the plain trace did not reach needs a mask, as a stage cache does.
-        is_masked = (keys > width) | (is_pack > 0) | ((keys >= self._window) & (self._window > TRACED_WIDTH))
-        return np.concatenate([terms * ~is_masked[:, None], terms * is_masked[:, None]], axis=1)
+        is_plain = (keys == width) & ((keys < self._window) | (self._window <= TRACED_WIDTH))
+        forms = np.where(is_pack > 0, MASKED, np.where(is_plain, PLAIN, IN_PLACE if demand.in_place else MASKED))
+        return np.concatenate([terms * (forms == form)[:, None] for form in (PLAIN, MASKED, IN_PLACE)], axis=1)
 
 
 def _sizes(tensors: list[Tensor]) -> tuple[int, int]:
@@ -189,7 +193,7 @@ class Workload:
             expected = np.maximum(expected, np.minimum(logits, leaves * keys))
         logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in micro_batches])
         logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
-        terms, towers = costs.terms(lines, width, keys, is_pack), _tower_bytes(demand, micro_batches)
+        terms, towers = costs.terms(demand, lines, width, keys, is_pack), _tower_bytes(demand, micro_batches)
         reads = np.array([len(each.reads) for each in micro_batches], dtype=float)
         return cls(demand, terms, expected, most, logits, reads, is_read, late_head, lent_head, towers)
 
@@ -198,7 +202,9 @@ class Workload:
         """For times alone, from (lines, width, keys, the share of its slots that need the head) for each."""
         lines, width, keys, share = np.array(shapes, dtype=float).T
         heads, none = lines * width * share, np.zeros_like(lines)
-        return cls(demand, costs.terms(lines, width, keys, none), heads, heads, none, none, none, none, none, none)
+        return cls(
+            demand, costs.terms(demand, lines, width, keys, none), heads, heads, none, none, none, none, none, none
+        )
 
 
 def _labels_in(demand: Demand, micro_batches: Sequence[MicroBatch]) -> tuple[np.ndarray, np.ndarray]:

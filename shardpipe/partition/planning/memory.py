@@ -44,7 +44,7 @@ class Memory:
 
         saved, (size, buffers, unsaved) = trace.saved.copy(), trace.keys_values
         if mode.autocast:  # Each product saves a half-size copy of its weight.
-            saved[1:-1, [0, TERMS]] += costs.weights[0, 1:-1, None] / 2
+            saved[1:-1, ::TERMS] += costs.weights[0, 1:-1, None] / 2
         if mode.recompute:
             saved[1:-1] = trace.passed
         self._saved = saved

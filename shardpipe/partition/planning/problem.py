@@ -99,6 +99,7 @@ class Problem:
             input_bytes=embeds_bytes * is_to_inputs,
             input_gradient_bytes=embeds_bytes * is_to_inputs,
             may_chunk=decision.allows("token_chunks"),
+            in_place=decision.allows("in_place"),
             may_lend=decision.allows("lend_head"),
             may_pad=may_pad,
             least_width=decision.facts.least_width,

@@ -7,6 +7,7 @@ import numpy as np
 from shardpipe.partition.layout.schedule import Kind
 from shardpipe.partition.planning.costs import HeadTraits, Options, Workload
 from shardpipe.partition.planning.meter import OPS, TERMS, TOKENS
+from shardpipe.partition.planning.tracing import IN_PLACE
 
 TIMED_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.LENT_HEAD)  # Those whose time depends on the micro-batch.
 # Nominal, by where the weights are kept: PCIe 4 x16 behind a copy on the host, and an NVMe disk.
@@ -63,14 +64,16 @@ class Clock:
         work = np.stack([forward @ options.owns, backward @ options.in_graph + recomputed, 0 * recomputed])
         self._device = np.einsum("pkto,k->pto", work[:, :OPS], 1 / np.array(self.speed[:OPS]))
         self._host = work[:, OPS] * _OP_SECONDS
-        self._host[:2, [0, TERMS]] += _ACTION_SECONDS * ~options.is_lent_head
+        self._host[:2, ::TERMS] += _ACTION_SECONDS * ~options.is_lent_head
         has_state = options.trace.keys_values[0].any(1)
         readers = np.stack([has_state @ options.owns, *[has_state @ options.in_graph] * 2])  # [kind, column]
         self._read = readers[:, None] * np.array(_READ_OPS)[:, None, None] * _OP_SECONDS
 
     def times(self, workload: Workload) -> Times:
         device = workload.terms @ self._device
-        host = workload.terms @ self._host + workload.reads[:, None] * self._read
+        # The kernel that reads in place joins all earlier keys in one go.
+        reads = np.where(workload.terms[:, IN_PLACE * TERMS] > 0, (workload.reads > 1) / 2, workload.reads)
+        host = workload.terms @ self._host + reads[:, None] * self._read
         if (head := self._options.head_for(workload)) is not None:
             device += self._head_seconds(head, workload)[..., None] * self._options.runs_head(workload)
         if not self.speed.is_queued:

@@ -6,6 +6,7 @@ Parts are numbered: 0 for all that precedes the blocks, then each block, then al
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -21,19 +22,22 @@ from shardpipe.compat.peft_models import LanguageModel
 from shardpipe.compat.quantizers import linear_shape, memory_of, with_tensors
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.model.anatomy import Anatomy, Reached
+from shardpipe.partition.model.in_place import InPlace, takes_in_place
+from shardpipe.partition.model.masks import masking
 from shardpipe.partition.model.stage import hidden_of
-from shardpipe.partition.model.stage_cache import Entry, Held, StageCache, joined
-from shardpipe.partition.planning.attention import FusedAttention, Kernels
+from shardpipe.partition.model.stage_cache import Entry, Held, StageCache
+from shardpipe.partition.planning.attention import FusedAttention, Kernels, prefix_attention_on_meta
 from shardpipe.partition.planning.foreign import describe_failure, replace_quantized
 from shardpipe.partition.planning.meter import FLOPS, OPS, READ_BYTES, TERMS, TOKENS, Meter
 
 TRACED_WIDTH = 59
+PLAIN, MASKED, IN_PLACE = range(3)  # Forms of attention: of a whole row, with copied keys and a mask, and without.
 _USUAL_SCAN_TOKENS = 64  # Gated delta layers pad to this, and their configs do not say so.
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Bytes and work of a micro-batch. The last axis has the meter's terms without a stage cache, then with one."""
+    """Bytes and work of a micro-batch. The last axis has the meter's terms for each form of attention in turn."""
 
     work: np.ndarray  # [phase, kind, part, term]
     saved: np.ndarray  # [part, term]: held from forward to backward.
@@ -105,30 +109,43 @@ def _trace(subject: _Subject) -> Trace:
             plain = run(Meter(rows, width, width)).trace()
         except Exception as error:  # Usually an op whose shape depends on values. The plan reports it.
             estimate = _estimate(anatomy)
-            return replace(_side_by_side(estimate, estimate), failure=describe_failure(error))
+            return replace(_side_by_side(estimate, estimate, estimate), failure=describe_failure(error))
         try:
             with_cache = run(Meter(rows, width, keys)).trace()
         except Exception:  # Then the engine's own probe finds that nothing can be shared.
             with_cache = plain
+        in_place = with_cache
+        if with_cache is not plain and takes_in_place(anatomy):
+            meter = Meter(rows, width, keys)
+            use = InPlace(partial(prefix_attention_on_meta, meter, subject.kernels), subject.kernels.can_flash)
+            with suppress(Exception):  # Then the engine's own probe fails too, and gives the reason.
+                found = run(meter).trace(use)
+                in_place = found if use.has_worked else with_cache
     chunk = chunk or _USUAL_SCAN_TOKENS * (Held.RECURRENT in with_cache.held)
-    return replace(_side_by_side(plain, with_cache), scan_tokens=max(chunk, width))
+    return replace(_side_by_side(plain, with_cache, in_place), scan_tokens=max(chunk, width))
 
 
-def _side_by_side(plain: Trace, with_cache: Trace) -> Trace:
-    def apart(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.block([[left, np.zeros_like(left)], [np.zeros_like(right), right]])
+def _side_by_side(*forms: Trace) -> Trace:
+    def beside(name: str) -> np.ndarray:
+        return np.concatenate([getattr(each, name) for each in forms], -1)
 
+    def apart(name: str) -> np.ndarray:
+        """Each form has its own moments."""
+        paddings = (((0, 0), (i * TERMS, (len(forms) - 1 - i) * TERMS)) for i in range(len(forms)))
+        return np.concatenate([np.pad(getattr(x, name), each) for x, each in zip(forms, paddings, strict=True)])
+
+    masked = forms[MASKED]
     return Trace(
-        work=np.concatenate([plain.work, with_cache.work], -1),
-        saved=np.concatenate([plain.saved, with_cache.saved], -1),
-        passed=np.concatenate([plain.passed, with_cache.passed]),
-        embedding=apart(plain.embedding, with_cache.embedding),
-        running=apart(plain.running, with_cache.running),
-        recomputing=apart(plain.recomputing, with_cache.recomputing),
-        keys_values=np.concatenate([with_cache.keys_values] * 2, -1),
-        saves_output=plain.saves_output,
-        takes_cache=with_cache.takes_cache,
-        held=with_cache.held,
+        work=beside("work"),
+        saved=beside("saved"),
+        passed=beside("passed"),
+        embedding=apart("embedding"),
+        running=apart("running"),
+        recomputing=apart("recomputing"),
+        keys_values=np.concatenate([forms[form].keys_values for form in (IN_PLACE, MASKED, IN_PLACE)], -1),
+        saves_output=forms[PLAIN].saves_output,
+        takes_cache=masked.takes_cache,
+        held=masked.held,
     )
 
 
@@ -138,8 +155,8 @@ class _TracedCache(StageCache):
     A recurrent layer is given no state: it then makes one of zeros, which costs the same.
     """
 
-    def __init__(self, meter: Meter) -> None:
-        super().__init__(meter.primes[2] - meter.primes[1], keep=True)
+    def __init__(self, meter: Meter, in_place: InPlace | None) -> None:
+        super().__init__(meter.primes[2] - meter.primes[1], keep=True, in_place=in_place)
         self.meter = meter
         self.own: list[tuple[int, Tensor]] = []
         self.held: set[Held] = set()
@@ -148,8 +165,8 @@ class _TracedCache(StageCache):
         self.held.add(entry.held)
         self.own += [(self.meter.part, x)] * self._keep
 
-    def _joined(self, entry: Entry, own: Tensor) -> Tensor:
-        return joined([own.new_empty(1, own.shape[1], self._length, own.shape[3])], own)
+    def _earlier_parts(self, entry: Entry, own: Tensor) -> list[Tensor]:
+        return [own.new_empty(()).expand(1, own.shape[1], self._length, own.shape[3])]
 
     def _earlier_index(self, entry: Entry, like: Tensor) -> Tensor:
         return like.new_empty(len(like), 1, like.shape[2])
@@ -208,14 +225,17 @@ class _Run:
         embedding = self._model.get_submodule(self._anatomy.embedding)
         embedding.register_forward_hook(lambda _module, _args, output: self._held.append(output.requires_grad_()))
         cache: dict[str, StageCache] = {self._anatomy.cache_keyword: stage_cache} if stage_cache is not None else {}
+        use, path = None if stage_cache is None else stage_cache.in_place, self._anatomy.block_list.split(".")
+        around_blocks = (self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
         try:
-            return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
+            with nullcontext() if use is None else masking(around_blocks, use.mask):
+                return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
         except Reached as reached:
             return cast(Tensor, reached.value)
 
-    def trace(self) -> Trace:
+    def trace(self, in_place: InPlace | None = None) -> Trace:
         meter, count = self._meter, self._parts[-1] + 1
-        stage_cache = _TracedCache(meter) if meter.primes[2] > meter.primes[1] else None
+        stage_cache = _TracedCache(meter, in_place) if meter.primes[2] > meter.primes[1] else None
         keys_values = np.zeros((3, count, TERMS))
         seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
         dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import flash_sdp_enabled
 from transformers import PreTrainedConfig
 
 from shardpipe.compat.copies import twin
@@ -36,7 +37,7 @@ from shardpipe.partition.probing.output_sites import OutputSites, find_output_si
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
 from shardpipe.partition.probing.own_loss import takes_shifted_labels, try_loss
 from shardpipe.partition.probing.rounding import kernels_may_use_tf32, steadiest_first_id, torch_uses_tf32
-from shardpipe.partition.probing.sharing import picked_tokens, try_pack, try_sharing
+from shardpipe.partition.probing.sharing import picked_tokens, try_in_place, try_pack, try_sharing
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
 from shardpipe.partition.probing.structure import trace_structure
 from shardpipe.partition.probing.top_k import TopK
@@ -158,6 +159,17 @@ class Probes:
     def picked_tokens(self) -> int:
         with self._bench() as bench:
             return 0 if self.sharing_objection else picked_tokens(bench, self._fixed_picks)
+
+    @property
+    def in_place_objection(self) -> str | None:
+        """The trial is made at the first call for which the user has not switched the flash kernels off."""
+        return self._tried_in_place if flash_sdp_enabled() else "the flash kernels are switched off"
+
+    @cached_property
+    def _tried_in_place(self) -> str | None:
+        with outside_dispatch_modes(), self._bench() as bench:
+            objection = self.sharing_objection or _attempt(try_in_place, bench)
+        return objection or (None if self._precise is None else self._precise.in_place_objection)
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right", "left" or "inner" padding.

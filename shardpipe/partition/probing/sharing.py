@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardpipe.partition.model.in_place import InPlace, takes_in_place
 from shardpipe.partition.model.masks import takes_masks
 from shardpipe.partition.model.stage_cache import Held, StageCache, State, least_width
 from shardpipe.partition.probing.bench import COMMON, HALF_TOLERANCE, LONG, PAD, SHORT, Bench
@@ -34,21 +36,29 @@ def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> st
     return "it gives other gradients when given the state of earlier tokens"
 
 
-def _shared(bench: Bench, start: Tensor | None = None) -> tuple[Tensor, list[State]]:
+def try_in_place(bench: Bench) -> str | None:
+    """As `try_sharing`, with lazy keys and masks. They must all reach the kernel."""
+    if not takes_in_place(bench.anatomy):
+        return "this model's attention is not `sdpa`"
+    use = InPlace()
+    logits, _ = _shared(bench, in_place=use)
+    if not use.has_worked:
+        return "this model changes its keys or mask before attention, or no flash kernel takes their dtype and size"
+    if not bench.agree(logits, bench.alone(LONG)[0]) or not _passes_gradients(bench, use):
+        return "this model gives other results when it reads a prefix in place"
+    return None
+
+
+def _shared(bench: Bench, start: Tensor | None = None, in_place: InPlace | None = None) -> tuple[Tensor, list[State]]:
     """The long row's logits, and the state of its start on each stage. `start` replaces those tokens' embeddings."""
-    caches = [StageCache(keep=True) for _ in bench.placement.devices]
+    new_cache = partial(StageCache, keep=True, in_place=in_place)
+    caches = [new_cache() for _ in bench.placement.devices]
     first = bench.staged(bench.ids(LONG[:COMMON]), caches, embeds=start)[0]
-    states, ids, stop = (
-        [stage_cache.take() for stage_cache in caches],
-        bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]),
-        2,
-    )
-    caches = [StageCache(COMMON, [state], len(ids), keep=True) for state in states]
+    states, ids, stop = [each.take() for each in caches], bench.ids((*LONG[:COMMON:-1], *PAD), LONG[COMMON:]), 2
+    caches = [new_cache(COMMON, [state], len(ids)) for state in states]
     middle = bench.staged(ids[:, :stop], caches)[-1]
-    caches = [
-        StageCache(COMMON + stop, [state, stage_cache.take()], len(ids))
-        for state, stage_cache in zip(states, caches, strict=True)
-    ]
+    pairs = zip(states, caches, strict=True)
+    caches = [new_cache(COMMON + stop, [state, each.take()], len(ids), keep=False) for state, each in pairs]
     return torch.cat([first, middle, bench.staged(ids[:, stop:], caches)[-1]]), states
 
 
@@ -58,7 +68,7 @@ def _reads_recurrent_state(bench: Bench, states: Sequence[State]) -> bool:
     return bool(bench.staged(bench.ids(LONG[COMMON:]), [StageCache(COMMON, [state]) for state in spoilt]).isnan().any())
 
 
-def _passes_gradients(bench: Bench) -> bool:
+def _passes_gradients(bench: Bench, in_place: InPlace | None = None) -> bool:
     """From later tokens to the start. A state that is written in place raises here."""
     ids = bench.ids(LONG)
     embeds = bench.embed(ids)
@@ -75,7 +85,7 @@ def _passes_gradients(bench: Bench) -> bool:
         raise
     except RuntimeError:  # The model has no backward of its own, as a call that needs one will say.
         return True
-    error = (gradient(lambda: _shared(bench, start)[0]) - expected).norm()
+    error = (gradient(lambda: _shared(bench, start, in_place)[0]) - expected).norm()
     is_coarse = bench.anatomy.dtype in HALF_TOLERANCE  # Then the values are compared on a narrow model.
     return is_coarse or bool(error <= _GRADIENT_MARGIN * bench.tolerance * expected.norm())
 
