@@ -17,6 +17,7 @@ TEXT = VOCAB - 8  # Text has ids below this.
 _SIDE, _PATCH = 16, 4
 _SIZES = {"image_size": _SIDE, "patch_size": _PATCH, "num_position_embeddings": 16, "mm_tokens_per_image": 4}
 _SIZES |= {"window_size": _SIDE, "out_hidden_size": HIDDEN, "embed_dim": HIDDEN, "projection_dim": HIDDEN}
+_SIZES |= {"max_image_size": 2 * _SIDE}
 _IDS = {"image_token": IMAGE, "vision_start_token": OPENING, "video_token": VOCAB - 4}
 
 

@@ -43,6 +43,18 @@ def load(folder, shape, **options):
     return sharded, AutoModelForCausalLM.from_pretrained(folder)
 
 
+_load_once = cache(load)
+
+
+def reused(folder, shape):
+    """As `load`, for scenarios that change no weight or module. Loading is half of a short scenario's time."""
+    sharded, unsplit = _load_once(folder, shape)
+    sharded.recompute = False
+    sharded.zero_grad()
+    unsplit.zero_grad()
+    return sharded, unsplit
+
+
 def held(sharded):
     return {name: weight for name, weight in sharded.named_parameters() if not weight.is_meta}
 
@@ -67,7 +79,7 @@ def assert_matches(sharded, unsplit, batch, **options):
 
 
 def losses_and_gradients(folder, shape):
-    sharded, unsplit = load(folder, shape)
+    sharded, unsplit = reused(folder, shape)
     prompt = make_prompt(unsplit)
     common = make_batch((9, 9, 8))
     common["input_ids"][:, :5] = 7
@@ -83,13 +95,13 @@ def losses_and_gradients(folder, shape):
 
 
 def token_chunks(folder, shape):
-    sharded, unsplit = load(folder, shape)
+    sharded, unsplit = reused(folder, shape)
     with layouts.forced(layouts.chunks_of_three):
         assert_matches(sharded, unsplit, {**make_batch((14,)), "prompt_embeds": make_prompt(unsplit, 4)})
 
 
 def lent_heads_and_packs(folder, shape):
-    sharded, unsplit = load(folder, shape)
+    sharded, unsplit = reused(folder, shape)
     for layout in (layouts.single_rows, layouts.chunks_of_three, layouts.two_packs):
         with layouts.forced(layout, lend=True) as used:
             assert_matches(sharded, unsplit, {**make_batch(), "prompt_embeds": make_prompt(unsplit, 4)})
@@ -98,7 +110,7 @@ def lent_heads_and_packs(folder, shape):
 
 
 def trees_groups_and_a_row_that_is_not_finite(folder, shape):
-    (sharded, unsplit), rng = load(folder, shape), random.Random(0)
+    (sharded, unsplit), rng = reused(folder, shape), random.Random(0)
     rows = sorted(grown_rows(rng, [(4, 40), (2, 6), (3, range(2, 9))]))
     batch, groups, prompt = padded(rng, rows), torch.arange(24) // 6, make_prompt(unsplit)
     batch |= {"labels": batch["input_ids"], "prompt_embeds": prompt, "prompt_at": 30}
@@ -212,8 +224,9 @@ def one_tensor_on_several_stages(folder, shape):
         run(sharded, vector)
 
 
+@torch.no_grad()
 def greedy(folder, shape):
-    sharded, unsplit = load(folder, shape, trainable=False)
+    sharded, unsplit = reused(folder, shape)
     batch = make_batch((7, 3), "left")
     options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 6, "do_sample": False, "pad_token_id": 1}
     assert torch.equal(sharded.generate(batch["input_ids"], **options), unsplit.generate(batch["input_ids"], **options))
@@ -249,7 +262,7 @@ def lora(folder, shape, saved):
 
 
 def what_cannot_work(folder, shape):
-    sharded, _ = load(folder, shape)
+    sharded, _ = reused(folder, shape)
     batch = make_batch()
     with pytest.raises(RuntimeError, match="use `forward_backward` or `score`"):
         sharded(**batch)
@@ -268,7 +281,7 @@ def what_cannot_work(folder, shape):
 
 def one_rank_goes_wrong(folder, shape, culprit):
     """Every rank's error for each fault. No gradient has changed after one, and the next call is right."""
-    sharded, unsplit = load(folder, shape)
+    sharded, unsplit = reused(folder, shape)
     is_culprit, batch, errors = dist.get_rank() == culprit, make_batch(), {}
 
     def attempt(fault, **changes):
@@ -296,7 +309,7 @@ def one_rank_goes_wrong(folder, shape, culprit):
 
 def no_room_to_receive(folder, shape, culprit):
     """Every rank's error when one cannot allocate its first, second, ... incoming tensor, until there are no more."""
-    sharded, unsplit = load(folder, shape)
+    sharded, unsplit = reused(folder, shape)
     batch, errors, empty = make_batch((5, 3)), [], torch.empty
 
     def scarce(*args, **kwargs):
