@@ -1,11 +1,12 @@
 """Holding back the hooks on a leaf's gradient. torch can only add and remove them, by handles that the user holds."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
-_Hooks = dict[int, Callable[..., object]]
+_Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 
 
 class MutedHooks:
@@ -37,7 +38,7 @@ class MutedHooks:
         for hook in self._on_accumulated.values():
             hook(self._leaf)
         for hook in self._on_node.values():
-            hook((), (self._leaf.grad,))
+            cast(Callable[..., object], hook)((), (self._leaf.grad,))
 
 
 def _steps_in_backward(leaf: Tensor) -> bool:

@@ -16,6 +16,7 @@ from tests.oracle import make_batch, sharded_pair
 @pytest.fixture(scope="module")
 def profile():
     model, _ = sharded_pair("gpt2", ["cpu"] * 3, micro_batch_size=1)
+    model.stages[0].register_forward_hook(lambda *_: None)  # Or stages as tiny as these would share one thread.
     with model.profile() as profile:
         model.forward_backward(**make_batch())
         model.score(**make_batch((4, 3)))

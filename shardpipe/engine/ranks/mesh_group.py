@@ -161,7 +161,7 @@ class MeshGroup(RankGroup):
         totals.add_up(notes)
 
     def summed(self, x: Tensor) -> Tensor:
-        x = x.detach().float() * self.weight
+        x = x.detach().type(torch.float32) * self.weight  # Ranks that read no piece do not know its dtype.
         for group in (self.communicator.along_dp, self.communicator.along_pp):
             self.communicator.sum_(x, group)
         return x
