@@ -96,6 +96,7 @@ def load(
         mesh=mesh,
         step=step,
         micro_batch_size=flags["micro_batch_size"],
+        virtual_stages=flags["virtual_stages"],
         recompute=flags["recompute"],
         offload=flags["offload"],
         quantization_config=quantization_config(name, flags),

@@ -29,6 +29,7 @@ class ModelFlags(TypedDict):
     dtype: str | None
     max_memory: str | dict[str, str] | None
     micro_batch_size: int | None
+    virtual_stages: int | None
     recompute: bool
     quantize: str | None
     offload: str | None
@@ -158,6 +159,7 @@ model_options = OptionGroup[ModelFlags](
         help="24GiB for every device, or cuda:0=10GiB,cuda:1=24GiB.",
     ),
     option("--micro-batch-size", type=COUNT, metavar="N", help="Rows per micro-batch. By default the plan chooses."),
+    option("--virtual-stages", type=COUNT, metavar="N", help="Interleave so many runs of blocks on each stage."),
     option("--recompute", is_flag=True, help="Trade time for activation memory."),
     option("--quantize", type=click.Choice(["nf4", "int8"]), help="Pack the blocks' weights while they load."),
     option("--offload", type=click.Choice(["cpu", "disk"]), help="Where frozen blocks wait if they do not fit."),

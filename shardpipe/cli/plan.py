@@ -63,6 +63,7 @@ def plan(
         offload=flags["offload"],
         quantization_config=quantization_config(model, flags),
         micro_batch_size=flags["micro_batch_size"],
+        virtual_stages=flags["virtual_stages"],
         **budgets_and_stages(flags["max_memory"], flags["stages"]),
     )
     planned = replace(planned, notes=(*planned.notes, describe_fast_paths(model, vision=vision)))

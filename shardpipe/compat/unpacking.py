@@ -1,4 +1,4 @@
-"""The quantizers' own unpacking, each of one matrix, as [outputs, inputs]."""
+"""The quantizers' own unpacking, each of one matrix as [outputs, inputs], and the experts' own operations."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def unpack_mxfp4(packed: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    from transformers.integrations.mxfp4 import _convert_moe_packed_tensors
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The rows of `x` up to each of `ends`, times that group's matrix. transformers knows which kernel a device has."""
+    from transformers.integrations.moe import _grouped_mm
 
-    blocks, scales = packed
-    return _convert_moe_packed_tensors(blocks[None], scales[None], dtype=dtype)[0].T
+    return _grouped_mm(x.contiguous(), weights, ends)
 
 
 def unpack_fp8(block: Sequence[int] | None, packed: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -36,6 +36,7 @@ def planning(
     recompute: bool,
     output_device: Device | None,
     offload: str | None,
+    virtual_stages: int | None,
 ) -> Planning:
     """The keywords for `plan_for`, checked before any weight is read or moved."""
     check_micro_batch_size(micro_batch_size)
@@ -47,6 +48,7 @@ def planning(
         "recompute": recompute,
         "micro_batch_size": micro_batch_size,
         "offload": read_offload(offload, stages),
+        "virtual_stages": virtual_stages,
     }
 
 
@@ -55,10 +57,8 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         stages = planning["stages"]
         if not is_hand_built(stages):
             raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
-        if planning.get("offload"):
-            raise ValueError(
-                "`offload` needs a language model's blocks, and these stages are hand-built: leave it out."
-            )
+        for name in (name for name in ("offload", "virtual_stages") if planning.get(name) not in (None, 1)):
+            raise ValueError(f"`{name}` needs a language model's blocks, and these stages are hand-built: leave it out.")
         return HandBuiltRunner(stages, fast_paths)
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")

@@ -57,6 +57,7 @@ class LanguageRunner(Runner[TokenRows]):
         self.plan, self.placement = plan, group.placed(plan.placement)
         super().__init__(model, self.placement.devices, fast_paths, group)
         self.owning_stages = [virtual_stage.stage for virtual_stage in self.placement.virtual_stages]
+        self.is_offloaded = bool(self.placement.offloaded)
         self.prefetchers = Prefetchers(self.placement, self.local_stages)
         self.stages = {i: Stage([], partial(_new_stage_model, weakref.ref(self), i)) for i in range(len(self.devices))}
         self._probings_in_a_row = 0
@@ -202,6 +203,7 @@ def _new_stage_model(runner: "weakref.ref[LanguageRunner]", stage: int) -> Stage
         raise RuntimeError("this stage's ShardedModel has been dropped: keep a reference to it.")
     if len(alive.owning_stages) > len(alive.devices):
         raise RuntimeError(
-            "the stages of an offloaded model cannot be called one by one: call the model, or its blocks."
+            "the stages of an offloaded or interleaved model cannot be called one by one: "
+            "call the model, or its blocks."
         )
     return alive.current().stage_model(stage)

@@ -58,6 +58,8 @@ class ShardedModel(InspectableModel):
         max_memory: The planner's budget: one size such as "24GiB", or a dict by device.
         step: The calls to plan for, in `make_plan`'s keywords: {"batch_size": 32, "labels_per_row": 1}.
         offload: With "cpu", frozen blocks that do not fit the budget wait in host memory, and are loaded when they run.
+        virtual_stages: Deal the blocks out in so many rounds, and interleave them, so that the pipeline fills sooner.
+            By default 1, but with a `step` and no `stages` the planner chooses.
         micro_batch_size: Rows in a micro-batch. By default it is chosen for each call.
         recompute: Keep only each block's input, and run the block again in backward.
         output_device: Where results go. By default the inputs' device if that is an accelerator, and otherwise the
@@ -76,13 +78,14 @@ class ShardedModel(InspectableModel):
         max_memory: MaxMemory | None = None,
         step: StepFields | Mapping[str, int] | None = None,
         offload: str | None = None,
+        virtual_stages: int | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
     ) -> None:
-        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload)
+        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages)
         runner = building.wrap(model.module if isinstance(model, ShardedModel) else model, planning, fast_paths)
         self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
 
@@ -116,6 +119,7 @@ class ShardedModel(InspectableModel):
         max_memory: MaxMemory | None = None,
         step: StepFields | Mapping[str, int] | None = None,
         offload: str | None = None,
+        virtual_stages: int | None = None,
         micro_batch_size: int | None = None,
         recompute: bool = False,
         output_device: Device | None = None,
@@ -132,11 +136,11 @@ class ShardedModel(InspectableModel):
             vision: Load the vision tower also where transformers has a class for the text alone, as for Qwen3.5.
             mesh: A `DeviceMesh` named ("dp", "pp") or ("pp",). Each rank is one stage, and loads only its weights.
             offload: As for `ShardedModel`, or "disk": such blocks wait in the checkpoint's files.
-            stages, max_memory, step, micro_batch_size, recompute, output_device, return_logits, fast_paths:
-                As for `ShardedModel`.
+            stages, max_memory, step, virtual_stages: As for `ShardedModel`.
+            micro_batch_size, recompute, output_device, return_logits, fast_paths: As for `ShardedModel`.
             **hf_kwargs: For transformers' `from_pretrained`, such as `dtype`, `revision` or `quantization_config`.
         """
-        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload)
+        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages)
         loading = cast(Loading, {"trainable": trainable, "peft_config": peft_config, "vision": vision, **hf_kwargs})
         runner = building.load(name_or_path, mesh, planning, loading, fast_paths)
         sharded = cls.__new__(cls)

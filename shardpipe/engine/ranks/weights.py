@@ -56,6 +56,8 @@ def load_stage(
 
     def choose(anatomy: Anatomy) -> Placement:
         on_ranks = planning | {"stages": _on(devices, planning["stages"]), "max_memory": shares}
+        if isinstance(given := planning["stages"], Plan):
+            on_ranks["virtual_stages"] = planning.get("virtual_stages") or given.virtual_stages
         plans.append(plan_for(anatomy, is_local=False, gpus=gpus, **on_ranks))
         here = (
             stage

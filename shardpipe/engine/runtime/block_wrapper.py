@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from shardpipe.compat.calls import set_wrapper, unwrapped, wrapper_of
+from shardpipe.compat.calls import is_compiled, set_wrapper, unwrapped, wrapper_of
 from shardpipe.compat.copies import twin
 from shardpipe.compat.modes import TorchDispatchMode, saving_apart
 from shardpipe.compat.ops import Op, argument_names
@@ -32,6 +32,7 @@ from shardpipe.engine.runtime.workers import Cancelled
 from shardpipe.kernels.masked_attention import off_cudnn, prefers_cudnn
 from shardpipe.partition.model.rope import reset_rope, rope_limit
 from shardpipe.partition.model.stage import hidden_of
+from shardpipe.partition.model.stage_cache import StageCache
 
 _Value = TypeVar("_Value")
 
@@ -67,6 +68,7 @@ class BlockWrapper:
         # What `Module.compile` had put there, if anything.
         self.inner: Callable[..., object] | None = earlier.inner if isinstance(earlier, BlockWrapper) else earlier
         set_wrapper(module, self)
+        self._is_compiled = is_block and any(map(is_compiled, module.modules()))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         frame = current_frame(self._ties)
@@ -118,6 +120,8 @@ class BlockWrapper:
         # Compiled code saves other tensors for backward than plain code.
         if self.inner is not None and not swaps and loaded is None:
             run = self.inner if module is real else torch.compile(run)
+        if self._is_compiled and self._site is not None:
+            run = partial(_with_block_cache, self._site, run)
         if frame is not None and self._avoids_cudnn:
             run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
@@ -173,6 +177,15 @@ class BlockWrapper:
         has_run = True
         first.ended()
         return output
+
+
+def _with_block_cache(site: str, run: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    own = next((x for x in (*args, *kwargs.values()) if isinstance(x, StageCache)), None)
+
+    def with_cache(cache: StageCache) -> object:
+        return run(*(cache if x is own else x for x in args), **{k: cache if x is own else x for k, x in kwargs.items()})
+
+    return run(*args, **kwargs) if own is None else own.run_compiled(site, with_cache)
 
 
 def moved(value: _Value, device: torch.device) -> _Value:

@@ -28,6 +28,7 @@ from shardpipe.partition.model.state import ModelState
 
 class Runtime:
     state: ModelState
+    is_offloaded = False
 
     def __init__(
         self, model: nn.Module, devices: Sequence[torch.device], fast_paths: FastPaths, group: RankGroup
@@ -86,7 +87,7 @@ class Runtime:
         if is_host_bound and all(device.type == "cpu" for device in self.devices):
             threads = [(stages, depth_first(len(owners), work.layout.micro_batches))]
         else:
-            programs = programs_for(owners, work.layout)
+            programs = programs_for(owners, work.layout, is_offloaded=self.is_offloaded)
             threads = [([stage], programs[stage]) for stage in stages]
         working = partial(_working, tuple(self.profiles), dict.fromkeys(in_turn, threading.Lock()))
 

@@ -4,10 +4,12 @@ A micro-batch goes forward through the *virtual stages*, and back. Each is some 
 several. `planning/simulator.py` draws schedules in time.
 """
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
@@ -69,17 +71,19 @@ class Schedule:
         return self._lent_heads.get(action.micro_batch)
 
 
-def schedule_for(owners: Sequence[int], layout: Layout) -> Schedule:
+def schedule_for(owners: Sequence[int], layout: Layout, *, is_offloaded: bool) -> Schedule:
     """The schedule that is both forecast and run. `owners` has the stage of each virtual stage."""
-    if len(owners) > max(owners) + 1:
+    if len(owners) == max(owners) + 1:
+        return one_f_one_b(len(owners), layout.micro_batches, layout.lookahead)
+    if is_offloaded:
         return breadth_first(owners, layout.micro_batches, layout.wave)
-    return one_f_one_b(len(owners), layout.micro_batches, layout.lookahead)
+    return interleaved(owners, layout.micro_batches)
 
 
-def programs_for(stages: Sequence[int], layout: Layout) -> list[Program]:
+def programs_for(owners: Sequence[int], layout: Layout, *, is_offloaded: bool) -> list[Program]:
     """Each stage's part of `schedule_for`, for the executor, which runs a lent head on the first virtual stage."""
-    programs = schedule_for(stages, layout).programs
-    return [[(virtual_stage % len(stages), action) for virtual_stage, action in program] for program in programs]
+    programs = schedule_for(owners, layout, is_offloaded=is_offloaded).programs
+    return [[(virtual_stage % len(owners), action) for virtual_stage, action in program] for program in programs]
 
 
 def depth_first(virtual_stages: int, micro_batches: Sequence[MicroBatch]) -> Program:
@@ -113,6 +117,41 @@ def one_f_one_b(stages: int, micro_batches: int | Sequence[MicroBatch], lookahea
             started = last_needed + 1 + ahead
         programs.append([(stage, action) for action in actions])
     return Schedule(tuple(range(stages)), (_with_lent_heads(programs, lent) if lent else programs[0], *programs[1:]))
+
+
+def interleaved(owners: Sequence[int], micro_batches: Sequence[MicroBatch]) -> Schedule:
+    """Megatron's interleaved 1F1B, for virtual stages that are dealt out to the stages in rounds.
+
+    A group of as many micro-batches as there are stages passes a round of virtual stages, and then the next round.
+    The pipeline fills as soon as one round has work, so with v rounds its bubble is a v-th as long. All stages run
+    their forwards in one order, and their backwards in one. Each runs two forwards further ahead than the next.
+    """
+    forwards, backwards = _forwards_and_backwards(micro_batches)
+    stages, count = max(owners) + 1, len(micro_batches)
+    rounds = range(-(-len(owners) // stages))
+    edges = [*range(0, max(count - stages, 0) + 1, stages), count]  # The last group takes the rest too.
+    onward: list[Task] = []  # Here a task has its round for its virtual stage.
+    back: list[tuple[int, Task]] = []  # Each after the number of forwards that the last stage runs before it.
+    waiting = deque(backwards)
+    for first, stop in pairwise(edges):
+        own = []
+        while waiting and waiting[0][0] < stop:
+            own.append(waiting.popleft())
+        for turn in rounds:
+            before = len(onward) + (len(rounds) - 1 + turn) * (stop - first) + 1 - first
+            back += [(before + last_needed, (rounds[-1 - turn], action)) for last_needed, action in own]
+        onward += [(each, action) for each in rounds for action in forwards[first:stop]]
+    programs = []
+    for stage in range(stages):
+        tasks: list[Task] = []
+        started = 0
+        for before, task in back:
+            ahead = max(before + 2 * (stages - 1 - stage), started)
+            tasks += [*onward[started:ahead], task]
+            started = ahead
+        placed = ((each * stages + stage, action) for each, action in tasks)
+        programs.append([task for task in placed if task[0] < len(owners)])  # A call may stop within a round.
+    return Schedule(tuple(owners), tuple(programs))
 
 
 def breadth_first(owners: Sequence[int], micro_batches: Sequence[MicroBatch], wave: int = 0) -> Schedule:

@@ -27,7 +27,7 @@ _FORMS = 'a list of devices, ["cuda:0", "cuda:1"], or of devices with blocks, [(
 
 
 class VirtualStage(NamedTuple):
-    """Consecutive blocks that a stage runs in one go. A stage has one virtual stage, unless the model is offloaded."""
+    """Consecutive blocks that a stage runs in one go. A stage has one, unless it is interleaved or offloaded."""
 
     stage: int
     blocks: range
@@ -72,6 +72,16 @@ class Placement:
         stages.update({anatomy.blocks[i]: stage for stage, blocks in enumerate(self.blocks) for i in blocks})
         stages.update(dict.fromkeys(anatomy.epilogue, len(self.devices) - 1))
         return stages
+
+
+def dealt(counts: Sequence[int], rounds: int) -> tuple[Sequence[int], ...]:
+    """Each stage's blocks, if it has `counts` of them and gets a share in each round.
+
+    Later rounds get no more than earlier ones, since the last also has the head.
+    """
+    sizes = [count // rounds + (turn < count % rounds) for turn in range(rounds) for count in counts]
+    owners = [i % len(counts) for i, size in enumerate(sizes) for _ in range(size)]
+    return tuple(as_blocks([i for i, owner in enumerate(owners) if owner == stage]) for stage in range(len(counts)))
 
 
 def as_blocks(numbers: Sequence[int]) -> Sequence[int]:

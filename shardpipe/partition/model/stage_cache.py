@@ -1,6 +1,6 @@
 """The cache through which a micro-batch goes on from earlier ones: their keys and values, and recurrent state."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -71,6 +71,23 @@ class StageCache(Cache):
     def take_all(self) -> State:
         """One state in place of the earlier ones and this micro-batch's own."""
         return {entry: self._joined(entry, x) if entry.held.is_by_token else x for entry, x in self.take().items()}
+
+    def run_compiled(self, block: str, run: Callable[["StageCache"], object]) -> object:
+        """`run(cache)`, where `cache` stands for this one in a compiled block. One graph then serves every block."""
+        cache = _BlockCache.__new__(_BlockCache)
+        vars(cache).update(vars(self), earlier_pairs=[], pairs=[])
+
+        def entries(call: int) -> tuple[Entry, Entry]:
+            return Entry(Held.KEYS, call, block), Entry(Held.VALUES, call, block)
+
+        while self._earlier and (pair := entries(len(cache.earlier_pairs)))[0] in self._earlier[0]:
+            parts = ([state[entry] for state in self._earlier] for entry in pair)
+            cache.earlier_pairs.append([joined(each[:-1], each[-1]) for each in parts])
+        output = run(cache)
+        for call, tensors in enumerate(cache.pairs):
+            for entry, x in zip(entries(call), tensors, strict=True):
+                self._put(entry, x)
+        return output
 
     def _put(self, entry: Entry, x: Tensor) -> None:
         if self._keep:
@@ -166,3 +183,15 @@ class StageCache(Cache):
         if tail is not None:
             self._put(Entry(Held.TAIL, layer_idx, name), tail)
         return index
+
+
+class _BlockCache(StageCache):
+    """Tells a block's keys and values by the order of its calls. Reading `layer_idx` would make each layer a graph."""
+
+    earlier_pairs: list[list[Tensor]]
+    pairs: list[tuple[Tensor, Tensor]]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: object, **_kwargs: object) -> tuple[Tensor, Tensor]:
+        earlier = self.earlier_pairs[len(self.pairs)] if self.earlier_pairs else []
+        self.pairs.append((key_states, value_states))
+        return joined(earlier[:1], key_states), joined(earlier[1:], value_states)

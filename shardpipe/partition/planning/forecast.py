@@ -51,6 +51,7 @@ class Forecast:
         self.costs, self.devices, self._budgets, self._store = costs, placement.devices, budgets, store
         self._is_one_process, self._optimizer_copies = costs.machine.is_one_process, OPTIMIZER_COPIES[optimizer]
         self._owners, self._prefetches = [each.stage for each in placement.virtual_stages], placement.prefetches
+        self._is_offloaded = bool(placement.offloaded)
         stages = [Options.placed(costs, mode, placement, stage) for stage in range(len(self.devices))]
         self._memories, self._clocks = [Memory(each, self._prefetches) for each in stages], list(map(Clock, stages))
         self._is_queued = np.array([clock.speed.is_queued for clock in self._clocks])
@@ -67,7 +68,7 @@ class Forecast:
         self.offloaded_bytes = self.by_stage(load_bytes)
         self.weight_bytes = np.concatenate([memory.weight_bytes for memory in self._memories])  # Resident ones.
         self.can_overlap = not self._sharing.all()
-        self.can_look_ahead = len(self._owners) == len(self.devices)  # A breadth-first schedule has no `lookahead`.
+        self.can_look_ahead = len(self._owners) == len(self.devices)  # Only plain 1F1B has a `lookahead`.
         self.can_lend = not self._sharing[0, -1] and len(self._owners) == len(self.devices)
         self.most_tokens = self._most_tokens()
 
@@ -105,7 +106,7 @@ class Forecast:
         copies, rows = (1 + self._optimizer_copies) * is_training, float(len(demand.tree) + demand.more_rows)
         if self._offloaded:  # Ids and labels stay on the host until their wave.
             rows = len(demand.tree) * (layout.wave or count) / count
-        programs = schedule_for(self._owners, layout).programs
+        programs = schedule_for(self._owners, layout, is_offloaded=self._is_offloaded).programs
         peaks = [each.peaks(workload, programs[i], layout, copies, rows) for i, each in enumerate(self._memories)]
         device, host = map(np.concatenate, zip(*peaks, strict=True))
         if len(self._owners) > len(self.devices):
@@ -130,7 +131,7 @@ class Forecast:
 
     def schedule(self, layout: Layout) -> Schedule:
         """What the stages will do, loads included."""
-        schedule = schedule_for(self._owners, layout)
+        schedule = schedule_for(self._owners, layout, is_offloaded=self._is_offloaded)
         return with_loads(schedule, self._offloaded, self._reloaded, self._prefetches) if self._offloaded else schedule
 
     def outcome(self, demand: Demand, layout: Layout, times: Times | None = None) -> Outcome:
@@ -154,6 +155,10 @@ class Forecast:
         seconds = total.sum(0)  # [shape, virtual stage]
         if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
             return (seconds.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
+        if (rounds := len(self._owners) // len(self.devices)) > 1 and not self._is_offloaded:
+            # An interleaved pipeline is full once a micro-batch has passed one round of virtual stages.
+            filled = seconds[:, : len(self.devices) - 1].sum(1, keepdims=True) + counts * pace
+            return np.maximum(filled, seconds.sum(1, keepdims=True) + (counts - 1) * pace / rounds).max(1)
         # A stage waits for those before it once. While later ones work, it gets on with other micro-batches.
         busy = seconds.cumsum(1) + (counts - 1) * pace
         return np.maximum(busy, seconds.sum(1, keepdims=True) + (counts - 1) * total.min(0)).max(1)

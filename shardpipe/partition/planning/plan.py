@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,7 +17,8 @@ from shardpipe.partition.planning.units import Size, format_bytes, parse_bytes
 
 MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
-FORMAT, VERSION = "shardpipe plan", 3  # Version 2 lacks offloading, and 1 also `prefix_len` and `group_size`.
+# Version 3 lacks interleaved stages, 2 also offloading, and 1 also `prefix_len` and `group_size`.
+FORMAT, VERSION = "shardpipe plan", 4
 OFFLOADS = ("cpu", "disk")
 MAX_PLANNED_ROWS = 2**20  # A larger batch is taken for a slip of the hand.
 OPTIMIZER_COPIES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, None: 0}  # Of each trained weight.
@@ -30,7 +31,7 @@ class StagePlan:
 
     Attributes:
         device: Where it runs.
-        blocks: The numbers of its blocks: a range, unless an offloaded model's are dealt out in rounds.
+        blocks: The numbers of its blocks: a range, unless they are dealt out in rounds to interleave or offload.
         weight_bytes: The size of its resident weights.
         peak_bytes: The most that it holds during the planned step, weights included.
         budget_bytes: The device's budget. Stages on one device share it.
@@ -142,10 +143,16 @@ class Plan:
 
     @property
     def cuts(self) -> Stages:
-        """As `stages`. Blocks that were dealt out in rounds are left to the planner."""
-        if all(isinstance(stage.blocks, range) for stage in self.stages):
-            return [(stage.device, stage.blocks) for stage in self.stages]
-        return [stage.device for stage in self.stages]
+        """As `stages`. Interleaved ones keep their sizes, and offloaded ones that are dealt out are left open."""
+        if self.offload is not None and not all(isinstance(stage.blocks, range) for stage in self.stages):
+            return [stage.device for stage in self.stages]
+        edges = pairwise(accumulate((len(stage.blocks) for stage in self.stages), initial=0))
+        return [(stage.device, range(*ends)) for stage, ends in zip(self.stages, edges, strict=True)]
+
+    @property
+    def virtual_stages(self) -> int:
+        """How many runs of blocks each stage has in an interleaved schedule. 1 if the schedule is another."""
+        return 1 if self.offload else len(self.placement.virtual_stages) // len(self.stages)
 
     @property
     def blocks(self) -> int:
@@ -203,6 +210,7 @@ def _title(plan: Plan) -> str:
     parts = f"{plan.micro_batches} micro-batch{'es' if plan.micro_batches != 1 else ''}"
     common = f", {step.prefix_len} common to {step.group_size or 'all'} rows" if step.prefix_len else ""
     shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}{common}"
+    parts += f", through {plan.virtual_stages} virtual stages a stage" if plan.virtual_stages > 1 else ""
     return f"{plan.model}, {plan.dtype}: {shape}, in {parts}{', with recompute' if plan.recompute else ''}"
 
 
@@ -210,7 +218,7 @@ def _stage_lines(plan: Plan) -> list[str]:
     rows = [("stage", "device", "blocks", "resident" if plan.offload else "weights", "peak", "busy")]
     for i, stage in enumerate(plan.stages):
         sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
-        rows.append((str(i), str(stage.device), format_blocks(stage.blocks), *sizes, f"{stage.busy:.0%}"))
+        rows.append((str(i), str(stage.device), format_blocks(stage.blocks, is_whole=plan.offload is None), *sizes, f"{stage.busy:.0%}"))
     return table(rows)
 
 
@@ -267,8 +275,8 @@ def _check_blocks(plan: Plan) -> None:
         virtual_stages = plan.placement.virtual_stages
         check_ranges([virtual_stage.blocks for virtual_stage in virtual_stages], plan.blocks)
         turns = [stage for stage, _ in groupby(virtual_stage.stage for virtual_stage in virtual_stages)]
-        if plan.offload is None or turns != list(range(len(plan.stages))) * (len(turns) // len(plan.stages)):
-            raise ValueError("a stage's blocks must be consecutive, or those of an offloaded model dealt out in rounds")
+        if turns != list(range(len(plan.stages))) * (len(turns) // len(plan.stages)):
+            raise ValueError("a stage's blocks must be consecutive, or dealt out in rounds")
     if plan.offload not in (OFFLOADS if any(stage.visiting for stage in plan.stages) else [None]):
         raise ValueError(
             f'`offload` is {plan.offload!r}, but must be "cpu" or "disk" if a stage has offloaded blocks, and else null'

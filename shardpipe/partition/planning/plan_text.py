@@ -1,6 +1,7 @@
 """The tables and bars that a plan is printed with."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from shardpipe.partition.planning.units import format_bytes
 
@@ -21,7 +22,11 @@ def memory_bar(weight_bytes: int, peak_bytes: int, budget_bytes: int) -> tuple[s
     return f"[{bar}]", f"{format_bytes(peak_bytes)} of {format_bytes(budget_bytes)}"
 
 
-def format_blocks(blocks: Sequence[int]) -> str:
+def format_blocks(blocks: Sequence[int], *, is_whole: bool) -> str:
+    """Unless `is_whole`, a long list is cut short."""
     if isinstance(blocks, range):
         return f"{blocks[0]}-{blocks[-1]}"
-    return ", ".join(map(str, blocks if len(blocks) < 6 else [*blocks[:3], "...", blocks[-1]]))
+    if not is_whole:
+        return ", ".join(map(str, blocks if len(blocks) < 6 else [*blocks[:3], "...", blocks[-1]]))
+    runs = ([block for _, block in run] for _, run in groupby(enumerate(blocks), lambda each: each[1] - each[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

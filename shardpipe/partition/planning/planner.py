@@ -47,6 +47,7 @@ def make_plan(
     optimizer: str | None = "adamw",
     recompute: bool = False,
     micro_batch_size: int | None = None,
+    virtual_stages: int | None = None,
     vision: bool = False,
     offload: str | None = None,
     quantization_config: "QuantizationConfigMixin | dict[str, object] | None" = None,
@@ -70,7 +71,7 @@ def make_plan(
         optimizer: Whose state to count for trained weights: "adamw", "adam", "momentum", "sgd" or None.
         dtype: The weights' dtype. By default the model's or the config's.
         trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
-        recompute, micro_batch_size: As for `ShardedModel`.
+        recompute, micro_batch_size, virtual_stages: As for `ShardedModel`.
         vision, offload, quantization_config, peft_config: As for `ShardedModel.from_pretrained`.
         **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
@@ -86,6 +87,7 @@ def make_plan(
     anatomy = find_anatomy(outline)
     devices, blocks, budgets, host_budget = read_devices(anatomy, stages, max_memory, offload)
     problem = Problem(anatomy, devices, blocks, budgets, step, recompute, micro_batch_size, Machine.here(devices))
+    problem = _interleaving(problem, virtual_stages, stages, offload, may_choose=True)
     problem = _offloading(problem, offload, host_budget or math.inf)  # The plan may be for another host.
     plan = problem.solve() or _refuse(problem)
     check_host(offloaded_to_host(plan), host_budget or math.inf)
@@ -104,6 +106,27 @@ def offloaded_to_host(plan: Plan, stages: Iterable[int] | None = None) -> int:
     return sum(stage.visiting_bytes for stage in own) * (plan.offload == "cpu")
 
 
+def _interleaving(
+    problem: Problem, asked: int | None, stages: Stages | Plan | None, offload: str | None, *, may_choose: bool
+) -> Problem:
+    """The planner chooses only for a step that it is told, and only if the user has named no stages."""
+    check_count("virtual_stages", asked, may_be_none=True)
+    rounds = asked or (stages.virtual_stages if isinstance(stages, Plan) else 1)
+    if rounds == 1:
+        is_open = may_choose and asked is None and stages is None and offload is None
+        return replace(problem, virtual_stages=None if is_open else 1)
+    if offload is not None:
+        raise ValueError("`offload` deals the blocks out by itself: leave out `virtual_stages`.")
+    if len(problem.devices) == 1:
+        raise ValueError("one stage has no other to interleave with: leave out `virtual_stages`, or name more devices.")
+    fewest = min(map(len, problem.blocks)) if problem.blocks else len(problem.anatomy.blocks) // len(problem.devices)
+    if fewest < rounds:
+        raise ValueError(
+            f"`virtual_stages` is {rounds}, but each needs a block, and a stage has only {fewest}: give at most that."
+        )
+    return replace(problem, virtual_stages=rounds)
+
+
 def _offloading(problem: Problem, offload: str | None, host_budget: float) -> Problem:
     return problem if offload is None else OffloadProblem(**vars(problem), store=Store(offload, host_budget))
 
@@ -117,6 +140,7 @@ class Planning(TypedDict):
     recompute: bool
     micro_batch_size: int | None
     offload: NotRequired[str | None]
+    virtual_stages: NotRequired[int | None]
 
 
 def plan_for(
@@ -128,6 +152,7 @@ def plan_for(
     micro_batch_size: int | None,
     step: Step | None = None,
     offload: str | None = None,
+    virtual_stages: int | None = None,
     is_local: bool = True,
     gpus: Mapping[torch.device, Gpu] | None = None,
 ) -> Plan:
@@ -145,6 +170,7 @@ def plan_for(
     check_present(devices if is_local else ())
     machine = Machine.here(devices) if is_local else Machine(gpus or {}, is_one_process=False)
     problem = Problem(anatomy, devices, blocks, budgets, LEAST_STEP, recompute, micro_batch_size, machine)
+    problem = _interleaving(problem, virtual_stages, stages, offload, may_choose=step is not None)
     host_room = min(host_budget or math.inf, default_budget(HOST)) if is_local else math.inf
     problem = _offloading(problem, offload, host_budget or math.inf)
     plan = None
@@ -157,6 +183,7 @@ def plan_for(
     if plan is None and (step is not None or isinstance(stages, Plan)):
         message = "the step that was asked for does not fit, so the plan is for a smaller one: `make_plan` says why."
         warnings.warn(message, stacklevel=2)
+    problem = problem if problem.virtual_stages else replace(problem, virtual_stages=1)
     for attempt in () if plan else _usual_steps(problem):
         if plan := attempt.solve(labels_unknown=True):
             break
@@ -215,6 +242,7 @@ class _Change(TypedDict, total=False):
 
     micro_batch_size: int
     blocks: None
+    virtual_stages: int
     recompute: bool
     anatomy: Anatomy
 
@@ -226,6 +254,8 @@ def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
         changes["micro_batch_size=1"] = {"micro_batch_size": 1}
     if problem.blocks is not None and len(problem.devices) > 1:
         changes["the planner's cuts (name only the devices in `stages`)"] = {"blocks": None}
+    if (problem.virtual_stages or 1) > 1:
+        changes["virtual_stages=1"] = {"virtual_stages": 1}
     if not problem.recompute:
         changes["recompute=True"] = {"recompute": True}
     if problem.anatomy.dtype.itemsize > 2:
@@ -243,7 +273,7 @@ def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
 def _with_more_devices(words: list[str], problem: Problem, most: int) -> Iterator[tuple[list[str], Problem]]:
     last = problem.devices[-1]
     first = 1 + max(device.index or 0 for device in problem.devices)
-    spare_blocks = len(problem.anatomy.blocks) - len(problem.devices)
+    spare_blocks = len(problem.anatomy.blocks) // (problem.virtual_stages or 1) - len(problem.devices)
     for count in range(1, min(most, spare_blocks) + 1) if last.type != "cpu" else ():
         added = {torch.device(last.type, first + i): problem.budgets[last] for i in range(count)}
         changed = replace(problem, devices=(*problem.devices, *added), budgets=problem.budgets | added, blocks=None)

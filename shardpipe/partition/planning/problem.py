@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -19,7 +20,7 @@ from shardpipe.partition.layout.schedule import schedule_for
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.masks import takes_masks
-from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.model.placement import Placement, dealt
 from shardpipe.partition.model.stage_cache import least_width
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode, Options, Workload
@@ -52,6 +53,7 @@ class Problem:
     micro_batch_size: int | None
     machine: Machine
     notes: tuple[str, ...] = ()
+    virtual_stages: int | None = 1  # For each stage. With None, as many as simulate clearly fastest.
 
     @cached_property
     def costs(self) -> Costs:
@@ -133,11 +135,12 @@ class Problem:
     def is_described_by(self, plan: Plan) -> bool:
         """Whether the plan's figures are for these weights, settings and devices."""
         weights = self.forecast(plan.placement).weight_bytes.tolist()
-        settings = self.budgets, self.recompute, self.micro_batch_size
+        settings = self.budgets, self.recompute, self.micro_batch_size, self.virtual_stages
         has_our_weights = weights == [stage.weight_bytes for stage in plan.stages]
         # A plan from a file does not say which GPUs it was made for.
         has_our_gpus = plan.machine == self.machine if plan.machine else not any(map(is_gpu, self.devices))
-        return has_our_weights and has_our_gpus and settings == (plan.budgets, plan.recompute, plan.micro_batch_size)
+        its_settings = plan.budgets, plan.recompute, plan.micro_batch_size, plan.virtual_stages
+        return has_our_weights and has_our_gpus and settings == its_settings
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
         """The faster of two plans, since cuts and layout depend on each other: for the fastest and smallest layout."""
@@ -168,7 +171,7 @@ class Problem:
         blocks = self._unbounded_cut(self._seconds(self._smallest, self.demand))
         return next(layouts(self.forecast(Placement(self.devices, blocks)), self.demand))
 
-    def _plan(self, blocks: tuple[range, ...]) -> tuple[float, Plan] | None:
+    def _plan(self, blocks: tuple[Sequence[int], ...]) -> tuple[float, Plan] | None:
         placement = Placement(self.devices, blocks)
         forecast, demand = self.forecast(placement), self.demand
         layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
@@ -198,13 +201,14 @@ class Problem:
         settings = self._for_all_rows(len(layout.micro_batches)), self.recompute, self.micro_batch_size
         return seconds, Plan(stages, name, dtype, self.step, *settings, notes, self.machine)
 
-    def _cut(self, layout: Layout, labels_unknown: bool) -> tuple[range, ...] | None:
+    def _cut(self, layout: Layout, labels_unknown: bool, least: int) -> tuple[range, ...] | None:
         seconds = self._seconds(layout, self.demand)
         if labels_unknown:  # Lose least against both the best cuts for all labels, and the best for few.
             few = tuple(count // 16 for count in self.demand.label_counts)
             light = self._seconds(layout, replace(self.demand, label_counts=few))
             share = _LIGHT_SHARE_IF_LENDABLE if self.demand.may_lend else _LIGHT_SHARE
             seconds = np.maximum(seconds, self._slowest(seconds) + share * (light - self._slowest(light)))
+        seconds = np.where(np.triu(np.ones(seconds.shape[1:], bool), least), seconds, math.inf)
         return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
 
     def _unbounded_cut(self, table: np.ndarray) -> tuple[range, ...]:

@@ -1,6 +1,6 @@
 """When each action of a schedule would run, and how busy that keeps the stages.
 
->>> from shardpipe.partition.layout.schedule import breadth_first, one_f_one_b, with_loads
+>>> from shardpipe.partition.layout.schedule import breadth_first, interleaved, one_f_one_b, with_loads
 >>> print(draw(one_f_one_b(stages=2, micro_batches=3)))
 stage 0  F0 F1 .. B0 F2 B1 .. B2
 stage 1  .. F0 B0 F1 B1 F2 B2 ..

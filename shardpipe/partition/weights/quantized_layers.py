@@ -9,12 +9,15 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from shardpipe.compat.mixins import Mixin, mix_in
 from shardpipe.compat.quantizers import is_torchao, mixes_rows, with_tensors
-from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer, unpack_mxfp4
-from shardpipe.kernels.packed_linear import packed_linear
+from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer
+from shardpipe.compat.transforms import needs_plain_ops
+from shardpipe.kernels.mxfp4 import unpack_mxfp4
+from shardpipe.kernels.packed_linear import packed_grouped_linear, packed_linear
 from shardpipe.partition.weights.heads import check_task
 
 _MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
 _CALLING_ADAPTERS = ("LORA", "IA3", "LOHA", "OFT")  # These call their base layer, and never compute with its weight.
+_MOST_UNPACKED = 2**28  # Weights at a time. Larger layers are unpacked a slice of their outputs at a time.
 
 
 class Packed(Mixin):
@@ -87,6 +90,32 @@ class Fp8Experts(_Experts):
 
 
 class Mxfp4Experts(_Experts):
+    """All experts are unpacked together, so the host neither loops over them nor waits to learn which were chosen."""
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        if needs_plain_ops(hidden):  # A grouped product has no rule for torch's transforms.
+            return super().forward(hidden, chosen, shares)
+        experts, order = chosen.flatten().sort(stable=True)
+        x, kind = hidden[order // chosen.shape[1]], hidden.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            x = x.to(torch.get_autocast_dtype(kind))
+        gated = expert_gate(self, self._products("gate_up_proj", experts, x))
+        by_token = self._products("down_proj", experts, gated.to(x.dtype))[order.argsort()].unflatten(0, chosen.shape)
+        return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+
+    def _products(self, name: str, experts: Tensor, x: Tensor) -> Tensor:
+        """Each row of `x` times the weight of its entry in `experts`, which is sorted."""
+        blocks, scales, bias = (getattr(self, f"{name}_{part}") for part in ("blocks", "scales", "bias"))
+        numbers = torch.arange(len(blocks), device=x.device)
+        if len(x) < len(blocks) and not torch.is_grad_enabled():  # As in decoding: most experts have no token.
+            blocks, scales, ends = blocks[experts], scales[experts], (numbers[: len(x)] + 1).int()
+        else:
+            ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        outputs = max(_MOST_UNPACKED // (2 * blocks[:, 0].numel()) // _MXFP4_BLOCK, 1) * _MXFP4_BLOCK
+        parts = zip(blocks.split(outputs, 1), scales.split(outputs, 1), strict=True)
+        products = [packed_grouped_linear(x, ends, packed, unpack_mxfp4) for packed in parts]
+        return (products[0] if len(products) == 1 else torch.cat(products, 1)) + bias[experts].to(x.dtype)
+
     def product(self, name: str, expert: int, x: Tensor) -> Tensor:
         blocks, scales, bias = (getattr(self, f"{name}_{part}")[expert] for part in ("blocks", "scales", "bias"))
         return packed_linear(x, (blocks, scales), unpack_mxfp4, bias)
