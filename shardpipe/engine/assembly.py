@@ -144,10 +144,10 @@ class Assembly:
         return found.train_mode[key]
 
     def _probe_train_mode(self) -> TrainMode:
-        if self.probes.model is self.anatomy.model:
+        if self.probes.anatomy.model is self.anatomy.model:
             return self.probes.train_mode()
         real = dict(self.anatomy.model.named_modules())
-        for name, module in self.probes.model.named_modules():
+        for name, module in self.probes.anatomy.model.named_modules():
             if name in real:
                 module.training = real[name].training
                 vars(module).update({setting: vars(real[name])[setting] for setting in random_settings(real[name])})
@@ -171,8 +171,6 @@ class Assembly:
 
     def stage_model(self, virtual_stage: int, wiring: Wiring | None = None, *, replays: bool = False) -> StageModel:
         wiring, (stage, blocks) = wiring or self.probes.wiring, self.placement.virtual_stages[virtual_stage]
-        # In inference mode tensors keep no count of changes, which a replay needs to check.
-        replays = replays and self.probes.may_replay and not torch.is_inference_mode_enabled()
         return StageModel(self.anatomy, wiring, blocks, self.devices[stage], arrive, replays=replays)
 
     def model_after_blocks(self, *, after_head: bool = False) -> Callable[[Tensor], Tensor]:

@@ -33,6 +33,7 @@ def facts_of_call(runtime: Runtime, rows: Rows, transform: str | None) -> Facts:
         has_nan=call.has_nan,
         switches_model=call.switches_model,
         transform=transform,
+        is_inference=torch.is_inference_mode_enabled(),
         micro_batch_size=call.micro_batch_size,
         sets_micro_batch_size=call.sets_micro_batch_size,
         row_count=rows.count,

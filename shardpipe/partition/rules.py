@@ -55,6 +55,7 @@ class Facts:
     has_nan: bool | None = None  # These two were found by an earlier attempt at this call.
     switches_model: bool | None = None
     transform: str | None = None  # An active one, such as `vmap`.
+    is_inference: bool | None = None
     micro_batch_size: int | None = None
     sets_micro_batch_size: bool | None = None  # The call does, and not only the model's attribute.
     watching: Watching = field(default_factory=Watching)
@@ -314,6 +315,8 @@ RULES = (
     Rule("pack token_chunks lend_head", lambda f: f.micro_batch_size, SIZE_GIVEN),
     Rule("replay lend_head", lambda f: f.is_offloaded, "blocks are offloaded"),
     Rule("replay", lambda f: f.probes and not f.probes.may_replay, "this model's code does more than chain its blocks"),
+    Rule("replay", lambda f: f.state and f.state.hooked, "a module has a hook"),
+    Rule("replay", lambda f: f.is_inference, "tensors keep no count of their changes in `inference_mode`"),
     Rule("fused_head lend_head", lambda f: f.watching.head, "the head is watched, or a torch mode may change it"),
     Rule(
         "fused_head lend_head",

@@ -121,7 +121,7 @@ def test_trees_lora_dropout_capture_and_generate(devices, monkeypatch, is_narrow
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_dropout=0.2)
     unsplit = peft.get_peft_model(deep_model("mistral", num_hidden_layers=8), config).eval()
     sharded = offloaded(unsplit, [devices[0], devices[1]], 0.45)
-    assert (sharded._runner.assembly.probes.model is not sharded.get_base_model()) == is_narrow
+    assert (sharded._runner.assembly.probes.anatomy.model is not sharded.get_base_model()) == is_narrow
     assert all(weight.device.type != "cpu" for weight in sharded.parameters() if weight.requires_grad)
     rng = random.Random(0)
     rows = grown_rows(rng, [(2, 12), (3, range(2, 6))])

@@ -176,3 +176,10 @@ def test_bad_groups_are_refused(groups, error, message):
 def test_a_keyword_of_another_call_names_that_call(name):
     with pytest.raises(TypeError, match=f"`{name}` is an argument of `forward_backward`"):
         sharded_pair("llama")[0](**make_batch(), **{name: 0})
+
+
+def test_a_row_with_no_token_in_the_kept_columns_gives_zeros():
+    (sharded, unsplit), batch = sharded_pair("llama"), make_batch((9, 3))
+    kept = {"logits_to_keep": torch.tensor([5]), "micro_batch_size": 1}
+    out = sharded.forward_backward(**batch, **kept, loss_fn=lambda out, rows: out.logits.square().sum((1, 2)))
+    assert_close(out.row_losses, rows_alone(unsplit, **batch).logits[:, 5].square().sum(1))

@@ -129,3 +129,13 @@ def test_the_ends_do_not_skip_an_open_intervention():
     for pattern, call in (("embed_tokens", lambda: sharded.embed(ids)), ("lm_head", lambda: sharded.unembed(hidden))):
         with sharded.intervene(pattern, lambda x, rows: 2 * x), pytest.raises(RuntimeError, match="`intervene` is on"):
             call()
+
+
+def test_rotary_tables_that_each_forward_makes_anew_are_no_obstacle():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32, "factor": 3.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    by_layer = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    sharded, unsplit = sharded_pair("gemma3_text", config={"rope_parameters": by_layer})
+    with sharded.train().profile() as profile:
+        assert_close(sharded.score(**make_batch()).loss, rows_alone(unsplit, **make_batch()).loss)
+    assert "direct path" not in str(profile)

@@ -135,3 +135,14 @@ def test_a_compiled_step_keeps_a_peft_models_prompt(order):
     expected = rows_alone(unsplit.get_base_model(), **batch, prompt_embeds=unsplit.get_prompt(1)[0]).loss
     torch.compiler.reset()
     assert_close(torch.compile(lambda: sharded.forward_backward(**batch).loss, backend="eager")(), expected)
+
+
+def test_a_gradient_passes_through_vmap():
+    sharded, unsplit = sharded_pair("gpt2", config={"attn_implementation": "eager"})
+    ids, chain = make_batch((4,))["input_ids"], nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 1)).eval()
+    hand_built = ShardedModel(stages=[("cpu", each) for each in copy.deepcopy(chain)])
+    x = unsplit.get_input_embeddings()(ids).detach().expand(2, -1, -1, -1)
+    losses = [lambda x, model=model: model(inputs_embeds=x, labels=ids).loss for model in (sharded, unsplit)]
+    for pair in (losses, (hand_built, chain)):
+        with pytest.warns(DirectPathWarning):
+            assert_close(*(torch.func.grad(lambda x, f=f: torch.vmap(f)(x).sum())(x) for f in pair))

@@ -68,7 +68,7 @@ class PipelinedWork:
         self._virtual_stages = virtual_stages_until(assembly, stop)
         self.virtual_stage_count = len(self._virtual_stages)
         wiring = assembly.probes.wiring if rows.images is None else rows.images.found.wiring
-        replays = job.decision.allows("replay") and not runtime.state.hooked
+        replays = job.decision.allows("replay")
         own = (i for i, each in enumerate(self._virtual_stages) if each.stage in runtime.local_stages)
         self._stage_models = {i: assembly.stage_model(i, wiring, replays=replays) for i in own}
         self.inputs, self._placer = Inputs(rows, gradients), Placer(rows, wiring)

@@ -29,7 +29,7 @@ class Needs:
     # Each is [rows, positions]: the place in the result that a position fills, or -1.
     logits: np.ndarray | None = None
     losses: np.ndarray | None = None
-    every_position: bool = False  # It reads hidden states.
+    every_position: bool = False  # No token may be left out, as for the hidden states that an observer collects.
     loss_fn_columns: int = 0  # Of the logits that a `loss_fn` may read for each row.
     may_lend: bool = False  # It can read some pieces on the first stage, which then runs the head for them.
 
@@ -87,7 +87,11 @@ class Readout(ABC, Generic[_Result_co]):
 
     @abstractmethod
     def read(self, piece: Piece) -> Roots:
-        """Keep what is wanted of a piece, in its stage's thread. Returns where the piece's backward starts, if any."""
+        """Keep what is wanted of a piece, in its stage's thread.
+
+        A pipelined job calls this only if `needs` has logits or losses. It returns the roots of the piece's backward:
+        pairs of a tensor, such as a sum of losses, and the gradient to it.
+        """
 
     @abstractmethod
     def result(self, group: RankGroup) -> _Result_co:

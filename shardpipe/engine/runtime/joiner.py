@@ -51,7 +51,7 @@ class Joiner:
         """`slots` gives each place's row of `values`, unless they are in step."""
         if slots is not None:
             # All at once, a copy of shared tokens for each row would be as large as the result.
-            for start in range(0, max(len(slots), 1), len(values)):
+            for start in range(0, max(len(slots), 1), max(len(values), 1)):
                 part = slice(start, start + len(values))
                 self.add(places[part], _picked(values, slots[part]))
         elif self._device is not None:
@@ -80,7 +80,9 @@ class Joiner:
             return self._whole
         parts = self._waiting or [(np.empty(0, dtype=np.int64), torch.zeros(0, device=self._device))]
         first = parts[0][1]
-        with torch.inference_mode(first.is_inference()), torch.set_grad_enabled(any(x.requires_grad for _, x in parts)):
+        # It may be read in other modes than it was made in. Under a transform, `requires_grad` does not tell those.
+        is_on_graph = torch.is_grad_enabled() if active_transform() else any(x.requires_grad for _, x in parts)
+        with torch.inference_mode(first.is_inference()), torch.set_grad_enabled(is_on_graph):
             return self._joined(
                 [(places, arrive(x, self._device)) for places, x in parts] if first.ndim == 1 else parts
             )
@@ -105,7 +107,7 @@ class Joiner:
 
 def _picked(values: Tensor, slots: np.ndarray) -> Tensor:
     """By `embedding`, whose backward sums a slot's gradients in a fixed order."""
-    rows = functional.embedding(upload(slots, values.device), values.reshape(len(values), -1))
+    rows = functional.embedding(upload(slots, values.device), values.reshape(len(values), math.prod(values.shape[1:])))
     return rows.view(len(slots), *values.shape[1:])
 
 

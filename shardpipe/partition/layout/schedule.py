@@ -70,7 +70,7 @@ class Schedule:
 
 
 def schedule_for(owners: Sequence[int], layout: Layout) -> Schedule:
-    """The schedule that is both forecast and run. `owners` has the stage of each virtual stage."""
+    """What is forecast, and what a thread for each stage runs. `owners` has the stage of each virtual stage."""
     if len(owners) > max(owners) + 1:
         return breadth_first(owners, layout.micro_batches, layout.wave)
     return one_f_one_b(len(owners), layout.micro_batches, layout.lookahead)

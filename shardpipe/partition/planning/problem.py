@@ -29,7 +29,7 @@ from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.timing import Clock
-from shardpipe.partition.rules import PADDING, Facts
+from shardpipe.partition.rules import PADDING, PIPELINE, Facts
 from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
@@ -191,6 +191,8 @@ class Problem:
             notes += ("The checkpoint is quantized, but is counted at its unpacked size.",)
         if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
+        if reason := self._decision(embeds_need_gradient=False).reasons.get(PIPELINE):
+            notes += (f"Calls take the direct path, for which these figures do not hold, because {reason}.",)
         if demand.more_rows:
             notes += (f"The figures are scaled up from a layout of {self._rows:,} rows.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")

@@ -54,7 +54,7 @@ class Probes:
     _precise: "Probes | None"
 
     def __init__(self, anatomy: Anatomy, placement: Placement, wire: Callable[[Anatomy], None], move: Move) -> None:
-        self._anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
+        self.anatomy, self._placement, self._wire, self._move = anatomy, placement, wire, move
         self._devices = placement.devices
         self._padding: dict[str, bool] = {}
         self._documents: dict[tuple[int, bool], bool] = {}
@@ -110,7 +110,7 @@ class Probes:
 
         Kernels that only may round so are allowed for if that model can vouch for all of this one's code.
         """
-        anatomy = self._anatomy
+        anatomy = self.anatomy
         self._uses_tf32 = torch_uses_tf32(self._devices)
         self._is_coarse = self._uses_tf32 or anatomy.dtype in HALF_TOLERANCE
         may_use_tf32 = kernels_may_use_tf32(anatomy.model, self._devices) and all(
@@ -138,17 +138,13 @@ class Probes:
             self.head_form = find_head_form(bench.anatomy, self.wiring, self._devices[-1], self._move)
 
     @property
-    def model(self) -> nn.Module:
-        return self._anatomy.model
-
-    @property
     def least_width(self) -> int:
         return least_width(self.held)
 
     @property
     def pick_limit(self) -> int:
         """In longer rows, sparse attention leaves tokens out."""
-        return _narrow_model_picks(_Config.of(self._anatomy)) if self._picks_tokens else sys.maxsize
+        return _narrow_model_picks(_Config.of(self.anatomy)) if self._picks_tokens else sys.maxsize
 
     def wiring_for(self, anatomy: Anatomy) -> Wiring:
         """From a narrow model's probes. Its pad id, from which positions may count, is not the real model's."""
@@ -184,7 +180,7 @@ class Probes:
         """Whether packs are exact up to so many keys. A narrow model is asked if there is one, as it shows more."""
         if keys not in self._packs:
             with outside_dispatch_modes():  # Such as the caller's count of operations.
-                narrow = _narrow_model_packs(_Config.of(self._anatomy), keys)
+                narrow = _narrow_model_packs(_Config.of(self.anatomy), keys)
                 self._packs[keys] = not self._is_coarse and self.packs(keys) if narrow is None else narrow
         return self._packs[keys]
 
@@ -231,12 +227,12 @@ class Probes:
                 indices = [device.index for device in self._devices if device.type == kind != "cpu"]
                 stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            model = twin(self._anatomy.model, self._twin_tensor)
+            model = twin(self.anatomy.model, self._twin_tensor)
             for module in model.modules():
                 module.training &= keep_mode
             reset_rope(model)
             forget_images(model.modules())
-            copy = replace(self._anatomy, model=model)
+            copy = replace(self.anatomy, model=model)
             self._wire(copy)
             yield Bench(copy, self.wiring, self._placement, self._move, self._first_id, self._uses_tf32)
 
@@ -269,7 +265,7 @@ class Probes:
 
 def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
     probes = narrow_probes(anatomy.model.config, placement.blocks, move)
-    return probes if probes is not None and probes._anatomy.blocks == anatomy.blocks else None
+    return probes if probes is not None and probes.anatomy.blocks == anatomy.blocks else None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 from shardpipe.partition.decision import decide
 from shardpipe.partition.planning.outline import Plannable, outline_of
 from shardpipe.partition.probing.probes import narrow_probes
-from shardpipe.partition.rules import Facts
+from shardpipe.partition.rules import PIPELINE, Facts
 
 _TOLD = {
     "overlap": "overlap",
@@ -29,11 +29,11 @@ def describe_fast_paths(model: Plannable, *, vision: bool = False, **hf_kwargs: 
     probes = narrow_probes(outline_of(model, None, vision, hf_kwargs).config, None, Tensor.to)
     if probes is None:
         return "Fast paths: not known until the model is loaded, as no small copy of it can be made."
-    decision = decide(
-        Facts(probes=probes, sharing_objection=probes.sharing_objection, pack_objection=probes.pack_objection)
-    )
-    if probes.stage_objection:
-        return f"Fast paths: none, and the stages take turns, because {probes.stage_objection}."
+    sharing, packs = probes.sharing_objection, probes.pack_objection
+    decision = decide(Facts(anatomy=probes.anatomy, probes=probes, sharing_objection=sharing, pack_objection=packs))
+    if decision.is_direct:
+        reason = probes.stage_objection or decision.reasons[PIPELINE]
+        return f"Fast paths: none, and the stages take turns, because {reason}."
     objections = {words: decision.reasons.get(name) for name, words in _TOLD.items()}
     lines = [f"Fast paths: {', '.join(name for name, objection in objections.items() if not objection)}."]
     for reason in dict.fromkeys(filter(None, objections.values())):

@@ -23,25 +23,25 @@ class TrainMode:
 def try_train_mode(bench: Bench, *, may_pad: bool) -> TrainMode:
     """`bench` is in the model's present mode. `may_pad`: in eval mode, later tokens change nothing."""
     model = bench.anatomy.model
-    generators, buffers = _generator_states(bench), _buffers_in_train_mode(model)
-    before, values = versions(buffers), [x.clone() for x in buffers]
+    generators, buffers = _generator_states(bench), _buffer_states(model)
     mode = _keyed(bench, 1, len(SHORT))
     with mode:
         (alone,) = bench.alone(SHORT)
     has_drawn = not all(map(torch.equal, generators, _generator_states(bench)))
     draws_more = has_drawn or any(each.training and vars(each).get("layerdrop") for each in model.modules())
-    after = versions(_buffers_in_train_mode(model))
-    writes = [(id(x), count) for x, count in after.items()] != [(id(x), count) for x, count in before.items()]
+    writes = bool(_changed(model, buffers))
     mixes_rows = False
     # Rounding could make a router choose otherwise here, so only code that no library vouches for is tried.
     if not draws_more and not all(map(is_stock, model.modules())):
-        if writes:  # Both forwards must start from the same buffers.
-            for x, value in zip(buffers, values, strict=True):
-                x.copy_(value)
+        for name, (_, _, value) in buffers.items():  # Both forwards must start from the same buffers.
+            owner, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(owner), own_name, value)
         row = (*SHORT, *LONG[len(SHORT) :]) if may_pad else SHORT
         with _keyed(bench, 2, len(row)):
             together = bench.whole(input_ids=bench.ids(row, LONG[::-1][: len(row)]))
         mixes_rows = not bench.agree(together[0, : len(SHORT)], alone)
+    if writes:  # Those that change in eval mode too are caches, such as rotary tables.
+        writes = bool(_written_by_forward(bench) - _written_by_forward(bench, in_eval_mode=True))
     return TrainMode(mode.was_used, draws_more, mode.keys.are_by_token, writes, mixes_rows)
 
 
@@ -49,10 +49,23 @@ def _keyed(bench: Bench, rows: int, tokens: int) -> KeyedDropout:
     return KeyedDropout(DropoutKeys(torch.arange(rows, device="cpu"), bench.move, tokens=tokens))
 
 
-def _buffers_in_train_mode(model: nn.Module) -> list[Tensor]:
-    """Rotary tables are left out: some are made anew for each length, in any mode."""
-    modules = (each for each in model.modules() if each.training and not hasattr(each, "inv_freq"))
-    return [x for each in modules for x in each.buffers(recurse=False)]
+def _buffer_states(model: nn.Module) -> dict[str, tuple[Tensor, object, Tensor]]:
+    """By name: the tensor, how often it has been written to, and a copy."""
+    return {name: (x, versions([x]).get(x), x.clone()) for name, x in model.named_buffers()}
+
+
+def _changed(model: nn.Module, before: dict[str, tuple[Tensor, object, Tensor]]) -> set[str]:
+    kept = {(name, id(x), version) for name, (x, version, _) in before.items()}
+    return {name for name, x in model.named_buffers() if (name, id(x), versions([x]).get(x)) not in kept}
+
+
+def _written_by_forward(bench: Bench, *, in_eval_mode: bool = False) -> set[str]:
+    model = bench.anatomy.model
+    for module in model.modules() if in_eval_mode else ():
+        module.training = False
+    before = _buffer_states(model)
+    bench.alone(SHORT)
+    return _changed(model, before)
 
 
 def _generator_states(bench: Bench) -> list[Tensor]:
