@@ -58,7 +58,9 @@ def wrap(model: nn.Module | None, planning: Planning, fast_paths: FastPaths) -> 
         if not is_hand_built(stages):
             raise ValueError("pass a `model`, or give `stages` as [(device, module), ...] to chain your own modules.")
         for name in (name for name in ("offload", "virtual_stages") if planning.get(name) not in (None, 1)):
-            raise ValueError(f"`{name}` needs a language model's blocks, and these stages are hand-built: leave it out.")
+            raise ValueError(
+                f"`{name}` needs a language model's blocks, and these stages are hand-built: leave it out."
+            )
         return HandBuiltRunner(stages, fast_paths)
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"to load a model by name, call ShardedModel.from_pretrained({str(model)!r}).")

@@ -85,7 +85,9 @@ class ShardedModel(InspectableModel):
         return_logits: bool = True,
         fast_paths: FastPaths = FastPaths(),  # noqa: B008 (it is frozen)
     ) -> None:
-        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages)
+        planning = building.planning(
+            stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages
+        )
         runner = building.wrap(model.module if isinstance(model, ShardedModel) else model, planning, fast_paths)
         self._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
 
@@ -140,7 +142,9 @@ class ShardedModel(InspectableModel):
             micro_batch_size, recompute, output_device, return_logits, fast_paths: As for `ShardedModel`.
             **hf_kwargs: For transformers' `from_pretrained`, such as `dtype`, `revision` or `quantization_config`.
         """
-        planning = building.planning(stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages)
+        planning = building.planning(
+            stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages
+        )
         loading = cast(Loading, {"trainable": trainable, "peft_config": peft_config, "vision": vision, **hf_kwargs})
         runner = building.load(name_or_path, mesh, planning, loading, fast_paths)
         sharded = cls.__new__(cls)

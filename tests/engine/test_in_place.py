@@ -12,7 +12,15 @@ from shardpipe import FastPaths
 from shardpipe.kernels import prefix_attention as kernel
 from tests import layouts
 from tests.forests import distinct_tokens, grown_rows, padded
-from tests.oracle import assert_close, assert_exact, make_prompt, rows_alone, sharded_pair
+from tests.oracle import (
+    assert_close,
+    assert_exact,
+    assert_same_gradients,
+    make_prompt,
+    rows_alone,
+    sharded_pair,
+    take_gradients,
+)
 
 LONG = {"max_position_embeddings": 4096}
 
@@ -100,3 +108,27 @@ def test_under_autocast_it_is_as_near_as_the_masked_form():
             loss = sharded(**batch, prompt_embeds=prompt).loss
         errors.append((torch.autograd.grad(loss, prompt)[0] - expected).norm())
     assert errors[0] < 2 * errors[1]
+
+
+def test_compiled_blocks_share_their_graphs_when_rows_share_a_prefix():
+    (batch, _), counts = tree([(1, 9), (2, 7), (3, 5)]), []
+    for blocks in (2, 10):  # torch gives up after eight graphs of one function.
+        torch.compiler.reset()
+        (sharded, unsplit), graphs, runs = sharded_pair("llama", config={"num_hidden_layers": blocks}), [], []
+
+        def backend(graph, _inputs, graphs=graphs, runs=runs):
+            graphs.append(graph)
+            return lambda *inputs: runs.append(None) or graph(*inputs)
+
+        for block in sharded.model.layers:
+            block.compile(backend=backend)
+        with layouts.forced(layouts.single_rows) as used:
+            losses = sharded.forward_backward(**batch).token_losses
+        expected = rows_alone(unsplit, **batch)
+        expected.loss.backward()
+        assert_close(losses, expected.token_losses)
+        assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
+        assert any(each.reads for each in used[-1].micro_batches)
+        assert len(runs) == blocks * len(used[-1].micro_batches)
+        counts.append(len(graphs))
+    assert counts[0] == counts[1]

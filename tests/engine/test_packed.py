@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from shardpipe import ShardedModel, make_plan
 from shardpipe.cli.quantize import quantization_config
 from shardpipe.compat.quantizers import misshapes_expert_scales, own_tensors, size_of
+from shardpipe.kernels.mxfp4 import unpack_mxfp4
 from shardpipe.partition.weights import quantized_formats as formats
+from shardpipe.partition.weights import quantized_layers
 from shardpipe.partition.weights.quantized_layers import reads_weights
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, with_embeds
 from tests.quantizing import checkpoint, config_of, file_bytes
@@ -153,6 +155,36 @@ def test_packed_weights_that_are_to_be_trained_are_unpacked(tmp_path, name):
     _, unpacked = checkpoint(tmp_path, name)
     sharded = ShardedModel.from_pretrained(tmp_path, stages=TWO, trainable=True)
     assert_exact(sharded, unpacked.requires_grad_(), make_batch((7, 3)))
+
+
+def test_mxfp4_unpacks_as_transformers_does():
+    from transformers.integrations.mxfp4 import _convert_moe_packed_tensors as twin
+
+    blocks = torch.arange(3 * 4 * 2 * 16).byte().view(3, 4, 2, 16)
+    scales = torch.arange(110, 110 + 3 * 4 * 2).byte().view(3, 4, 2)
+    for dtype in (torch.bfloat16, torch.float32):
+        assert torch.equal(unpack_mxfp4((blocks, scales), dtype), twin(blocks, scales, dtype=dtype).mT)
+
+
+def test_mxfp4_experts_take_as_many_operations_however_many_there_are_and_read_no_value(tmp_path):
+    counts = []
+    for experts in (4, 16):
+        checkpoint(tmp_path / str(experts), "mxfp4", num_local_experts=experts)
+        mlp = ShardedModel.from_pretrained(tmp_path / str(experts), stages=["cpu"]).model.layers[0].mlp
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            mlp(torch.randn(1, 40, 64))
+        counts.append([event.name for event in profile.events() if event.cpu_parent is None])
+    assert counts[0] == counts[1]
+    assert not {"aten::item", "aten::bincount", "aten::nonzero", "aten::lift_fresh"} & set(counts[0])
+
+
+def test_mxfp4_in_slices_and_while_decoding(tmp_path, monkeypatch):
+    _, unpacked = checkpoint(tmp_path, "mxfp4")
+    monkeypatch.setattr(quantized_layers, "_MOST_UNPACKED", 2**15)
+    sharded, batch = ShardedModel.from_pretrained(tmp_path, stages=TWO), prompted(unpacked)
+    assert_exact(sharded, unpacked, batch)
+    with torch.no_grad():
+        assert_close(sharded(ids := batch["input_ids"][:1, :1]).logits, unpacked(ids).logits)
 
 
 def test_a_packed_weight_that_is_made_trainable_raises_and_a_copy_works(tmp_path):

@@ -62,7 +62,7 @@ def test_blocks_are_dealt_out_in_rounds_so_that_stages_overlap(tmp_path):
     [
         (lambda fields: fields["stages"][0]["blocks"].append(1), "remove block 1"),
         (lambda fields: fields["stages"][0]["visiting"].append(1), "the stage's own blocks"),
-        (lambda fields: fields.update(offload=None), "must be consecutive"),
+        (lambda fields: fields.update(offload=None), "`offload` is None"),
         (lambda fields: fields.update(offload="tape"), "`offload` is 'tape'"),
     ],
 )

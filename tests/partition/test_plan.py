@@ -44,6 +44,13 @@ def test_a_plan_of_version_3_always_opens():
     assert json.loads(plan.to_json())["stages"] == json.loads(FIXTURE.with_name("plan-v3.json").read_text())["stages"]
 
 
+def test_a_plan_of_version_4_always_opens():
+    plan = Plan.load(FIXTURE.with_name("plan-v4.json"))
+    assert (plan.virtual_stages, plan.stages[1].blocks) == (2, (3, 4, 5, 9, 10, 11))
+    assert "3-5, 9-11" in str(plan) and "2 virtual stages" in str(plan)
+    assert json.loads(plan.to_json())["stages"] == json.loads(FIXTURE.with_name("plan-v4.json").read_text())["stages"]
+
+
 def test_a_plan_prints_as_a_table_with_a_bar_for_each_device():
     assert str(SAVED).splitlines() == [
         "GPT2LMHeadModel, bfloat16: 16 x 64 tokens after a prompt of 20, in 5 micro-batches, with recompute",

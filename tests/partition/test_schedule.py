@@ -8,7 +8,14 @@ import torch
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
-from shardpipe.partition.layout.schedule import Action, Kind, Schedule, breadth_first, one_f_one_b, with_loads
+from shardpipe.partition.layout.schedule import (
+    Action,
+    Schedule,
+    breadth_first,
+    interleaved,
+    one_f_one_b,
+    with_loads,
+)
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.planning import simulator
 from shardpipe.partition.planning.simulator import coarsened, draw, simulate
@@ -101,25 +108,34 @@ def test_all_stages_share_the_host():
     assert simulated([f"cuda:{i}" for i in range(4)], 8, host_seconds=1).seconds == 67
 
 
-def interleaved(stages, rounds, micro_batches):
-    """Megatron's interleaved 1F1B, with `rounds` virtual stages on each stage."""
-    order = [
-        (k // stages % rounds, k // (stages * rounds) * stages + k % stages) for k in range(rounds * micro_batches)
-    ]
-    programs = []
-    for stage in range(stages):
-        forwards = [(turn * stages + stage, Action(Kind.FORWARD, i)) for turn, i in order]
-        backwards = [((rounds - 1 - turn) * stages + stage, Action(Kind.BACKWARD, i)) for turn, i in order]
-        ahead = 2 * (stages - 1 - stage) + (rounds - 1) * stages
-        steady = [task for pair in zip(forwards[ahead:], backwards, strict=False) for task in pair]
-        programs.append([*forwards[:ahead], *steady, *backwards[len(order) - ahead :]])
-    return Schedule(tuple(range(stages)) * rounds, tuple(programs))
-
-
 @pytest.mark.parametrize(("stages", "rounds"), [(2, 2), (4, 3), (8, 2)])
 def test_interleaved_virtual_stages_are_as_busy_as_theory_says(stages, rounds):
-    outcome = simulate(interleaved(stages, rounds, 32), even_times(stages * rounds, 32), gpus(stages))
+    schedule = interleaved([*range(stages)] * rounds, single_rows((4,) * 32))
+    outcome = simulate(schedule, even_times(stages * rounds, 32), gpus(stages))
     assert outcome.busy == pytest.approx([32 * rounds / (32 * rounds + stages - 1)] * stages)
+
+
+def test_the_interleaved_schedule_is_megatrons():
+    assert draw(interleaved([0, 1, 0, 1], single_rows((4,) * 2))).splitlines() == [
+        "stage 0  F0@0 F1@0 F0@2 F1@2 ..   B0@2 ..   B1@2 B0@0 B1@0",
+        "stage 1  ..   F0@1 F1@1 F0@3 B0@3 F1@3 B1@3 B0@1 B1@1 ..",
+    ]
+
+
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_no_interleaved_schedule_deadlocks_and_messages_need_no_tags(stages):
+    for rows, shared, chunk, count in product([1, 2, 7, 16], [0, 3], [2, 9], [stages + 1, 2 * stages, 3 * stages]):
+        micro_batches, owners = single_rows((8,) * rows, shared, chunk), [i % stages for i in range(count)]
+        schedule = interleaved(owners, micro_batches)
+        draw(schedule)
+        for stage, kind in product(range(stages), "FB"):
+            step = 1 if kind == "F" else -1
+            own, other = schedule.programs[stage], schedule.programs[(stage + step) % stages]
+            sent = [(i + step, action) for i, action in own if action.kind == kind and 0 <= i + step < count]
+            assert sent == [(i, action) for i, action in other if action.kind == kind and 0 <= i - step < count]
+        for i, (reader, micro_batch) in product(range(count), enumerate(micro_batches)):
+            place = schedule.programs[owners[i]].index
+            assert all(place((i, ("B", reader))) < place((i, ("B", source))) for source in micro_batch.reads)
 
 
 def offloaded_seconds(owners, layout, times, load_seconds, prefetches=True):

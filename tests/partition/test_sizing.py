@@ -12,12 +12,10 @@ from shardpipe.partition.layout.micro_batch import MicroBatch
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.model.placement import Placement
-from shardpipe.partition.planning import forecast as forecasting
 from shardpipe.partition.planning.candidates import fixed_layout
 from shardpipe.partition.planning.costs import Costs, Mode, Workload
 from shardpipe.partition.planning.forecast import Forecast
 from shardpipe.partition.planning.sizing import Sizer
-from tests.partition.test_schedule import interleaved
 
 CPUS = [("cpu", range(8)), ("cpu", range(8, 12))]
 GPUS = [("cuda:0", range(8)), ("cuda:1", range(8, 12))]
@@ -211,7 +209,6 @@ def test_the_forecast_follows_any_schedule_over_virtual_stages(anatomy, monkeypa
         return forecast.outcome(demand, layout).busy[0], forecast.peak_bytes(demand, layout)[0]
 
     plain_busy, plain_peak = figures((range(6), range(6, 12)), 4)
-    monkeypatch.setattr(forecasting, "schedule_for", lambda _, layout: interleaved(2, 2, len(layout.micro_batches)))
     (busy, peak), (_, longer_peak) = (figures(((0, 1, 2, 6, 7, 8), (3, 4, 5, 9, 10, 11)), rows) for rows in (4, 16))
     assert (plain_busy, busy) == pytest.approx((4 / 5, 8 / 9), abs=0.02)
     assert plain_peak < peak == pytest.approx(longer_peak, rel=0.001)

@@ -38,3 +38,15 @@ def offloaded(folder, shape, is_quantized, out):
     assert_matches(sharded, unsplit, batch, micro_batch_size=1)
     ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(input_ids=ids, **greedy))
+
+
+def interleaved(folder, shape):
+    unsplit = AutoModelForCausalLM.from_pretrained(folder)
+    plan = make_plan(folder, stages=["cpu"] * shape[-1], virtual_stages=2, trainable=True, seq_len=16)
+    sharded = ShardedModel.from_pretrained(folder, mesh=mesh_of(shape), stages=plan, trainable=True)
+    assert [stage.blocks for stage in sharded.plan.stages] == [stage.blocks for stage in plan.stages]
+    assert sharded.plan.virtual_stages == 2
+    batch = make_batch((7, 3, 5, 6, 7, 2)) | {"prompt_embeds": make_prompt(unsplit)}
+    assert_matches(sharded, unsplit, batch, micro_batch_size=1)
+    ids, greedy = batch["input_ids"][:1], {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(sharded.generate(ids, **greedy), unsplit.generate(ids, **greedy))

@@ -16,13 +16,13 @@ from transformers import LlamaConfig
 from shardpipe import make_plan
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.communicator import ENDS_TAG, NEIGHBOURS_TAG, RankError
-from shardpipe.engine.runtime.executor import Links, run_program
+from shardpipe.engine.runtime.executor import Links, rank_virtual_links, run_program
 from shardpipe.engine.runtime.frames import Execution
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.partition.layout.arranging import Limits, arrange
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
-from shardpipe.partition.layout.schedule import one_f_one_b
+from shardpipe.partition.layout.schedule import programs_for
 from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.planning.candidates import best_layout
 from shardpipe.partition.planning.problem import Problem
@@ -32,10 +32,10 @@ LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads":
 by_ranks = pytest.mark.parametrize("ranks", [2, 4, 8])
 
 
-def program_of(stage, stages, layout):
+def program_of(stage, stages, layout, rounds=1):
     """For each action: its micro-batch, and the (peer, tag) that the real executor receives from and then sends to."""
-    program = []
-    actions = one_f_one_b(stages, layout.micro_batches, layout.lookahead).stages[stage]
+    program, owners = [], [*range(stages)] * rounds
+    tasks = programs_for(owners, layout, is_offloaded=False)[stage]
 
     def link(peer, tag=NEIGHBOURS_TAG):
         if not 0 <= peer < stages:
@@ -51,14 +51,14 @@ def program_of(stage, stages, layout):
     job.forward = job.finish = job.release = nothing
     before, after = link(stage - 1), link(stage + 1)
     other_end = link(stages - 1 - stage, ENDS_TAG) if stage in (0, stages - 1) else None
-    links = Links(before, after, after, before, other_end, other_end)
-    started = (program.append((each.micro_batch, [], [])) or (stage, each) for each in actions)
-    run_program(job, {stage: stage}, {stage: links}, started, lambda *_: nullcontext(), print)
+    links = rank_virtual_links(owners, stage, "cpu", Links(before, after, after, before, other_end, other_end))
+    started = (program.append((task[1].micro_batch, [], [])) or task for task in tasks)
+    run_program(job, dict.fromkeys(links, stage), links, started, lambda *_: nullcontext(), print)
     return tuple((micro_batch, tuple(sources), tuple(targets)) for micro_batch, sources, targets in program)
 
 
-def programs_of(stages, layout):
-    return tuple(program_of(stage, stages, layout) for stage in range(stages))
+def programs_of(stages, layout, rounds=1):
+    return tuple(program_of(stage, stages, layout, rounds) for stage in range(stages))
 
 
 def play(programs, link_type=link.RankLink, threads=None):
@@ -155,6 +155,15 @@ def test_nor_do_chunks_lent_heads_and_lookahead_in_any_mix(stages):
     generator = random.Random(stages)
     for _ in range(32 // stages):
         assert play(programs_of(stages, random_layout(generator))).early_sends == 0
+
+
+@pytest.mark.parametrize(("stages", "rounds"), [(2, 2), (2, 3), (4, 2), (8, 2)])
+def test_nor_do_interleaved_schedules(stages, rounds):
+    generator = random.Random(stages)
+    rows = Layout(arrange(Demand(Tree.after(0, (4,) * (2 * stages + 1))), Limits(4)))
+    for layout in (rows, *(random_layout(generator) for _ in range(8 // stages))):
+        unlent = Layout(tuple(each._replace(lent_head=False) for each in layout.micro_batches))
+        assert play(programs_of(stages, unlent, rounds)).early_sends == 0
 
 
 def test_a_stage_waits_for_a_silent_neighbour_only_as_long_as_the_job_s_timeout():

@@ -115,6 +115,11 @@ def test_blocks_that_wait_on_disk(run, shape, is_quantized, tmp_path):
     run(model_scenarios.offloaded, "deep", shape, is_quantized, tmp_path)
 
 
+@pytest.mark.parametrize("shape", [(2,), (4,)], ids=str)
+def test_interleaved_stages(run, shape):
+    run(model_scenarios.interleaved, "deep", shape)
+
+
 def test_what_cannot_span_ranks_names_the_alternative(run):
     run(scenarios.what_cannot_work, "gpt2", (2,))
 

@@ -183,7 +183,9 @@ def _with_block_cache(site: str, run: Callable[..., object], /, *args: object, *
     own = next((x for x in (*args, *kwargs.values()) if isinstance(x, StageCache)), None)
 
     def with_cache(cache: StageCache) -> object:
-        return run(*(cache if x is own else x for x in args), **{k: cache if x is own else x for k, x in kwargs.items()})
+        return run(
+            *(cache if x is own else x for x in args), **{k: cache if x is own else x for k, x in kwargs.items()}
+        )
 
     return run(*args, **kwargs) if own is None else own.run_compiled(site, with_cache)
 

@@ -191,7 +191,9 @@ class _BlockCache(StageCache):
     earlier_pairs: list[list[Tensor]]
     pairs: list[tuple[Tensor, Tensor]]
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_args: object, **_kwargs: object) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_args: object, **_kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         earlier = self.earlier_pairs[len(self.pairs)] if self.earlier_pairs else []
         self.pairs.append((key_states, value_states))
         return joined(earlier[:1], key_states), joined(earlier[1:], value_states)

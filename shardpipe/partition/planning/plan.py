@@ -218,7 +218,15 @@ def _stage_lines(plan: Plan) -> list[str]:
     rows = [("stage", "device", "blocks", "resident" if plan.offload else "weights", "peak", "busy")]
     for i, stage in enumerate(plan.stages):
         sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
-        rows.append((str(i), str(stage.device), format_blocks(stage.blocks, is_whole=plan.offload is None), *sizes, f"{stage.busy:.0%}"))
+        rows.append(
+            (
+                str(i),
+                str(stage.device),
+                format_blocks(stage.blocks, is_whole=plan.offload is None),
+                *sizes,
+                f"{stage.busy:.0%}",
+            )
+        )
     return table(rows)
 
 

@@ -30,13 +30,15 @@ from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.timing import Clock
-from shardpipe.partition.rules import PADDING, Facts
+from shardpipe.partition.rules import PADDING, PIPELINE, Facts
 from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
 # Of a larger batch, rows are laid out until they have so many tokens of their own, within these bounds.
 _LAID_OUT_TOKENS, _LEAST_LAID_OUT_ROWS, _MOST_LAID_OUT_ROWS = 2**17, 1024, 8192
+# Each round of virtual stages sends every hidden state once more, which the simulator does not count.
+_MOST_CHOSEN_ROUNDS, _ROUND_MARGIN = 4, 1.04
 # If the labels are unknown: the weight of time lost in a call with few labels, against that lost in one with all. The
 # former tend to share a prefix, and so are short. But if the head can be lent, the latter win their time back.
 _LIGHT_SHARE, _LIGHT_SHARE_IF_LENDABLE = 0.5, 2.0
@@ -143,12 +145,23 @@ class Problem:
         return has_our_weights and has_our_gpus and settings == its_settings
 
     def solve(self, *, labels_unknown: bool = False) -> Plan | None:
-        """The faster of two plans, since cuts and layout depend on each other: for the fastest and smallest layout."""
+        """None if nothing fits."""
+        most = 1 if len(self.devices) == 1 else min(self.costs.blocks // len(self.devices), _MOST_CHOSEN_ROUNDS)
+        choices = [self.virtual_stages] if self.virtual_stages else range(1, most + 1)
+        solved = [(rounds, found) for rounds in choices if (found := self._solve(rounds, labels_unknown))]
+        return min(solved, key=lambda each: each[1][0] * _ROUND_MARGIN ** each[0])[1][1] if solved else None
+
+    def _solve(self, rounds: int, labels_unknown: bool) -> tuple[float, Plan] | None:
+        """The faster of two plans, since cuts and layout depend on each other: for the fastest and smallest layout.
+
+        Interleaved stages get as many blocks as they would in one piece, and at least one for each round.
+        """
         found = {self.blocks}
         if self.blocks is None:
-            found = {self._cut(layout, labels_unknown) for layout in (self._smallest, self._fastest())}
-        plans = [self._plan(blocks) for blocks in sorted(filter(None, found), key=str)]
-        return min(filter(None, plans), key=lambda each: each[0], default=(0, None))[1]
+            found = {self._cut(layout, labels_unknown, rounds) for layout in (self._smallest, self._fastest())}
+        cuts = sorted(filter(None, found), key=str)
+        plans = [self._plan(dealt([len(each) for each in blocks], rounds)) for blocks in cuts]
+        return min(filter(None, plans), key=lambda each: each[0], default=None)
 
     def least_excess(self) -> dict[torch.device, int]:
         """How far the devices are over their budgets, with the cuts that come nearest."""
@@ -195,6 +208,8 @@ class Problem:
             notes += ("The checkpoint is quantized, but is counted at its unpacked size.",)
         if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
             notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
+        if reason := self._decision(embeds_need_gradient=False).reasons.get(PIPELINE):
+            notes += (f"Calls take the direct path, for which these figures do not hold, because {reason}.",)
         if demand.more_rows:
             notes += (f"The figures are scaled up from a layout of {self._rows:,} rows.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")

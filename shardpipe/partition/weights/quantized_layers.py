@@ -9,8 +9,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from shardpipe.compat.mixins import Mixin, mix_in
 from shardpipe.compat.quantizers import is_torchao, mixes_rows, with_tensors
-from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer
 from shardpipe.compat.transforms import needs_plain_ops
+from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer
 from shardpipe.kernels.mxfp4 import unpack_mxfp4
 from shardpipe.kernels.packed_linear import packed_grouped_linear, packed_linear
 from shardpipe.partition.weights.heads import check_task
