@@ -4,6 +4,7 @@ python -m benchmarks.gpu_checks
 """
 
 import math
+import tempfile
 import traceback
 from functools import partial
 from importlib import metadata, util
@@ -17,9 +18,13 @@ from huggingface_hub import try_to_load_from_cache
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
+from benchmarks import harness
 from benchmarks.hardware import accelerators, describe, virtual_option
-from shardpipe import ShardedModel
-from shardpipe.kernels.masked_attention import off_cudnn, prefers_cudnn
+from shardpipe import FastPaths, ShardedModel
+from shardpipe.kernels.masked_attention import attention_off_cudnn, off_cudnn, prefers_cudnn
+from shardpipe.kernels.prefix_attention import joined, prefix_attention
+from tests.kernels.test_prefix_attention import CASES, assert_matches_twin
+from tests.quantizing import checkpoint
 from tests.autotuned import AddOneOnHost, Tuning
 from tests.borrowed_names import missing_names
 from tests.oracle import assert_close, make_batch, make_prompt, rows_alone
@@ -64,13 +69,76 @@ def masked_step(stages):
     unsplit, used = tiny_model("llama", head_dim=64), set()
     batch = make_batch((24, 9, 24, 17)) | {"prompt_embeds": make_prompt(unsplit, 40)}
     (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch).loss, batch["prompt_embeds"])
-    sharded = ShardedModel(unsplit.bfloat16(), stages=stages)
+    sharded = ShardedModel(unsplit.bfloat16(), stages=stages, fast_paths=FastPaths(in_place=False))
     for sharded.recompute in (False, True):
         loss = sharded(**batch).loss
         used |= {node.name() for node in graph_of(loss) if "Attention" in node.name()}
         assert_close(*torch.autograd.grad(loss, batch["prompt_embeds"]), expected, HALF_TOLERANCE)
     assert "ScaledDotProductEfficientAttentionBackward0" in used, f"only {sorted(used)} ran"
     return ", ".join(sorted(used))
+
+
+def prefix_in_place(stages):
+    """Against its twin, with windows too. Then a step, whose attention must use neither a mask nor cuDNN."""
+    for case in CASES:
+        assert_matches_twin(*case, torch.bfloat16, stages[0])
+    unsplit = tiny_model("llama", head_dim=64)
+    batch = make_batch((24, 9, 24, 17)) | {"prompt_embeds": make_prompt(unsplit, 40)}
+    (expected,) = torch.autograd.grad(rows_alone(unsplit, **batch).loss, batch["prompt_embeds"])
+    sharded = ShardedModel(unsplit.bfloat16(), stages=stages, fast_paths=FastPaths(pack=False))
+    assert (objection := sharded._runner.assembly.probes.in_place_objection) is None, objection
+    loss = sharded(**batch).loss
+    used = {node.name() for node in graph_of(loss) if "Attention" in node.name()}
+    assert_close(*torch.autograd.grad(loss, batch["prompt_embeds"]), expected, HALF_TOLERANCE)
+    assert "_PrefixAttentionBackward" in used and not any("Cudnn" in x or "Efficient" in x for x in used), used
+    return f"a step ran {', '.join(sorted(used))}"
+
+
+def prefix_in_place_speed(stages):
+    """Forward and backward of one layer of Llama 8B, or on virtual devices of a small one."""
+    device = torch.device(stages[0])
+    prefix, lines, width, heads, size = (4096, 8, 512, 32, 128) if device.type == "cuda" else (128, 2, 32, 8, 16)
+
+    def draw(lines, heads, tokens):
+        return torch.randn(lines, tokens, heads, size).to(device, torch.bfloat16).transpose(1, 2).requires_grad_()
+
+    query = draw(lines, heads, width)
+    keys, values = ([draw(1, heads // 4, prefix), draw(lines, heads // 4, width)] for _ in range(2))
+    mask = torch.ones(1, 1, width, prefix + width, dtype=torch.bool).tril(prefix).to(device)
+    forms = {
+        "in place": lambda: prefix_attention(query, keys, values, None, size**-0.5),
+        "masked": lambda: attention_off_cudnn(query, joined(keys[:1], keys[1]), joined(values[:1], values[1]), mask, enable_gqa=True),
+    }
+
+    def step(form):
+        torch.autograd.grad(form().sum(), [query, *keys, *values])
+        torch.accelerator.synchronize(device)
+
+    seconds = harness.race({name: partial(step, form) for name, form in forms.items()}, 9)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(forms["in place"])
+    kernels = sorted({event.name for event in profile.events() if "scaled_dot_product" in event.name})
+    times = ", ".join(f"{name} {1e3 * each:.2f} ms" for name, each in seconds.items())
+    return f"{prefix:,} + {lines} x {width} tokens: {times}; in place ran {', '.join(kernels)}"
+
+
+def mxfp4_without_waiting(stages):
+    with tempfile.TemporaryDirectory() as folder:
+        _, unpacked = checkpoint(folder, "mxfp4")
+        sharded = ShardedModel.from_pretrained(folder, stages=stages, dtype=torch.bfloat16)
+    x = torch.randn(1, 40, unpacked.config.hidden_size)
+    mlp, on_device = sharded.model.layers[0].mlp, x.to(stages[0], torch.bfloat16)
+    chosen, shares = torch.arange(80).view(40, 2) % 4, torch.full((40, 2), 0.5)
+    given = on_device[0], chosen.to(stages[0]), shares.to(stages[0], torch.bfloat16)
+    assert_close(mlp.experts(*given), unpacked.model.layers[0].mlp.experts(x[0], chosen, shares), HALF_TOLERANCE)
+    if not stages[0].startswith("cuda"):
+        return "the experts' results are right; only a GPU can show a wait"
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        mlp.experts(*given)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return "the experts' results are right, and the host never waited"
 
 
 def graph_of(loss):
@@ -138,6 +206,9 @@ def lora_beside_torchao(stages):
 CHECKS = {
     "Masked attention has finite gradients": masked_attention,
     "A step's masked attention stays off cuDNN": masked_step,
+    "Attention reads a prefix in place": prefix_in_place,
+    "Its time beside the masked form's": prefix_in_place_speed,
+    "MXFP4 experts": mxfp4_without_waiting,
     **{f"{name} passes the probes in bf16": partial(real_model_in_bf16, name) for name in REAL_MODELS},
     "Two threads launch one autotuned kernel": autotuned_kernel,
     "fla's kernels pass the probes in fp32": fla_in_fp32,

@@ -3,16 +3,19 @@
 python -m benchmarks.simulated waiting      # the real engine, with stages that sleep instead of computing
 python -m benchmarks.simulated check        # the simulator beside measured timelines
 python -m benchmarks.simulated predict      # the simulator alone, for many GPUs
+python -m benchmarks.simulated sharing      # what sharing and interleaving gain on H100s
 """
 
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import click
 import numpy as np
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -21,8 +24,10 @@ from benchmarks.dense import our_step
 from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.layout.schedule import Kind, Schedule
+from shardpipe.partition.layout.tree import Tree
+from shardpipe.partition.planning.candidates import best_layout
 from shardpipe.partition.model.anatomy import find_anatomy
-from shardpipe.partition.planning.machine import Machine
+from shardpipe.partition.planning.machine import Gpu, Machine
 from shardpipe.partition.planning.plan import Step
 from shardpipe.partition.planning.problem import Problem
 from shardpipe.partition.planning.simulator import simulate
@@ -31,6 +36,8 @@ from shardpipe.partition.planning.timing import TIMED_KINDS, Times
 FORWARD_SECONDS, BACKWARD_SECONDS, MICRO_BATCHES = 0.02, 0.04, 32
 LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 14_336}
 LLAMA_70B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "intermediate_size": 28_672}
+# What the planner reads from an H100 SXM: 70% of the peak rates of 132 processors at 1.98 GHz, and of 3.35 TB/s.
+H100 = Gpu((9, 0), 0.7 * 4096 * 132 * 1.98e9, 0.7 * 256 * 132 * 1.98e9, 0.7 * 3.35e12)
 
 
 class Waiting(nn.Module):
@@ -105,7 +112,7 @@ def mean_busy(config, stages, step, recompute, is_one_process):
     devices = tuple(torch.device("cuda", i) for i in range(stages))
     budgets, machine = dict.fromkeys(devices, 72 * 2**30), Machine({}, is_one_process)
     plan = Problem(anatomy, devices, None, budgets, step, recompute, None, machine).solve()
-    return f"{statistics.mean(stage.busy for stage in plan.stages):.0%}"
+    return f"{mean_share(plan):.0%}"
 
 
 @main.command()
@@ -121,6 +128,52 @@ def predict():
                 rows.append([name, stages, 1 if is_one_process else stages, *shares])
     sizes = [f"{step.batch_size} x {step.seq_len:,}" for step in steps]
     harness.print_table(["Mean busy share", "Stages", "Processes", *sizes], rows)
+
+
+def on_h100s(model, stages, step, rounds=1, is_one_process=True, **demand):
+    """The fastest plan for `step`, and its simulated time. `demand` overrides what the step allows."""
+    devices = tuple(torch.device("cuda", i) for i in range(stages))
+    budgets, machine = dict.fromkeys(devices, 72 * 2**30), Machine(dict.fromkeys(devices, H100), is_one_process)
+    problem = Problem(find_anatomy(model), devices, None, budgets, step, False, None, machine, virtual_stages=rounds)
+    vars(problem)["demand"] = replace(problem.demand, **demand)
+    plan = problem.solve()
+    forecast = problem.forecast(plan.placement)
+    return plan, forecast.outcome(problem.demand, best_layout(forecast, problem.demand)[0]).seconds
+
+
+@main.command()
+def sharing():
+    with torch.device("meta"):
+        config = LlamaConfig(**LLAMA_8B, num_key_value_heads=8, vocab_size=128_256, dtype="bfloat16")
+        frozen, adapted = (AutoModelForCausalLM.from_config(config).eval().requires_grad_(False) for _ in range(2))
+        get_peft_model(adapted, LoraConfig(r=16), autocast_adapter_dtype=False)
+    work = {
+        "LoRA, 2 x 4,096 x 8 x 512": (adapted, Step(16, 4608, labels_per_row=512, prefix_len=4096, group_size=8)),
+        "A prompt of 100, 32 rows of 200": (frozen, Step(32, 200, prompt_length=100)),
+    }
+    rows = []
+    for (name, (model, step)), is_one_process in product(work.items(), (True, False)):
+        length, run = step.prompt_length + step.seq_len - 1, partial(on_h100s, model, 4, step, is_one_process=is_one_process)
+        apart = Tree.after(0, (length,) * step.batch_size)
+        _, unshared = run(tree=apart, has_prompt=False)
+        timed = [run(in_place=False), run(), run(None)]
+        shared = step.prompt_length + step.prefix_len * step.batch_size // (step.group_size or step.batch_size)
+        allowed = apart.tokens / (shared + (length - step.prompt_length - step.prefix_len) * step.batch_size)
+        gains = [f"{unshared / seconds:.2f}x, {mean_share(plan):.0%} busy" for plan, seconds in timed]
+        rows.append([name, 1 if is_one_process else 4, f"{allowed:.2f}x", *gains, timed[-1][0].virtual_stages])
+    titles = ["Processes", "Tokens allow", "Masked", "In place", "And interleaved", "Virtual stages"]
+    harness.print_table(["Llama 8B on 4 H100s", *titles], rows)
+    rows = []
+    for labels, is_one_process in product((1, None), (True, False)):
+        step = Step(32, 4096, labels_per_row=labels)
+        plans = [on_h100s(frozen, 8, step, rounds, is_one_process)[0] for rounds in (1, 2, 4)]
+        shares = [f"{mean_share(plan):.0%} in {plan.micro_batches}" for plan in plans]
+        rows.append([labels or "all", 1 if is_one_process else 8, *shares])
+    harness.print_table(["8 H100s, 32 rows of 4,096; labels", "Processes", "1F1B", "2 virtual stages", "4"], rows)
+
+
+def mean_share(plan):
+    return statistics.mean(stage.busy for stage in plan.stages)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ SECTIONS = {
     "text": ("Causal LM types", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "images": ("Image-text types, given images", MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
+IN_PLACE, COPIED = "attention reads a prefix in place", "attention gets a copy of a prefix, and a mask"
 LARGEST = 20_000_000  # Weights. A config that shrinking leaves larger has sizes under names that it does not know.
 
 
@@ -103,6 +104,8 @@ def check_tree(sharded, unsplit):
     batch["labels"] = batch["input_ids"]
     with layouts.forced(layouts.two_packs, lend=True):
         assert_exact(sharded, unsplit, batch)
+    with layouts.forced(layouts.single_rows):
+        assert_close(sharded.score(**batch).token_losses, rows_alone(unsplit, **batch).token_losses)
     with layouts.forced(layouts.one_pack) as used:
         assert_exact(sharded, unsplit, batch)
     micro_batches = used[-1].micro_batches if used else ()  # The direct path has no layout.
@@ -154,7 +157,8 @@ def check(model_type, devices, has_images, dtype=torch.float32):
         reason = str(warning.message).rstrip(".").partition(": ")[2].partition(": ")[0]
         if warning.category is DirectPathWarning:
             return "direct", re.sub("a trial raised .*", "its forward fails when it runs as stages", reason)
-    return kind, ""
+    reads_in_place = kind in ("packed", "shared") and sharded._runner.assembly.probes.in_place_objection is None
+    return kind, IN_PLACE if reads_in_place else COPIED if kind in ("packed", "shared") else ""
 
 
 def table(title, results):
@@ -170,8 +174,8 @@ def table(title, results):
         if list(by_reason) == [""]:
             lines.append(", ".join(by_reason[""]))
         else:
-            lines += ["| Reason | Types |", "|---|---|"]
-            lines += [f"| {reason.replace('|', '/')} | {', '.join(types)} |" for reason, types in by_reason.items()]
+            lines += [f"| {'Form' if kind in ('packed', 'shared') else 'Reason'} | Types |", "|---|---|"]
+            lines += [f"| {reason.replace('|', '/')} ({len(types)}) | {', '.join(types)} |" for reason, types in by_reason.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -1,12 +1,15 @@
 """Rows that have starts in common.
 
 python -m benchmarks.trees lora       # a LoRA step on 2 contexts x 8 completions, beside PEFT
+python -m benchmarks.trees long       # the same for 2 contexts of 2,048 x 8 completions of 128, on a Llama
+python -m benchmarks.trees saved      # what long rows keep for backward, and their peaks on virtual devices
 python -m benchmarks.trees few-shot   # scoring 2 contexts x 4 questions x 4 choices, beside one transformers batch
 python -m benchmarks.trees groups     # ten times the groups, in time and memory, on two virtual devices
 python -m benchmarks.trees layout     # laying out 10,000 rows, beside their simulated step on one GPU
 """
 
 import copy
+import math
 import time
 from functools import partial
 
@@ -18,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks import harness
 from benchmarks.simulated import LLAMA_8B
-from shardpipe import ShardedModel
+from shardpipe import FastPaths, ShardedModel, make_plan
 
 
 def tree_batch(levels, vocab=20_000):
@@ -41,7 +44,8 @@ def peer_losses(model, ids, labelled):
 
 def with_lora(model):
     torch.manual_seed(0)
-    config = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    is_gpt2 = model.config.model_type == "gpt2"
+    config = LoraConfig(r=8, fan_in_fan_out=is_gpt2, init_lora_weights=False)
     return get_peft_model(copy.deepcopy(model), config).eval()
 
 
@@ -65,18 +69,68 @@ def main():
 @click.option("--repeats", default=5)
 def lora(repeats):
     harness.start()
-    ids, labels = tree_batch([(2, 192), (8, 32)])
-    gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2)
-    peft, model = with_lora(gpt2), ShardedModel(with_lora(gpt2), stages=harness.TWO_CPU_STAGES)
+    compare_lora_steps(AutoModelForCausalLM.from_pretrained(harness.GPT2), [(2, 192), (8, 32)], repeats)
+
+
+@main.command()
+@click.option("--repeats", default=3)
+@click.option("--peer-rows", default=1, help="In each of PEFT's micro-batches.")
+def long(repeats, peer_rows):
+    harness.start()
+    compare_lora_steps(small_llama(hidden_size=384, intermediate_size=1024), [(2, 2048), (8, 128)], repeats, peer_rows)
+
+
+def small_llama(**sizes):
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 2**15}
+    return AutoModelForCausalLM.from_config(LlamaConfig(**heads, **{"num_hidden_layers": 4, "vocab_size": 2000} | sizes))
+
+
+def compare_lora_steps(plain, levels, repeats, peer_rows=None):
+    ids, labels = tree_batch(levels, min(plain.config.vocab_size, 20_000))
+    (contexts, context), (completions, completion) = levels
+    step = {"batch_size": len(ids), "seq_len": ids.shape[1], "labels_per_row": completion}
+    step = step | {"prefix_len": context, "group_size": completions} if peer_rows else None
+    peft, model = with_lora(plain), ShardedModel(with_lora(plain), stages=harness.TWO_CPU_STAGES, step=step)
 
     def gradient(module, step):
         module.zero_grad()
         step()
         return torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.requires_grad])
 
-    peft_step = partial(gradient, peft, lambda: peer_losses(peft, ids, 32).mean().backward())
-    step = partial(gradient, model, partial(model.forward_backward, ids, labels=labels))
-    compare(f"PEFT, {torch.get_num_threads()} threads", peft_step, model, step, repeats)
+    def peft_step():
+        for rows in ids.split(peer_rows or len(ids)):
+            (peer_losses(peft, rows, completion).mean() * len(rows) / len(ids)).backward()
+
+    steps = partial(gradient, peft, peft_step), partial(gradient, model, partial(model.forward_backward, ids, labels=labels))
+    compare(f"PEFT, {torch.get_num_threads()} threads", steps[0], model, steps[1], repeats)
+    print(f"The tokens allow {ids.numel() / (contexts * (context + completions * completion)):.2f}x.")
+
+
+@main.command()
+def saved():
+    from tests import virtual
+    from tests.engine.test_in_place import saved_bytes
+    from tests.planned_step import planned_and_measured
+
+    devices, rows = virtual.install(4)[:2], []
+    harness.start()
+    plain = small_llama(hidden_size=96, intermediate_size=256)
+    model = ShardedModel(copy.deepcopy(plain), stages=harness.TWO_CPU_STAGES, return_logits=False)
+    for levels in ([(1, 2048), (16, 96)], [(1, 4096)], [(1, 1024), (4, 256), (4, 96)]):
+        ids, tokens = tree_batch(levels, 2000)[0], sum(math.prod(x for x, _ in levels[: i + 1]) * x[1] for i, x in enumerate(levels))
+        row, sizes = torch.ones(1, tokens, dtype=torch.long), []
+        unsplit = saved_bytes(plain.model, {"input_ids": row, "use_cache": False})  # Our fused head keeps no logits.
+        for model.fast_paths in (FastPaths(), FastPaths(in_place=False)):
+            sizes.append(f"{saved_bytes(model, {'input_ids': ids, 'labels': ids}) / unsplit:.2f}x")
+        rows.append([" + ".join(f"{branches} x {length:,}" for branches, length in levels), *sizes])
+    harness.print_table(["Saved, over one unsplit row of as many tokens", "In place", "Masked"], rows)
+    rows = []
+    for tokens in (2000, 8000, 20_000):
+        plan, peaks = planned_and_measured(small_llama(hidden_size=96, intermediate_size=256).requires_grad_(False), devices, batch_size=1, seq_len=tokens)
+        planned = ", ".join(f"{stage.peak_bytes / peak:.2f}x" for stage, peak in zip(plan.stages, peaks, strict=True))
+        rows.append([f"{tokens:,}", plan.micro_batches, f"{sum(peaks) / 1e6:.1f}", planned])
+    harness.print_table(["Tokens in one row", "Chunks", "Sum of the peaks, MB", "Planned over measured"], rows)
 
 
 @main.command("few-shot")
@@ -121,7 +175,6 @@ def layout():
 
     import numpy as np
 
-    from shardpipe import make_plan
     from shardpipe.engine.call import Call
     from shardpipe.engine.inputs.keys import token_keys
     from shardpipe.engine.inputs.reading import read_batch

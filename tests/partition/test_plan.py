@@ -83,7 +83,7 @@ def test_a_plan_saved_by_another_editor_or_shell_opens(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 4', "version 4"),
+        ('"version": 1', '"version": 5', "version 5"),
         ('"shardpipe plan"', '"other"', "format"),
         ('"stages"', '"stagez"', "lacks 'stages'"),
         ('"start": 2', '"start": 1', "remove block 1"),

@@ -259,7 +259,8 @@ class Problem:
         layout, demand = _weighed(layout), self.demand
         workload = Workload.of(self.costs, demand, layout.micro_batches)
         copies, rows = 1 + OPTIMIZER_COPIES[self.step.optimizer], len(demand.tree) + demand.more_rows
-        stages = zip(self._options, schedule_for(range(len(self.devices)), layout).programs, strict=True)
+        schedule = schedule_for(range(len(self.devices)), layout, is_offloaded=False)
+        stages = zip(self._options, schedule.programs, strict=True)
         return self._table([memory.peaks(workload, own, layout, copies, rows).device for (*_, memory), own in stages])
 
 
