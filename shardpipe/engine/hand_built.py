@@ -75,7 +75,8 @@ class HandBuiltRunner(Runner[TensorRows]):
                 raise TypeError(f"hand-built stages take one tensor or tuple of tensors, and no `{name}`.")
         tensors = as_tuple(call.inputs["input_ids"], "the input", None)
         check_captures(call.observers, frees_graph=not call.keeps_graph)
-        return TensorRows(call, tensors, self.output_device(call.output_device, tensors[0]), any(self.state.training))
+        is_training = any(self.state.training[1:])  # The first module is our own list of the stages.
+        return TensorRows(call, tensors, self.output_device(call.output_device, tensors[0]), is_training)
 
     def decide(self, rows: TensorRows, needs: Needs) -> Decision:
         # A backward that stages run themselves never reaches a checkpoint around the call.

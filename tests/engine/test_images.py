@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -13,7 +12,7 @@ from shardpipe import DirectPathWarning, ShardedModel, make_plan
 from tests import layouts
 from tests.cases import each_value
 from tests.forests import count_tokens, distinct_tokens, total
-from tests.oracle import assert_close, assert_exact, cut, make_prompt, staying_in_fp64
+from tests.oracle import assert_close, assert_exact, cut, make_prompt
 from tests.tiny_models import skip_if_absent
 from tests.vision import IMAGE, MIXED, TYPES, Conversations, text, vision_config, vision_model
 
@@ -55,14 +54,10 @@ def test_rows_with_any_number_of_images_are_exact_and_pipelined(model_type, side
 @each_type
 def test_a_prompt_goes_before_between_or_after_images(model_type):
     sharded, unsplit, _ = models(model_type)
-    if is_recurrent := model_type == "qwen3_5":
-        unsplit = copy.deepcopy(unsplit).double()
-        sharded = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"] * 3)
     rows = Conversations(unsplit, MIXED)
     for at in (0, torch.tensor([len(rows.ids[0]) - 2, 3, 2, len(rows.ids[3]), 0])):
         prompt = {"prompt_embeds": make_prompt(unsplit), "prompt_at": at}
-        with staying_in_fp64() if is_recurrent else nullcontext():
-            assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
+        assert_exact(sharded, unsplit, rows.batch | prompt, expected=rows.alone(unsplit, **prompt))
 
 
 @one_of_each_form
