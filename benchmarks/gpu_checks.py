@@ -23,11 +23,11 @@ from benchmarks.hardware import accelerators, describe, virtual_option
 from shardpipe import FastPaths, ShardedModel
 from shardpipe.kernels.masked_attention import attention_off_cudnn, off_cudnn, prefers_cudnn
 from shardpipe.kernels.prefix_attention import joined, prefix_attention
-from tests.kernels.test_prefix_attention import CASES, assert_matches_twin
-from tests.quantizing import checkpoint
 from tests.autotuned import AddOneOnHost, Tuning
 from tests.borrowed_names import missing_names
+from tests.kernels.test_prefix_attention import CASES, assert_matches_twin
 from tests.oracle import assert_close, make_batch, make_prompt, rows_alone
+from tests.quantizing import checkpoint
 from tests.tiny_models import tiny_model
 
 REAL_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
@@ -107,7 +107,9 @@ def prefix_in_place_speed(stages):
     mask = torch.ones(1, 1, width, prefix + width, dtype=torch.bool).tril(prefix).to(device)
     forms = {
         "in place": lambda: prefix_attention(query, keys, values, None, size**-0.5),
-        "masked": lambda: attention_off_cudnn(query, joined(keys[:1], keys[1]), joined(values[:1], values[1]), mask, enable_gqa=True),
+        "masked": lambda: attention_off_cudnn(
+            query, joined(keys[:1], keys[1]), joined(values[:1], values[1]), mask, enable_gqa=True
+        ),
     }
 
     def step(form):

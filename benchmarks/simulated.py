@@ -25,8 +25,8 @@ from benchmarks.peers import dense_batch
 from shardpipe import ShardedModel, make_plan
 from shardpipe.partition.layout.schedule import Kind, Schedule
 from shardpipe.partition.layout.tree import Tree
-from shardpipe.partition.planning.candidates import best_layout
 from shardpipe.partition.model.anatomy import find_anatomy
+from shardpipe.partition.planning.candidates import best_layout
 from shardpipe.partition.planning.machine import Gpu, Machine
 from shardpipe.partition.planning.plan import Step
 from shardpipe.partition.planning.problem import Problem
@@ -153,7 +153,10 @@ def sharing():
     }
     rows = []
     for (name, (model, step)), is_one_process in product(work.items(), (True, False)):
-        length, run = step.prompt_length + step.seq_len - 1, partial(on_h100s, model, 4, step, is_one_process=is_one_process)
+        length, run = (
+            step.prompt_length + step.seq_len - 1,
+            partial(on_h100s, model, 4, step, is_one_process=is_one_process),
+        )
         apart = Tree.after(0, (length,) * step.batch_size)
         _, unshared = run(tree=apart, has_prompt=False)
         timed = [run(in_place=False), run(), run(None)]

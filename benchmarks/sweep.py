@@ -175,7 +175,10 @@ def table(title, results):
             lines.append(", ".join(by_reason[""]))
         else:
             lines += [f"| {'Form' if kind in ('packed', 'shared') else 'Reason'} | Types |", "|---|---|"]
-            lines += [f"| {reason.replace('|', '/')} ({len(types)}) | {', '.join(types)} |" for reason, types in by_reason.items()]
+            lines += [
+                f"| {reason.replace('|', '/')} ({len(types)}) | {', '.join(types)} |"
+                for reason, types in by_reason.items()
+            ]
     return "\n".join(lines) + "\n"
 
 

@@ -83,7 +83,9 @@ def long(repeats, peer_rows):
 def small_llama(**sizes):
     torch.manual_seed(0)
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 2**15}
-    return AutoModelForCausalLM.from_config(LlamaConfig(**heads, **{"num_hidden_layers": 4, "vocab_size": 2000} | sizes))
+    return AutoModelForCausalLM.from_config(
+        LlamaConfig(**heads, **{"num_hidden_layers": 4, "vocab_size": 2000} | sizes)
+    )
 
 
 def compare_lora_steps(plain, levels, repeats, peer_rows=None):
@@ -102,7 +104,10 @@ def compare_lora_steps(plain, levels, repeats, peer_rows=None):
         for rows in ids.split(peer_rows or len(ids)):
             (peer_losses(peft, rows, completion).mean() * len(rows) / len(ids)).backward()
 
-    steps = partial(gradient, peft, peft_step), partial(gradient, model, partial(model.forward_backward, ids, labels=labels))
+    steps = (
+        partial(gradient, peft, peft_step),
+        partial(gradient, model, partial(model.forward_backward, ids, labels=labels)),
+    )
     compare(f"PEFT, {torch.get_num_threads()} threads", steps[0], model, steps[1], repeats)
     print(f"The tokens allow {ids.numel() / (contexts * (context + completions * completion)):.2f}x.")
 
@@ -118,7 +123,10 @@ def saved():
     plain = small_llama(hidden_size=96, intermediate_size=256)
     model = ShardedModel(copy.deepcopy(plain), stages=harness.TWO_CPU_STAGES, return_logits=False)
     for levels in ([(1, 2048), (16, 96)], [(1, 4096)], [(1, 1024), (4, 256), (4, 96)]):
-        ids, tokens = tree_batch(levels, 2000)[0], sum(math.prod(x for x, _ in levels[: i + 1]) * x[1] for i, x in enumerate(levels))
+        ids, tokens = (
+            tree_batch(levels, 2000)[0],
+            sum(math.prod(x for x, _ in levels[: i + 1]) * x[1] for i, x in enumerate(levels)),
+        )
         row, sizes = torch.ones(1, tokens, dtype=torch.long), []
         unsplit = saved_bytes(plain.model, {"input_ids": row, "use_cache": False})  # Our fused head keeps no logits.
         for model.fast_paths in (FastPaths(), FastPaths(in_place=False)):
@@ -127,7 +135,12 @@ def saved():
     harness.print_table(["Saved, over one unsplit row of as many tokens", "In place", "Masked"], rows)
     rows = []
     for tokens in (2000, 8000, 20_000):
-        plan, peaks = planned_and_measured(small_llama(hidden_size=96, intermediate_size=256).requires_grad_(False), devices, batch_size=1, seq_len=tokens)
+        plan, peaks = planned_and_measured(
+            small_llama(hidden_size=96, intermediate_size=256).requires_grad_(False),
+            devices,
+            batch_size=1,
+            seq_len=tokens,
+        )
         planned = ", ".join(f"{stage.peak_bytes / peak:.2f}x" for stage, peak in zip(plan.stages, peaks, strict=True))
         rows.append([f"{tokens:,}", plan.micro_batches, f"{sum(peaks) / 1e6:.1f}", planned])
     harness.print_table(["Tokens in one row", "Chunks", "Sum of the peaks, MB", "Planned over measured"], rows)

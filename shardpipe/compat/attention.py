@@ -64,7 +64,7 @@ def flash_backward(
     scale: float,
     random_state: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients to the query, key and value. `by_query` is the result's gradient, the query, the result and `lse`."""
+    """To the query, key and value. `by_query` is the result's gradient, the query, the result and its `lse`."""
     aten, (upstream, query, out, lse) = torch.ops.aten, by_query
     upstream = upstream if upstream.stride(3) == 1 else upstream.contiguous()
     if not query.is_cuda:

@@ -1,4 +1,4 @@
-"""Causal attention that reads the keys and values of earlier tokens where they are, with no mask and no copy for a line.
+"""Causal attention that reads the keys and values of earlier tokens where they are, with no mask and no copies.
 
 The softmax is split, as in ring attention and Hydragen: one flash call for each line's own keys, and one for the prefix
 with all lines' queries joined. Their results are merged by their log-sum-exps. Each call's backward is the stock one,
@@ -28,7 +28,7 @@ def joined(earlier: Sequence[Tensor], own: Tensor) -> Tensor:
 def plain_prefix_attention(
     query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int | None, scale: float
 ) -> Tensor:
-    """The last of `keys` and `values` are the queries' own. With a `window`, a query sees so many keys, its own last."""
+    """The last of `keys` and `values` are the queries' own. A query sees `window` keys, its own last."""
     key, value = (joined(x[:-1], x[-1]).repeat_interleave(query.shape[1] // x[-1].shape[1], 1) for x in (keys, values))
     positions = torch.arange(key.shape[2], device=query.device)
     distances = positions[-query.shape[2] :, None] - positions

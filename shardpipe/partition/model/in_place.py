@@ -128,6 +128,7 @@ class _Lazy(LazyTensor):
 
 
 def with_data(x: Tensor) -> Tensor:
+    """`x`, made if it is lazy."""
     return x.made if isinstance(x, _Lazy) else x
 
 
@@ -148,17 +149,18 @@ class _Keys(_Lazy):
         return lazy
 
     def after(self, name: str, args: Sequence[object]) -> Tensor | None:
-        lines, *heads, tokens, size = self.shape
-        own_heads, new = self.parts[-1].shape[1], None
-        if name == "__getitem__" and heads == [own_heads] and _is_new_axis(args[0]):
-            new = own_heads, 1
-        elif name in ("expand", "reshape") and len(heads) == 2 and tuple(args[:1] + args[-2:]) == (lines, tokens, size):  # type: ignore[operator]
-            wanted = tuple(x for x in args[1:-2] if isinstance(x, int))
-            if (
-                name == "expand" and heads[1] == 1 and len(wanted) == 2 and wanted[0] == own_heads and wanted[1] > 0
-            ) or (name == "reshape" and wanted == (math.prod(heads),)):
-                new = wanted
-        return super().after(name, args) if new is None else self.with_heads(self.use, self.parts, new, tokens)
+        (lines, *heads, tokens, size), own = self.shape, self.parts[-1].shape[1]
+        repeats = args[2] if len(args) == 5 and isinstance(args[2], int) else 0
+        new: tuple[int, ...]
+        if name == "__getitem__" and heads == [own] and _is_new_axis(args[0]):
+            new = own, 1
+        elif name == "expand" and heads == [own, 1] and repeats > 0 and [*args] == [lines, own, repeats, tokens, size]:
+            new = own, repeats
+        elif name == "reshape" and len(heads) == 2 and [*args] == [lines, math.prod(heads), tokens, size]:
+            new = (math.prod(heads),)
+        else:
+            return super().after(name, args)
+        return self.with_heads(self.use, self.parts, new, tokens)
 
 
 def _is_new_axis(index: object) -> bool:
@@ -185,28 +187,27 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if (
-        isinstance(key, _Keys)
-        and isinstance(value, _Keys)
-        and not dropout_p
-        and _is_ours(query, key, value, attn_mask, is_causal, enable_gqa)
-    ):
-        own = query, key.parts[-1], value.parts[-1]
+    is_ours = not dropout_p and _is_ours(query, key, value, attn_mask, is_causal, enable_gqa)
+    if is_ours and isinstance(key, _Keys) and isinstance(value, _Keys):
+        own = [query, key.parts[-1], value.parts[-1]]
         if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
-            own = tuple(x.to(torch.get_autocast_dtype(query.device.type)) for x in own)  # type: ignore[assignment]
+            own = [x.to(torch.get_autocast_dtype(query.device.type)) for x in own]
         if key.use.can_run(*own):
             key.use.calls += 1
             window = attn_mask.window if isinstance(attn_mask, _Mask) else None
-            keys, values = [*key.parts[:-1], own[1]], [*value.parts[:-1], own[2]]
-            return key.use.kernel(own[0], keys, values, window, query.shape[3] ** -0.5 if scale is None else scale)
+            scale = query.shape[3] ** -0.5 if scale is None else scale
+            return key.use.kernel(own[0], [*key.parts[:-1], own[1]], [*value.parts[:-1], own[2]], window, scale)
     attend = attention_off_cudnn if prefers_cudnn(query.device) else functional.scaled_dot_product_attention
-    given = tree_map_only(_Lazy, with_data, (query, key, value, attn_mask))
-    return attend(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    query, key, value = map(with_data, (query, key, value))
+    mask = None if attn_mask is None else with_data(attn_mask)
+    return attend(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def _is_ours(query: Tensor, key: _Keys, value: _Keys, mask: Tensor | None, is_causal: bool, enable_gqa: bool) -> bool:
+def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool) -> bool:
     """Whether this call of attention is exactly what the kernel computes."""
-    if isinstance(query, _Lazy) or not (key.is_untouched and value.is_untouched) or query.ndim != 4 or key.ndim != 4:
+    if not isinstance(key, _Keys) or not isinstance(value, _Keys) or isinstance(query, _Lazy):
+        return False
+    if not (key.is_untouched and value.is_untouched) or query.ndim != 4 or key.ndim != 4:
         return False
     (lines, heads, width, _), (_, key_heads, keys, _) = query.shape, key.shape
     if [x.shape[:3] for x in key.parts] != [x.shape[:3] for x in value.parts] or key.shape[:3] != value.shape[:3]:

@@ -74,8 +74,7 @@ class StageCache(Cache):
 
     def run_compiled(self, block: str, run: Callable[["StageCache"], object]) -> object:
         """`run(cache)`, where `cache` stands for this one in a compiled block. One graph then serves every block."""
-        cache = _BlockCache.__new__(_BlockCache)
-        vars(cache).update(vars(self), earlier_pairs=[], pairs=[])
+        cache = _BlockCache(self)
 
         def entries(call: int) -> tuple[Entry, Entry]:
             return Entry(Held.KEYS, call, block), Entry(Held.VALUES, call, block)
@@ -188,8 +187,10 @@ class StageCache(Cache):
 class _BlockCache(StageCache):
     """Tells a block's keys and values by the order of its calls. Reading `layer_idx` would make each layer a graph."""
 
-    earlier_pairs: list[list[Tensor]]
-    pairs: list[tuple[Tensor, Tensor]]
+    def __init__(self, whole: StageCache) -> None:
+        vars(self).update(vars(whole))  # Other kinds of state go straight to `whole`.
+        self.earlier_pairs: list[list[Tensor]] = []
+        self.pairs: list[tuple[Tensor, Tensor]] = []
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_args: object, **_kwargs: object
