@@ -9,6 +9,9 @@ BORROWED = {
     "torch.nn.modules.module": "_compiled_call_impl",
     "torch.nn.modules.batchnorm": "track_running_stats",
     "torch.utils._python_dispatch": "_mode_key __tensor_flatten__",
+    "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
+    "torch.distributed.optim.apply_optimizer_in_backward": "_in_backward_optimizers",
+    "accelerate.hooks": "_hf_hook",
     "transformers.configuration_utils": "_attn_implementation_internal",
     "transformers.modeling_utils": """_hf_peft_config_loaded _is_hf_initialized _load_pretrained_model
         hf_quantizer""",

@@ -22,7 +22,7 @@ PACKAGE = ROOT / "shardpipe"
 OUTSIDE = sorted(file for file in PACKAGE.rglob("*.py") if file.parent.name != "compat")
 # These start with an underscore, but are documented or have not changed in years.
 STEADY = {"_replace", "_make", "_asdict", "_fields"}
-STEADY |= {"_version", "_base", "_modules", "_parameters", "_buffers"}
+STEADY |= {"_version", "_base", "_modules", "_parameters", "_buffers", "_save_to_state_dict"}
 STEADY |= {"_attn_implementation", "_no_split_modules", "_keys_to_ignore_on_save"}
 TRICKS = {
     "a walk of the call stack": r"_getframe|currentframe|inspect\.stack|\bf_back\b|\bf_locals\b",

@@ -87,6 +87,7 @@ class Assembly:
     def _find(self, settings: Settings) -> _Findings:
         with self._prefetchers.opened():
             probes, home = self._probe()
+            _ = probes.in_place_objection  # Tried now, so that the first call is like any other.
         return _Findings(settings, self.anatomy, probes, home)
 
     def _use(self, found: _Findings) -> None:

@@ -5,7 +5,7 @@ import pytest
 import shardpipe
 from shardpipe.cli import main
 
-MODEL = "--stages --dtype --max-memory --micro-batch-size --recompute --quantize --offload"
+MODEL = "--stages --dtype --max-memory --micro-batch-size --virtual-stages --recompute --quantize --offload"
 DATA = "--data --eval --text-column --target-column --template --labels --no-header --delimiter --encoding"
 DATA += " --header-line --quotes"
 RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --prompt-length --steps --batch-size"

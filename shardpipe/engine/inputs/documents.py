@@ -31,7 +31,7 @@ def document_keywords(batch: Batch) -> list[str]:
         if name == "seq_idx":
             is_same = x.shape == batch.shape and np.array_equal(np.diff(x) != 0, batch.restarts[:, 1:])
         else:
-            is_same = np.array_equal(x.ravel(), ends)
+            is_same = np.array_equal(np.unique(x), ends)  # TRL adds empty sequences, to meet few lengths.
         if not is_same:
             return []
     return [*given, "max_length_q", "max_length_k"]

@@ -190,7 +190,7 @@ def _attention(
     is_ours = not dropout_p and _is_ours(query, key, value, attn_mask, is_causal, enable_gqa)
     if is_ours and isinstance(key, _Keys) and isinstance(value, _Keys):
         own = [query, key.parts[-1], value.parts[-1]]
-        if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        if not query.is_meta and torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
             own = [x.to(torch.get_autocast_dtype(query.device.type)) for x in own]
         if key.use.can_run(*own):
             key.use.calls += 1

@@ -188,7 +188,7 @@ class _BlockCache(StageCache):
     """Tells a block's keys and values by the order of its calls. Reading `layer_idx` would make each layer a graph."""
 
     def __init__(self, whole: StageCache) -> None:
-        vars(self).update(vars(whole))  # Other kinds of state go straight to `whole`.
+        self.__dict__ = dict(vars(whole))  # Other kinds of state go straight to `whole`.
         self.earlier_pairs: list[list[Tensor]] = []
         self.pairs: list[tuple[Tensor, Tensor]] = []
 

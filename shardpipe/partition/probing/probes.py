@@ -158,7 +158,7 @@ class Probes:
 
     @property
     def in_place_objection(self) -> str | None:
-        """The trial is made at the first call for which the user has not switched the flash kernels off."""
+        """The trial is put off for as long as the user has switched the flash kernels off."""
         return self._tried_in_place if flash_sdp_enabled() else "the flash kernels are switched off"
 
     @cached_property

@@ -13,6 +13,7 @@ from shardpipe.partition.model.in_place import InPlace, takes_in_place
 from shardpipe.partition.model.masks import takes_masks
 from shardpipe.partition.model.stage_cache import Held, StageCache, State, least_width
 from shardpipe.partition.probing.bench import COMMON, HALF_TOLERANCE, LONG, PAD, SHORT, Bench
+from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.top_k import TopK
 
 _GRADIENT_MARGIN = 10  # Gradients round worse than logits. One that a state drops is off by far more.
@@ -44,7 +45,9 @@ def try_in_place(bench: Bench) -> str | None:
     logits, _ = _shared(bench, in_place=use)
     if not use.has_worked:
         return "this model changes its keys or mask before attention, or no flash kernel takes their dtype and size"
-    if not bench.agree(logits, bench.alone(LONG)[0]) or not _passes_gradients(bench, use):
+    # On the CPU, the tests vouch for the backward of a library's code and of the kernel.
+    is_known = all(map(is_stock, bench.anatomy.model.modules())) and not logits.is_cuda
+    if not bench.agree(logits, bench.alone(LONG)[0]) or not (is_known or _passes_gradients(bench, use)):
         return "this model gives other results when it reads a prefix in place"
     return None
 
