@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from shardpipe.compat.attention import LazyTensor
 from shardpipe.engine.runtime.errors import let_go
 from shardpipe.engine.runtime.transfer import arrive, mark_ready, route, use_stream
 from shardpipe.partition.planning.memory import PINNED_BYTES
@@ -77,7 +78,9 @@ class Parked:
         self._tensors: list[tuple[Tensor, int]] = []
         self.on_host: Future[list[Tensor]] = Future()
 
-    def add(self, x: Tensor) -> "_Handle":
+    def add(self, x: Tensor) -> Callable[[], Tensor]:
+        if isinstance(x, LazyTensor):  # It takes no memory, and a copy would make it real.
+            return lambda: x
         self._tensors.append((x.detach(), 0 if x.is_inference() else x._version))
         return _Handle(self, len(self._tensors) - 1, x.device)
 
@@ -89,7 +92,7 @@ class Parked:
         return {name: self._with_handles(value) for name, value in keywords.items()}
 
     def _with_handles(self, value: object) -> object:
-        if isinstance(value, Tensor) and not value.requires_grad:
+        if isinstance(value, Tensor) and not isinstance(value, LazyTensor) and not value.requires_grad:
             return self.add(value)
         return tuple(map(self._with_handles, value)) if type(value) is tuple else value
 
