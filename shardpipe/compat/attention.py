@@ -22,12 +22,28 @@ _WITHOUT_DATA = {
 def efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout_p: float, scale: float | None
 ) -> Tensor:
-    keys = key.shape[-2]
+    bias = _aligned(bias, query, key.shape[-2])
+    return torch._scaled_dot_product_efficient_attention(query, key, value, bias, True, dropout_p, scale=scale)[0]
+
+
+def attention_with_lse(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The result and each query's log-sum-exp, with no causal mask. CUDA's flash kernel takes no bias."""
+    if bias is None:
+        return flash_forward(query, key, value, False, scale)[:2]
+    if not query.is_cuda:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+    bias = _aligned(bias, query, key.shape[-2])
+    out, lse, *_ = torch._scaled_dot_product_efficient_attention(query, key, value, bias, True, scale=scale)
+    return out, lse[..., : query.shape[2]]  # The kernel rounds their count up.
+
+
+def _aligned(bias: Tensor, query: Tensor, keys: int) -> Tensor:
     bias = bias.expand(*bias.shape[:-1], keys)
     if bias.stride(-1) != 1 or any(x % _BIAS_ALIGNMENT for x in (bias.storage_offset(), *bias.stride()[:-1])):
         bias = functional.pad(bias, (0, _BIAS_ALIGNMENT - keys % _BIAS_ALIGNMENT)).contiguous()[..., :keys]
-    bias = bias.expand(*query.shape[:-1], keys)
-    return torch._scaled_dot_product_efficient_attention(query, key, value, bias, True, dropout_p, scale=scale)[0]
+    return bias.expand(*query.shape[:-1], keys)
 
 
 def math_attention(

@@ -189,11 +189,13 @@ class Assembly:
         *,
         keep: bool = False,
         in_place: bool = False,
+        is_by_layer: bool = False,
     ) -> StageCache | None:
         """Even an empty one keeps transformers from looking for packed rows, which syncs with the host."""
         if self.probes.sharing_objection is not None:
             return None
-        return StageCache(length, earlier, lines, keep=keep, in_place=InPlace() if in_place else None)
+        use = InPlace() if in_place else None
+        return StageCache(length, earlier, lines, keep=keep, in_place=use, is_by_layer=is_by_layer)
 
 
 def random_settings(module: nn.Module) -> list[str]:

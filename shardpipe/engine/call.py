@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.engine.observers.capture import captures_in
 from shardpipe.engine.observers.observer import Observers
+from shardpipe.engine.runtime.frames import LoopRows
 
 Value = Tensor | tuple[Tensor, ...]  # What a hand-built stage takes and gives.
 LossFunction = Callable[[ModelOutput, Tensor], Tensor] | Callable[[Value, Tensor], Tensor]
@@ -19,7 +20,7 @@ LossFunction = Callable[[ModelOutput, Tensor], Tensor] | Callable[[Value, Tensor
 @dataclass(frozen=True, kw_only=True)
 class Call:
     inputs: Mapping[str, object]  # The batch, and keywords for the model.
-    method: str = "forward"  # Or "forward_backward" or "score".
+    method: str = "forward"  # Or "forward_backward", "score" or "generate".
     backbone: str | None = None  # The inner module that is called in place of the model.
     micro_batch_size: int | None = None
     sets_micro_batch_size: bool = False  # The call did, and so agrees to plain hooks firing for each micro-batch.
@@ -32,6 +33,8 @@ class Call:
     grad_scaler: GradScaler | None = None
     observers: Observers = ()  # The captures and interventions that it must serve.
     is_nested: bool = False  # A hook, an observer or a `loss_fn` makes it, inside another call.
+    loop: LoopRows | None = None  # In `generate`, if its rows are the loop's.
+    loop_option: str | None = None  # An option of `generate` that needs the model's own forward and cache.
     # Why it runs a second time, if it does.
     has_nan: bool = False  # In a line that held several rows.
     switches_model: bool = False  # Users' code changed the mode or the adapter while other stages were running.

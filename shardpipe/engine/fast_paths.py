@@ -24,6 +24,7 @@ class FastPaths:
         share_prefix: Compute once any start that rows have in common.
         token_chunks: Cut long rows when there are too few to fill the stages.
         in_place: Let attention read a shared prefix and earlier chunks where they are, without a mask.
+        tree_cache: In `generate`, hold a context once for all rows that have it, and drop rows that have ended.
         lend_head: Let the first stage run part of a head that is tied to its embedding.
         replay: Reuse masks and rotary tables for a micro-batch shaped like the one before.
         overlap: Let stages work at the same time.
@@ -37,6 +38,7 @@ class FastPaths:
     share_prefix: bool = True
     token_chunks: bool = True
     in_place: bool = True
+    tree_cache: bool = True
     lend_head: bool = True
     replay: bool = True
     overlap: bool = True

@@ -83,8 +83,7 @@ class LanguageRunner(Runner[TokenRows]):
         return grow_tree(rows, needs, decision)
 
     def lay_out(self, rows: TokenRows, needs: Needs, tree: Forest, decision: Decision) -> tuple[Layout, Decision]:
-        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
-        return lay_out(self._sizer, rows, needs, tree, decision, recompute=self.controls.recompute)
+        return lay_out(self.sizer, rows, needs, tree, decision, recompute=self.controls.recompute)
 
     def pipelined_job(
         self, rows: TokenRows, needs: Needs, tree: Forest, layout: Layout, decision: Decision
@@ -191,6 +190,11 @@ class LanguageRunner(Runner[TokenRows]):
         if given is not None and self.assembly.probes.prompt_objection:
             raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.prompt_objection}.")
         return given
+
+    @property
+    def sizer(self) -> Sizer:
+        self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
+        return self._sizer
 
     @property
     def direct_model(self) -> nn.Module:

@@ -26,13 +26,16 @@ _LEAST_PROBED_KEYS = 16
 def grow_tree(rows: TokenRows, needs: Needs, decision: Decision) -> Forest:
     lengths = _needed_lengths(rows, needs, decision)
     prompt, prefix = decision.allows("share_prompt"), decision.allows("share_prefix")
-    return tree_of(rows, lengths, _groups(rows, decision), prompt=prompt, prefix=prefix)
+    nests = decision.allows(PADDING) and not rows.call.has_nan
+    return tree_of(rows, lengths, _groups(rows, decision), prompt=prompt, prefix=prefix, nests=nests)
 
 
-def tree_of(rows: TokenRows, lengths: np.ndarray, groups: np.ndarray | None, *, prompt: bool, prefix: bool) -> Forest:
+def tree_of(
+    rows: TokenRows, lengths: np.ndarray, groups: np.ndarray | None, *, prompt: bool, prefix: bool, nests: bool = True
+) -> Forest:
     """In which rows share the soft `prompt`, or any `prefix`, or neither."""
     keys = token_keys(rows, prompt=prompt, prefix=prefix and len(lengths) > 1)
-    return grow(keys, lengths, groups, partial(confirmed_forks, rows), nests=not rows.call.has_nan)
+    return grow(keys, lengths, groups, partial(confirmed_forks, rows), nests=nests)
 
 
 def lay_out(

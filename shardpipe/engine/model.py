@@ -15,7 +15,6 @@ from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
 from shardpipe.engine.call import Call, LossFunction, Value, check_micro_batch_size, take_settings
 from shardpipe.engine.fast_paths import FastPaths
-from shardpipe.engine.generation.across_ranks import generate_across
 from shardpipe.engine.generation.generate import generate
 from shardpipe.engine.generation.loop import generate_keywords
 from shardpipe.engine.generation.start import Generation
@@ -25,7 +24,6 @@ from shardpipe.engine.interop.backbones import Arguments
 from shardpipe.engine.interop.inner_calls import serve_inner_call
 from shardpipe.engine.interop.trl_calls import call_for_trl
 from shardpipe.engine.language_model import LanguageRunner
-from shardpipe.engine.ranks.mesh_group import MeshGroup
 from shardpipe.engine.readouts.losses import LossOutput
 from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, run_for_losses, run_for_output
 from shardpipe.partition.model.placement import Device, Stages
@@ -253,21 +251,21 @@ class ShardedModel(InspectableModel):
         *hf_generate_args: object,
         prompt_embeds: Tensor | nn.Module | None = None,
         prompt_at: int | Tensor | None = None,
+        row_seeds: Tensor | None = None,
         **hf_generate_kwargs: object,
     ) -> Tensor | ModelOutput:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt.
 
         Args:
             input_ids, prompt_embeds, prompt_at: As for `forward`.
+            row_seeds: Integers, `[rows]`. A row's samples then depend on its seed, and not on the batch or the split.
             *hf_generate_args: For transformers' `generate`, which takes `generation_config` next.
             **hf_generate_kwargs: For transformers' `generate`, such as `attention_mask` and `max_new_tokens`.
         """
         keywords = as_tensors(generate_keywords(input_ids, hf_generate_args, hf_generate_kwargs))
-        asked = Generation(keywords.pop("input_ids"), prompt_embeds, prompt_at, self._output_device, keywords)
-        runner = of_language_model(self._runner)
-        if isinstance(runner.group, MeshGroup):
-            return generate_across(runner, runner.group.communicator, asked)
-        return generate(runner, asked)
+        call = self._call({"prompt_at": prompt_at}, "generate")
+        asked = Generation(keywords.pop("input_ids"), prompt_embeds, row_seeds, call, keywords)
+        return generate(of_language_model(self._runner), asked)
 
     def _call(self, arguments: Arguments, method: str = "forward") -> Call:
         inputs = {name: value for name, value in arguments.items() if name != "return_dict"}

@@ -12,6 +12,7 @@ from shardpipe.compat.transforms import active_transform
 from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.rows import Rows
 from shardpipe.engine.jobs.job import Job
+from shardpipe.engine.observers.capture import captures_in
 from shardpipe.engine.readouts.readout import Needs, Readout
 from shardpipe.engine.runtime.errors import letting_go
 from shardpipe.engine.runtime.gradients import Gradients
@@ -75,14 +76,17 @@ class Runner(Runtime, ABC, Generic[_Rows]):
 
     @torch.compiler.disable
     def _run(self, call: Call, make_readout: Callable[[_Rows], Readout[_Result]], is_compiled: bool) -> _Result:
-        """A step that turns out to need a slower way leaves no trace, and starts again."""
         if is_compiled:
             self.warn_once("`torch.compile` cannot reach into a sharded model's call: compile each block instead.")
         observers = call.observers if call.is_rerun else self.controls.observers()
-        call = replace(call, observers=observers, is_nested=self.is_nested)
+        with letting_go(), self.calling(observers) as is_nested:
+            return self.run_within(replace(call, observers=observers, is_nested=is_nested), make_readout)
+
+    def run_within(self, call: Call, make_readout: Callable[[_Rows], Readout[_Result]]) -> _Result:
+        """`run`, inside `calling`. A step that turns out to need a slower way leaves no trace, and starts again."""
         while True:
             try:
-                with letting_go(), self.calling(observers), self.group.stepping():
+                with letting_go(), self.group.stepping():
                     if not call.is_nested:
                         self.refresh()
                     with self._gradients(call) as gradients:
@@ -91,6 +95,8 @@ class Runner(Runtime, ABC, Generic[_Rows]):
                 if call.is_nested:  # It is the outer call that must start again.
                     raise
                 call, warning = replace(call, **restart.changes), restart.warning
+            for capture in captures_in(call.observers):
+                capture.forget_step()
             self.warn_once(warning)
 
     @contextmanager

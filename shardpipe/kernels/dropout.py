@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardpipe.compat.ops import multi_head_attention_in_modes, safe_softmax
 
 
-def _mix(h: Tensor) -> Tensor:
+def mix(h: Tensor) -> Tensor:
     """Scramble int32s in place, with the constants of Chris Wellons's lowbias32. Masks make the shifts unsigned."""
     h.bitwise_xor_((h >> 16).bitwise_and_(0xFFFF)).mul_(0x7FEB352D)
     h.bitwise_xor_((h >> 15).bitwise_and_(0x1FFFF)).mul_(0x846CA68B - 2**32)
@@ -54,15 +54,15 @@ class DropoutKeys:
             return values.view([-1 if each == axis else lines if each == 0 else 1 for each in range(len(shape))])
 
         seeds = self.move(self.seeds, x.device)
-        h = _mix(_mix(seeds.to(torch.int32) + 1) ^ (seeds >> 32).to(torch.int32))
-        h = _mix(h ^ (zlib.crc32(f"{self.site}#{self.count}".encode()) - 2**31))
+        h = mix(mix(seeds.to(torch.int32) + 1) ^ (seeds >> 32).to(torch.int32))
+        h = mix(h ^ (zlib.crc32(f"{self.site}#{self.count}".encode()) - 2**31))
         h = along(token_axes[0] if self.is_pack else 0, h)
         for axis, size in enumerate(shape[1:], 1):
             if self.positions is not None and axis in token_axes:
                 index = along(axis, self.move(self.positions, x.device).to(torch.int32), shape[0])
             else:
                 index = along(axis, torch.arange(size, dtype=torch.int32, device=x.device))
-            h = _mix(h ^ _mix(index + axis * 0x01000193))
+            h = mix(h ^ mix(index + axis * 0x01000193))
         return (h < int(p * 2**32) - 2**31).view(x.shape)
 
     def uniform(self) -> Tensor:

@@ -63,6 +63,10 @@ class Facts:
     own_loss: str | None = None  # Why the loss must come from the model's forward.
     backward_is_callers: bool | None = None  # It is `model(...)`, with gradients enabled.
     may_lend: bool | None = None  # Its readout can run on the first stage.
+    keeps_state: bool | None = None  # Later tokens will go on from each row's last one, as in `generate`.
+    generates: bool | None = None
+    loop_option: str | None = None  # An option of `generate` that needs the model's own forward and cache.
+    spans_processes: bool | None = None
     # The rows.
     row_count: int | None = None
     longest: int | None = None  # One more than the last position.
@@ -114,7 +118,7 @@ def _has_gradients_by_row(f: Facts) -> bool:
 
 
 _NO_PADDING = f"{PADDING} trim pack {SHARING}"
-_INNER_CALL = "The call uses a cache, is `generate`, or is made inside another. There is no warning"
+_INNER_CALL = "The call uses a cache, or is made inside another. There is no warning"
 _NO_PACKS = "The model fails in a pack, keeps a recurrent state, or has attention other than `sdpa` or `eager`"
 _ODD_MASK, _PAD_AT_ENDS = "The attention mask has holes, or is not 2-D", "Put each row's padding at its ends"
 _ODD_POSITIONS = "`position_ids` skip, or differ from the default beside a prompt"
@@ -126,6 +130,12 @@ _CAPTURE = "`capture` or `intervene`"
 RULES = (
     Rule(PIPELINE, lambda f: f.is_nested, "it is made inside another call", _INNER_CALL),
     Rule(PIPELINE, lambda f: f.is_rerun, "the call runs again", _INNER_CALL),
+    Rule(
+        PIPELINE,
+        lambda f: f.loop_option,
+        "{} needs the model's own forward",
+        "`generate` is given [an option that needs the model's own forward](generating.md#the-direct-path)",
+    ),
     Rule(PIPELINE, _cannot_run_as_stages, "{}", "The architecture or its adapter cannot run as stages"),
     Rule(
         PIPELINE,
@@ -253,6 +263,23 @@ RULES = (
         lambda f: f.sharing_objection,
         "this model cannot share it: {}",
         "The model cannot go on from the state of earlier tokens, as Mamba-1 cannot",
+    ),
+    Rule(
+        PADDING,
+        lambda f: f.keeps_state and f.probes and not all(each.is_by_token for each in f.probes.held),
+        "`generate` needs the recurrent state at each row's last token",
+    ),
+    Rule(
+        "tree_cache",
+        lambda f: f.generates and f.probes and f.probes.decoding.objection,
+        "this model cannot generate on the tree: {}",
+        "The model cannot go on from earlier tokens one at a time, or its `generate` adds inputs of its own",
+    ),
+    Rule(
+        "tree_cache",
+        lambda f: f.generates and f.train_mode and f.train_mode.dropout and not f.spans_processes,
+        "dropout is active in `generate`",
+        remedy="`model.eval()`",
     ),
     Rule("pack", lambda f: f.pack_objection, "{}", _NO_PACKS),
     Rule("pack", lambda f: f.failed_pack, "this model gives other logits in a pack of {} tokens", _NO_PACKS),

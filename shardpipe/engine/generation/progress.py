@@ -1,45 +1,68 @@
-"""Which forwards of transformers' loop a capture keeps, and for which rows."""
+"""How far transformers' loop has got: which rows have ended, which forwards a capture keeps, and the tokens so far."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from shardpipe.engine.observers.capture import Capture
 from shardpipe.engine.observers.observer import Observers
+from shardpipe.engine.ranks.group import RankGroup
+from shardpipe.engine.runtime.frames import LoopRows
 
 
 @dataclass
 class Progress:
     observers: Observers
+    row_count: int  # The caller's.
+    output_device: torch.device
     ended: np.ndarray | None = None  # [the loop's rows]: True once the loop fills the row with padding.
-    _is_aside: bool = False
+    is_aside: bool = False
+    tokens_given: int = 0  # These two leave out the calls that are reported by themselves.
+    tokens_computed: int = 0
+
+    @property
+    def has_ended(self) -> bool:
+        """A loop that checks for the end a step late then runs a forward that makes no token."""
+        return self.ended is not None and bool(self.ended.all())
 
     @property
     def acting(self) -> Observers:
-        """In the next forward. A loop that checks for the end a step late runs one that makes no token."""
-        makes_token = not self._is_aside and (self.ended is None or not self.ended.all())
+        """In the next forward."""
+        makes_token = not self.is_aside and not self.has_ended
         return [each for each in self.observers if makes_token or not isinstance(each, Capture)]
+
+    def loop(self, count: int, first_column: int) -> LoopRows:
+        """For a forward on `count` rows. Beams and samples repeat each of the caller's."""
+        return LoopRows(np.arange(count) * self.row_count // count, first_column, None if self.is_aside else self.ended)
+
+    def count(self, given: int, computed: int) -> None:
+        self.tokens_given += given
+        self.tokens_computed += computed
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For a forward on other tokens than the rows' own, as guidance makes."""
-        self._is_aside = True
+        self.is_aside = True
         try:
             yield
         finally:
-            self._is_aside = False
+            self.is_aside = False
 
 
-class NotingEnds(StoppingCriteriaList):
-    def __init__(self, criteria: list[Callable[..., Tensor]], progress: Progress) -> None:
+class Stopping(StoppingCriteriaList):
+    """The first rank's criteria decide for all. With a `progress`, it is told which rows have ended."""
+
+    def __init__(self, criteria: list[Callable[..., Tensor]], group: RankGroup, progress: Progress | None) -> None:
         super().__init__(criteria)
-        self._progress = progress
+        self._group, self._progress = group, progress
 
     def __call__(self, input_ids: Tensor, scores: tuple[Tensor] | None, **keywords: object) -> Tensor:
-        is_done, earlier = super().__call__(input_ids, scores, **keywords), self._progress.ended
-        self._progress.ended = is_done.cpu().numpy() | (False if earlier is None else earlier)
+        is_done = self._group.of_first_rank("stopping", super().__call__(input_ids, scores, **keywords))
+        if (progress := self._progress) is not None:
+            progress.ended = is_done.cpu().numpy() | (False if progress.ended is None else progress.ended)
         return is_done

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,27 +13,64 @@ from transformers.generation import GenerationMode
 from shardpipe.compat.pretrained import read_generation_config
 from shardpipe.compat.vision import is_for_images
 from shardpipe.engine.assembly import Assembly
-from shardpipe.engine.generation.step import Inputs
+from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.batch import Batch, restarts
 from shardpipe.engine.inputs.caches import cache_in, held_prompt, note_prompt
 from shardpipe.engine.inputs.documents import documents_error
-from shardpipe.engine.inputs.reading import read_batch, read_prompt
-from shardpipe.engine.jobs.own_forward import check_continued, must_run_apart
-from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.engine.inputs.reading import read_batch, read_by_row, read_prompt
+from shardpipe.engine.jobs.own_forward import check_continued
+from shardpipe.partition.model.anatomy import CACHE_NAMES, Anatomy
 
+Inputs = dict[str, Any]  # The keywords of `generate` or of a model's forward, as transformers' loop takes them.
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions")
+_ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A call of `generate`, as it was made."""
+
+    ids: Tensor | None
+    prompt: Tensor | nn.Module | None
+    row_seeds: Tensor | None
+    call: Call  # With the model's settings, and the inputs that are not for transformers.
+    keywords: Inputs
 
 
 @dataclass(frozen=True)
 class Start:
+    inputs: Inputs  # For a call on the contexts, but for the prompt.
+    tokens: Tensor | None  # The ids or the embeddings.
     batch: Batch | None  # None without an input, and with the caller's own cache.
+    real: np.ndarray | None  # [rows, columns]: False at padding. It has the columns of a cache too.
     config: GenerationConfig  # With the call's keywords and the model's defaults in it.
     mode: GenerationMode
     model_inputs: list[str]  # The keywords for the model's forward, but for the tokens and their mask.
     new_tokens: int  # At most.
     has_own_loop: bool  # `custom_generate`, which may call the model on any rows.
-    real: np.ndarray | None = None  # [rows, columns]: False at padding. It has the columns of a cache too.
-    is_apart: bool = False  # Rows of different lengths cannot share a forward.
+    seeds: np.ndarray | None = None  # [rows]
+
+    @property
+    def row_count(self) -> int:
+        return 1 if self.tokens is None else len(self.tokens)
+
+    @property
+    def width(self) -> int:
+        return 0 if self.tokens is None else self.tokens.shape[1]
+
+    @property
+    def longest(self) -> int:
+        """The columns that the last step will see."""
+        prompt_length = 0 if self.batch is None else self.batch.prompt_length
+        return (0 if self.real is None else self.real.shape[1]) + prompt_length + self.new_tokens - 1
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What must be the same on every rank, beside the rows."""
+        config = self.config
+        ends = self.new_tokens, config.eos_token_id, config.pad_token_id
+        way = self.mode.value, config.num_beams, config.num_return_sequences, config.use_cache
+        return {"when to stop": ends, "the way of decoding": way, "`row_seeds`": self.seeds}
 
     def among(self, names: Iterable[str]) -> list[str]:
         """Those of the config's options that are switched on. Older versions of transformers lack some."""
@@ -43,63 +80,68 @@ class Start:
     def needs_plain_loop(self) -> list[str]:
         """The options that work only if the loop's own inputs and cache reach one forward of the whole model."""
         config = self.config
-        return [
+        names = [
             *self.model_inputs,
             *(["custom_generate"] if self.has_own_loop else []),
             *self.among([*_EXTRA_OUTPUTS, "prefill_chunk_size", "token_healing"]),
             *(["cache_implementation"] if config.cache_implementation not in (None, "dynamic") else []),
             *(["guidance_scale"] if config.guidance_scale not in (None, 1) else []),
         ]
+        modes = [] if self.mode in _ONE_TOKEN_A_STEP else [self.mode.value.replace("_", " ")]
+        return [*(f"`{name}`" for name in names), *modes]
 
 
-@dataclass(frozen=True)
-class Generation:
-    """A call of `generate`, as it was made."""
-
-    ids: Tensor | None
-    prompt: Tensor | nn.Module | None
-    prompt_at: int | Tensor | None
-    output_device: torch.device | None
-    keywords: Inputs
-
-
-def read_start(
-    assembly: Assembly, ids: Tensor | None, prompt: object, prompt_at: object, keywords: Mapping[str, object]
-) -> Start:
-    anatomy = assembly.anatomy
+def read_start(assembly: Assembly, asked: Generation, prompt: object) -> Start:
+    """`prompt` is the caller's, or a PEFT model's own."""
+    anatomy, keywords = assembly.anatomy, asked.keywords
     config, others = read_generation_config(anatomy.model, keywords)
     embeds, cache = cast(Tensor | None, others.get("inputs_embeds")), cache_in(others)
-    tokens = ids if embeds is None else embeds
-    mask = others.get("attention_mask")
-    mask = _inferred_mask(anatomy, config, ids) if mask is None and embeds is None else mask
-    batch = None
+    tokens, mask = asked.ids if embeds is None else embeds, others.get("attention_mask")
+    mask = _inferred_mask(anatomy, config, asked.ids) if mask is None and embeds is None else mask
+    inputs = {**asked.call.inputs, "input_ids" if embeds is None else "inputs_embeds": tokens, "attention_mask": mask}
+    batch = real = None
     if tokens is not None and cache is None:
-        given = {"input_ids" if embeds is None else "inputs_embeds": tokens}
-        batch = read_batch(anatomy, **given, attention_mask=mask, prompt_embeds=prompt, prompt_at=prompt_at)
+        batch = read_batch(anatomy, **inputs, prompt_embeds=prompt)
         assembly.check_prompt(batch)
     else:
-        _check_without_batch(anatomy, prompt, prompt_at, cache)
+        _check_without_batch(anatomy, prompt, inputs.get("prompt_at"), cache)
+    if tokens is not None:
+        is_plain = isinstance(mask, Tensor) and mask.ndim == 2
+        real = cast(Tensor, mask).bool().cpu().numpy() if is_plain else np.ones(tokens.shape[:2], dtype=bool)
     passed = {name for name, value in others.items() if value is not None} - {"attention_mask", "inputs_embeds"}
-    model_inputs = sorted(passed & (anatomy.keywords | {"past_key_values", "cache_params", "token_type_ids"}))
-    width = 0 if tokens is None else tokens.shape[1]
+    model_inputs = sorted(passed & (anatomy.keywords | {*CACHE_NAMES, "token_type_ids", "adapter_names"}))
     mode = config.get_generation_mode(keywords.get("assistant_model"))
-    new_tokens, has_own_loop = _new_tokens(anatomy, config, keywords, width), bool(keywords.get("custom_generate"))
-    start = Start(batch, config, mode, model_inputs, new_tokens, has_own_loop)
+    new_tokens = _new_tokens(anatomy, config, keywords, 0 if tokens is None else tokens.shape[1])
+    has_own_loop = bool(keywords.get("custom_generate"))
+    start = Start(inputs, tokens, batch, real, config, mode, model_inputs, new_tokens, has_own_loop)
     if config.cache_implementation == "paged":
         raise ValueError('`cache_implementation="paged"` keeps its cache on one device: leave it out.')
     if batch is not None and batch.prompt is not None:
         _check_prompt(anatomy, start, batch, others)
-    if tokens is None:
-        return start
-    real = np.ones(tokens.shape[:2], dtype=bool)
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        real = mask.bool().cpu().numpy()
-    longest = real.shape[1] + (0 if batch is None else batch.prompt_length) + start.new_tokens - 1
-    _check_one_text(others.get("position_ids"), real)
-    check_continued(assembly, cache, real, longest, has_cached_columns=mask is not None and real.shape[1] > 1)
-    ends_in_padding = bool((real.any(1) & ~real[:, -1]).any())
-    is_apart = ends_in_padding or any(must_run_apart(assembly, real, longest, kind) for kind in ("left", "generated"))
-    return replace(start, real=real, is_apart=is_apart)
+    if real is not None:
+        _check_one_text(others.get("position_ids"), real)
+        check_continued(assembly, cache, real, start.longest, has_cached_columns=mask is not None and real.shape[1] > 1)
+    return start if asked.row_seeds is None else replace(start, seeds=_read_seeds(assembly, start, asked.row_seeds))
+
+
+def _read_seeds(assembly: Assembly, start: Start, given: Tensor) -> np.ndarray:
+    if start.has_own_loop or start.mode not in _ONE_TOKEN_A_STEP:
+        raise ValueError("`row_seeds` cannot reach the draws of assisted decoding or `custom_generate`: leave it out.")
+    found = assembly.train_mode([module.training for module in assembly.anatomy.model.modules()])
+    if found.dropout or found.draws_more:
+        raise ValueError("`row_seeds` decides the samples alone, and dropout is active: call `model.eval()` first.")
+    return read_by_row("row_seeds", given, start.row_count)
+
+
+def check_positions(anatomy: Anatomy, longest: int, batch: Batch) -> None:
+    """Before a step that needs so many."""
+    limit, length = anatomy.max_positions, batch.prompt_length
+    if limit is not None and longest > limit:
+        prompt, shorter = (f"with the prompt's {length} ", " or the prompt") if length else ("", "")
+        raise ValueError(
+            f"this model's position table has {limit} positions, and {prompt}they are used up: "
+            f"lower `max_new_tokens`, or shorten the input{shorter}."
+        )
 
 
 def _check_one_text(positions: object, real: np.ndarray) -> None:
@@ -143,7 +185,7 @@ def _check_prompt(anatomy: Anatomy, start: Start, batch: Batch, others: Mapping[
     if "static" in (start.config.cache_implementation or ""):
         raise ValueError("a static cache has no room for a soft prompt: use the default, dynamic cache.")
     refused = start.among(["token_healing", "assistant_early_exit", "use_mtp", "speculation_type"])
-    refused += [name for name in ("guidance_scale", "custom_generate") if name in start.needs_plain_loop]
+    refused += [name for name in ("guidance_scale", "custom_generate") if f"`{name}`" in start.needs_plain_loop]
     for name in refused:
         raise ValueError(f"`{name}` runs the model on other rows, which lack the soft prompt: leave out one of them.")
     images = [name for name in start.model_inputs if is_for_images(anatomy.model, name)]

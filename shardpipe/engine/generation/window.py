@@ -10,7 +10,6 @@ from torch import Tensor
 from shardpipe.engine.inputs.splice import Splice, put_prompt
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
-from shardpipe.partition.model.anatomy import Anatomy
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,3 @@ class Window:
         new = first.max((0, 2))[:, None] + 1 + np.arange(max(self.span.stop - first.shape[2], 0))
         moved = np.concatenate([first, np.broadcast_to(new, (len(first), *new.shape))], 2)[..., self.span]
         return moved if axes == len(first) else np.concatenate([self.positions[None], moved])
-
-    def check_positions(self, anatomy: Anatomy) -> None:
-        limit, length = anatomy.max_positions, self.given.length
-        if limit is not None and self.positions.max() >= limit:
-            prompt, shorter = (f"with the prompt's {length} ", " or the prompt") if length else ("", "")
-            raise ValueError(
-                f"this model's position table has {limit} positions, and {prompt}they are used up: "
-                f"lower `max_new_tokens`, or shorten the input{shorter}."
-            )

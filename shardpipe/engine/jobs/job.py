@@ -53,5 +53,6 @@ def executing(
             restores_generators=layout is None,
             observers=acts,
             has_user_code=bool(call.observers or call.loss_fn or has_hooks or rows.is_hand_built),
+            loop=call.loop,
             aliases=Aliases() if joins_many and torch.is_grad_enabled() else None,
         )

@@ -45,7 +45,9 @@ class PipelinedJob:
         observers = [EarlyStop(assembly, stop), *filter(None, [hidden])]
         with executing(self.runtime, self.rows, assembly.ties, self.layout, gradients, observers) as execution:
             work = PipelinedWork(self, execution, stop, hidden, readout, gradients)
-            self.runtime.execute(work, overlaps=self.decision.allows("overlap"))
+            needs_threads = self.rows.call.method != "generate" or len(self.layout.micro_batches) > 1
+            overlaps = needs_threads and self.decision.allows("overlap")
+            self.runtime.execute(work, overlaps=overlaps, needs_threads=needs_threads)
             given = [x for x in (batch.prompt, batch.embeds) if x is not None]
             return Outcome(work.are_mixed_rows_finite(), gradients, given, work.inputs.leaves)
 
@@ -95,11 +97,15 @@ class PipelinedWork:
         states = (self._states[virtual_stage, source] for source in micro_batch.reads)
         earlier = [{entry: self.execution.use(x) for entry, x in state.items()} for state in states]
         start, lines, in_place = micro_batch.start, micro_batch.shape[0], self._reads_in_place(micro_batch, stage)
-        cache = self._assembly.stage_cache(start, earlier, lines, keep=micro_batch.is_read, in_place=in_place)
+        is_kept = self._readout.needs.keeps_state
+        keep = micro_batch.is_read or is_kept
+        cache = self._assembly.stage_cache(start, earlier, lines, keep=keep, in_place=in_place, is_by_layer=is_kept)
         try:
             result = self._run_blocks(virtual_stage, slots, frame, inputs, cache)
         finally:
             own = {} if cache is None else cache.take()  # Or a recomputed block would hold them in a cycle.
+        if is_kept:
+            self._readout.keep_state(self._tree, virtual_stage, slots, own)
         if micro_batch.is_read:
             share = self._sharing(virtual_stage, index)
             self._states[virtual_stage, index] = {entry: share(x) for entry, x in own.items()}

@@ -55,10 +55,11 @@ class Collected(Mapping[str, Tensor]):
             self._counts[name] = np.zeros(self._rows, dtype=np.int64)
 
     def add(self, name: str, rows: np.ndarray, part: Tensor) -> None:
-        is_repeated = len(np.unique(rows)) < len(rows)  # Beams repeat each of the caller's rows, and come all at once.
-        rows = np.arange(len(rows)) if is_repeated else rows
         self._joiners.setdefault(name, Joiner((self._rows,), self._device)).add(rows, part)
         self._counts[name][rows] += 1
+
+    def repeat_rows(self, copies: int) -> None:
+        self._whole = {name: x.repeat_interleave(copies, 0) for name, x in self.items()}
 
     def _has(self, name: str) -> bool:
         counts = self._counts.get(name)
@@ -107,6 +108,14 @@ class Capture(Observer, Mapping[str, Tensor]):
     def forget(self) -> None:
         self._values, self.grads = Collected(), Collected()
         self._steps: list[Collected] = []
+
+    def forget_step(self) -> None:
+        del self._steps[-1:]
+
+    def repeat_rows(self, copies: int) -> None:
+        """For `generate`, which computes a context once for all its beams or samples."""
+        if copies > 1:
+            self._values.repeat_rows(copies)
 
     def begin(self, rows: int, output_device: torch.device) -> Act:
         device = self.options.device or output_device

@@ -36,12 +36,11 @@ class Columns:
 
     def without_ended_rows(self) -> "Columns":
         """In `generate`, a row that has ended is all padding."""
-        frame, ended = self.frame, self.frame.execution.ended
-        if ended is None or frame.columns is None:
+        frame, loop = self.frame, self.frame.execution.loop
+        if loop is None or loop.ended is None or frame.columns is None:
             return self
-        ended = ended if len(ended) == len(self.rows) else ended[self.rows]  # Rows that run apart are only some.
         result = copy.copy(self)
-        result.frame = replace(frame, columns=np.where(ended[:, None], -1, frame.columns))
+        result.frame = replace(frame, columns=np.where(loop.ended[self.rows, None], -1, frame.columns))
         return result
 
     def tokens(self, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -127,6 +126,6 @@ def call_on_rows(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Fram
 
 
 def _called(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Frame) -> Tensor:
-    aliases = frame.execution.aliases
+    aliases, loop = frame.execution.aliases, frame.execution.loop
     with users_code(), nullcontext() if aliases is None else UsingAliases(aliases):
-        return function(x, torch.from_numpy(rows.copy()))
+        return function(x, torch.from_numpy(rows.copy() if loop is None else loop.callers_rows[rows]))

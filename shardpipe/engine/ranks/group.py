@@ -88,6 +88,17 @@ class RankGroup:
         """A result of which each process has computed some entries, and has 0 in the others."""
         return x
 
+    def everyone(self, doing: str, value: int) -> list[int]:
+        """Each process's `value`."""
+        return [value]
+
+    def of_first_rank(self, doing: str, x: Tensor) -> Tensor:
+        """For a few integers or flags that each process has worked out for itself."""
+        return x
+
+    def check_same(self, doing: str, values: Mapping[str, object]) -> None:
+        """Raise unless all processes have these, which are by the name that an error gives them."""
+
     def note_replicated(self, tensor: Tensor) -> None:
         """Told of a tensor that functions on any stage may use."""
 

@@ -63,6 +63,7 @@ class MeshGroup(RankGroup):
         self._replicated: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._summed: list[Tensor] = []  # The replicated tensors whose gradients the present step sums.
         self._is_awaited = False  # Other ranks will wait for another note from this one.
+        self._depth = 0  # Of `stepping`.
 
     def local_stages(self, count: int) -> Sequence[int]:
         return (self.communicator.stage,)
@@ -79,15 +80,18 @@ class MeshGroup(RankGroup):
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        self._is_awaited = True
+        """`generate` has one around all of its steps, and its last note is in `check_same`."""
+        self._is_awaited, self._depth = True, self._depth + 1
         try:
             yield
+            self._is_awaited = self._depth > 1
         except BaseException as error:
             if self._is_awaited:
+                self._is_awaited = False
                 self.communicator.tell_of(error)
             raise
         finally:
-            self._summed = []
+            self._summed, self._depth = [], self._depth - 1
 
     def _compare(self, doing: str, note: _Note, *, is_last: bool = False) -> list[_Note]:
         """Everyone's note. If this raises, it does so on all ranks."""
@@ -165,6 +169,16 @@ class MeshGroup(RankGroup):
         for group in (self.communicator.along_dp, self.communicator.along_pp):
             self.communicator.sum_(x, group)
         return x
+
+    def everyone(self, doing: str, value: int) -> list[int]:
+        return self._compare(doing, value)
+
+    def of_first_rank(self, doing: str, x: Tensor) -> Tensor:
+        return torch.tensor(self._compare(doing, x.tolist())[0], dtype=x.dtype, device=x.device)
+
+    def check_same(self, doing: str, values: Mapping[str, object]) -> None:
+        check_same(self._compare(doing, {name: fingerprint(value) for name, value in values.items()}, is_last=True))
+        self._is_awaited = True
 
     def note_replicated(self, tensor: Tensor) -> None:
         self._replicated[id(tensor)] = tensor

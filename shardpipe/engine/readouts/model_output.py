@@ -28,6 +28,7 @@ from shardpipe.engine.readouts.state_gradients import Results, with_ancestry
 from shardpipe.engine.run import Runner
 from shardpipe.engine.runtime.block_wrapper import moved
 from shardpipe.engine.runtime.executor import Roots
+from shardpipe.engine.runtime.frames import LoopRows
 from shardpipe.engine.runtime.gradients import together
 from shardpipe.engine.runtime.joiner import Joiner, Placing
 from shardpipe.partition.model.anatomy import CACHE_NAMES
@@ -157,7 +158,9 @@ class _BackboneOutput(_Output):
         cache_name = next((field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES), None)
         is_unsaid = rows.call.inputs.get("use_cache") is None and not rows.batch.uses_cache
         if cache_name is not None and is_unsaid and getattr(config, "use_cache", False):
-            fields[cache_name] = LateCache(partial(_cache_from, Rerun(self._runner, rows)))
+            fields[cache_name] = LateCache(
+                partial(cache_from, Rerun(self._runner, rows), "pass `use_cache=True` to the call")
+            )
         return kind(**fields)
 
 
@@ -186,9 +189,8 @@ def _split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np
     return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
 
 
-def _cache_from(again: Rerun) -> Cache:
-    remedy = "pass `use_cache=True` to the call"
-    cache = cache_in(again.run(_PartsReadout, "its cache", remedy, use_cache=True).own or {})
+def cache_from(again: Rerun, remedy: str, loop: LoopRows | None = None, **keywords: object) -> Cache:
+    cache = cache_in(again.run(_PartsReadout, "its cache", remedy, loop, **keywords, use_cache=True).own or {})
     if not isinstance(cache, Cache):
         raise RuntimeError(f"this model's cache cannot be made after the call: {remedy}.")
     return cache

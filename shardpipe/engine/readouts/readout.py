@@ -18,6 +18,9 @@ from shardpipe.engine.readouts.head import Head
 from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.joiner import Placing
+from shardpipe.partition.layout.slots import Slots
+from shardpipe.partition.layout.tree import Forest
+from shardpipe.partition.model.stage_cache import State
 
 _Result_co = TypeVar("_Result_co", covariant=True)
 
@@ -31,6 +34,7 @@ class Needs:
     losses: np.ndarray | None = None
     every_position: bool = False  # No token may be left out, as for the hidden states that an observer collects.
     loss_fn_columns: int = 0  # Of the logits that a `loss_fn` may read for each row.
+    keeps_state: bool = False  # Later tokens will go on from each row's last one.
     may_lend: bool = False  # It can read some pieces on the first stage, which then runs the head for them.
 
     @property
@@ -84,6 +88,9 @@ class Readout(ABC, Generic[_Result_co]):
     def hidden_states(self) -> HiddenStates | None:
         """Asked by a pipelined job, which then collects them as micro-batches pass."""
         return None
+
+    def keep_state(self, tree: Forest, virtual_stage: int, slots: Slots, state: State) -> None:
+        """If `needs.keeps_state`: what each micro-batch in turn leaves on a virtual stage."""
 
     @abstractmethod
     def read(self, piece: Piece) -> Roots:

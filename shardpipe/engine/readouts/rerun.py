@@ -9,6 +9,7 @@ from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.observers.intervention import Intervention
 from shardpipe.engine.readouts.readout import Readout
 from shardpipe.engine.run import Runner
+from shardpipe.engine.runtime.frames import LoopRows
 from shardpipe.engine.runtime.modes import Numerics
 from shardpipe.partition.model.snapshots import versions
 from shardpipe.partition.model.state import read_switches
@@ -23,10 +24,15 @@ class Rerun:
         self._runner, self._numerics = weakref.ref(runner), Numerics()
         interventions = [each for each in rows.call.observers if isinstance(each, Intervention)]
         self._call = replace(rows.call, row_seeds=rows.seeds, observers=interventions, is_rerun=True)
-        self._state = self._state_of(runner)
+        self._state, self.has_interventions = self._state_of(runner), bool(interventions)
 
     def run(
-        self, make_readout: Callable[[TokenRows], Readout[_Result]], wanted: str, remedy: str, **keywords: object
+        self,
+        make_readout: Callable[[TokenRows], Readout[_Result]],
+        wanted: str,
+        remedy: str,
+        loop: LoopRows | None = None,
+        **keywords: object,
     ) -> _Result:
         runner = self._runner()
         if runner is None or self._state_of(runner) != self._state:
@@ -36,7 +42,7 @@ class Rerun:
             )
         runner.warn_once(f"a call runs again with its stages in turn, because {wanted} is wanted: {remedy}.")
         with self._numerics.applied():
-            return runner.run(replace(self._call, inputs={**self._call.inputs, **keywords}), make_readout)
+            return runner.run(replace(self._call, inputs={**self._call.inputs, **keywords}, loop=loop), make_readout)
 
     def _state_of(self, runner: Runner[TokenRows]) -> list[object]:
         modules = runner.state.modules

@@ -30,6 +30,14 @@ class Stopped(Exception):  # Not an error: it ends a forward at a `Stop`.
         self.value = value  # The latest activation.
 
 
+class LoopRows(NamedTuple):
+    """In `generate`, how the rows and columns of a forward stand to the caller's."""
+
+    callers_rows: np.ndarray  # Beams and samples repeat each.
+    first_column: int = 0
+    ended: np.ndarray | None = None  # True where the loop now feeds padding.
+
+
 @dataclass(frozen=True)
 class Execution:
     """What holds on every stage throughout one job."""
@@ -43,7 +51,7 @@ class Execution:
     observers: Collection[object] = ()  # What `observing` gave. The hooks of an outer call's do not act in this one.
     has_user_code: bool = False  # Hooks, observers, `loss_fn` or hand-built stages.
     aliases: Aliases | None = None  # Set if many micro-batches join one graph.
-    ended: np.ndarray | None = None  # [rows] of the loop in `generate`: True where it now feeds padding.
+    loop: LoopRows | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     # Sums over lines of several rows, which a NaN in any would spoil.
     finite_checks: list[Tensor] = field(default_factory=list)

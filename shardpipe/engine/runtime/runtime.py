@@ -76,15 +76,19 @@ class Runtime:
                     capture.forget()
                 raise
 
-    def execute(self, work: StageWork, *, overlaps: bool) -> None:
-        """Run the schedule of `work.layout`, with a thread for each of this process's stages."""
+    def execute(self, work: StageWork, *, overlaps: bool, needs_threads: bool = True) -> None:
+        """Run the schedule of `work.layout`, with a thread for each of this process's stages.
+
+        Without `needs_threads` the caller's thread runs them all, and so each CPU stage has all the cores.
+        """
         owners, execution = self.owning_stages[: work.virtual_stage_count], work.execution
         stages = [stage for stage in self.local_stages if stage in owners]
         # Threads that are all in Python would hand the GIL over at every operation, so their forwards take turns.
         # A GPU's backward still gains from a thread of its own. On the CPU, waking one takes longer than it saves.
         is_host_bound = overlaps and work.layout.is_host_bound and not execution.has_user_code
         in_turn = (Kind.FORWARD,) if is_host_bound else () if overlaps else tuple(Kind)
-        if is_host_bound and all(device.type == "cpu" for device in self.devices):
+        is_inline = not needs_threads and not self.group.spans_processes
+        if is_inline or (is_host_bound and all(device.type == "cpu" for device in self.devices)):
             threads = [(stages, depth_first(len(owners), work.layout.micro_batches))]
         else:
             programs = programs_for(owners, work.layout, is_offloaded=self.is_offloaded)
@@ -108,7 +112,10 @@ class Runtime:
                 stack.enter_context(watching_switches(self.state, overlaps=overlaps and len(stages) > 1))
             if work.gradients is not None and len(work.layout.micro_batches) > MOST_HALF_PRECISION_TERMS:
                 stack.enter_context(work.gradients.summed_in_fp32())
-            self.workers.run([partial(run, *each) for each in threads], cancel)
+            if is_inline:
+                run(*threads[0])
+            else:
+                self.workers.run([partial(run, *each) for each in threads], cancel)
 
     def _explain(self, error: Exception, stage: int) -> None:
         explain(error, self.model, lambda _: self.describe(stage))

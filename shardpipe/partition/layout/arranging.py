@@ -64,6 +64,7 @@ def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
     partings = 2 * np.array(tree.forks)
     if tree.groups:
         partings[1:] += np.diff(tree.groups) == 0
+    least_own = 1 if demand.may_pad else demand.least_width  # The positions that each leaf keeps for itself.
     root = Branch(range(len(tree)), 0, 0)
     pending = [(root, root.leaves, 0)]
     while pending:  # Not recursive: a tree can be thousands of forks deep.
@@ -72,7 +73,7 @@ def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
             branch.clusters.append(leaves)
             continue
         parting = int(partings[leaves.start + 1 : leaves.stop].min())
-        depth = min(parting // 2, min(tree.lengths[leaves.start : leaves.stop]) - 1)  # Each leaf keeps a position.
+        depth = max(min(parting // 2, min(tree.lengths[leaves.start : leaves.stop]) - least_own), branch.stop)
         is_group = bool(tree.groups) and tree.groups[leaves[0]] == tree.groups[leaves[-1]]
         cuts = leaves.start + 1 + np.flatnonzero(partings[leaves.start + 1 : leaves.stop] == parting)
         parts = list(starmap(range, pairwise([leaves.start, *cuts.tolist(), leaves.stop])))

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,7 +23,14 @@ from shardpipe.kernels.prefix_attention import joined, prefix_attention
 from shardpipe.partition.model.anatomy import Anatomy
 
 Kernel = Callable[[Tensor, Sequence[Tensor], Sequence[Tensor], int | None, float], Tensor]
+Join = Callable[[Sequence[Tensor]], Tensor]
 _ALL = slice(None)
+
+
+class _Parts(NamedTuple):
+    tensors: Sequence[Tensor]  # The last is the lines' own.
+    join: Join
+    width: int
 
 
 @dataclass
@@ -32,6 +39,7 @@ class InPlace:
 
     kernel: Kernel = prefix_attention
     can_run: Callable[[Tensor, Tensor, Tensor], bool] = can_flash
+    knows_padding: bool = False  # The kernel hides what the attention mask does.
     calls: int = 0
     copies: int = 0  # Of lazy tensors that had to be made after all.
 
@@ -44,7 +52,8 @@ class InPlace:
         rule, sizes = arguments["mask_function"], [arguments.get(name) for name in _MASK_SIZES]
         window = window_of(rule) if callable(rule) else None
         lines, width, keys, start, first_key = (size if type(size) is int else -1 for size in sizes)
-        if window is None or arguments.get("attention_mask") is not None or (start + width, first_key) != (keys, 0):
+        is_padded = arguments.get("attention_mask") is not None and not self.knows_padding
+        if window is None or is_padded or (start + width, first_key) != (keys, 0):
             return build(**arguments)
         if not start and keys <= window and arguments.get("allow_is_causal_skip"):
             return None
@@ -58,7 +67,11 @@ class InPlace:
         if own.ndim != 4:
             return joined(earlier, own)
         tokens = own.shape[2] + sum(part.shape[2] for part in earlier)
-        return _Keys.with_heads(self, [*earlier, own], (own.shape[1],), tokens)
+        return self.lazy([*earlier, own], tokens, lambda parts: joined(parts[:-1], parts[-1]), width=own.shape[2])
+
+    def lazy(self, parts: Sequence[Tensor], tokens: int, join: Join, *, width: int) -> Tensor:
+        """In place of `join(parts)`, which has so many `tokens`. The last `width` of them are the queries' own."""
+        return _Keys.with_heads(self, _Parts(parts, join, width), (parts[-1].shape[1],), tokens)
 
 
 _MASK_SIZES = ("batch_size", "q_length", "kv_length", "q_offset", "kv_offset")
@@ -139,13 +152,14 @@ class _Mask(_Lazy):
 class _Keys(_Lazy):
     """Keys or values. It follows the three views by which transformers repeats a head for each of its queries'."""
 
+    source: _Parts
     parts: Sequence[Tensor]
 
     @classmethod
-    def with_heads(cls, use: InPlace, parts: Sequence[Tensor], heads: tuple[int, ...], tokens: int) -> "_Keys":
-        own = parts[-1]
+    def with_heads(cls, use: InPlace, source: _Parts, heads: tuple[int, ...], tokens: int) -> "_Keys":
+        own = source.tensors[-1]
         lazy = cls.of((len(own), *heads, tokens, own.shape[3]), own.dtype, own.device, use)
-        lazy.parts, lazy.make = parts, partial(_repeated, parts, heads)
+        lazy.source, lazy.parts, lazy.make = source, source.tensors, partial(_repeated, source, heads)
         return lazy
 
     def after(self, name: str, args: Sequence[object]) -> Tensor | None:
@@ -160,7 +174,7 @@ class _Keys(_Lazy):
             new = (math.prod(heads),)
         else:
             return super().after(name, args)
-        return self.with_heads(self.use, self.parts, new, tokens)
+        return self.with_heads(self.use, self.source, new, tokens)
 
 
 def _is_new_axis(index: object) -> bool:
@@ -169,8 +183,8 @@ def _is_new_axis(index: object) -> bool:
     return is_plain and index == (_ALL, _ALL, None, _ALL, _ALL)
 
 
-def _repeated(parts: Sequence[Tensor], heads: tuple[int, ...]) -> Tensor:
-    x = joined(parts[:-1], parts[-1])
+def _repeated(source: _Parts, heads: tuple[int, ...]) -> Tensor:
+    x = source.join(source.tensors)
     if heads == (x.shape[1],):
         return x
     x = x[:, :, None].expand(-1, -1, math.prod(heads) // x.shape[1], -1, -1)
@@ -210,9 +224,9 @@ def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_
     if not (key.is_untouched and value.is_untouched) or query.ndim != 4 or key.ndim != 4:
         return False
     (lines, heads, width, _), (_, key_heads, keys, _) = query.shape, key.shape
-    if [x.shape[:3] for x in key.parts] != [x.shape[:3] for x in value.parts] or key.shape[:3] != value.shape[:3]:
+    if [x.shape[:-1] for x in key.parts] != [x.shape[:-1] for x in value.parts] or key.shape[:3] != value.shape[:3]:
         return False
-    if key.parts[-1].shape[::2] != (lines, width) or (heads % key_heads if enable_gqa else heads != key_heads):
+    if (len(key), key.source.width) != (lines, width) or (heads % key_heads if enable_gqa else heads != key_heads):
         return False
     if mask is None:
         return is_causal and keys == width

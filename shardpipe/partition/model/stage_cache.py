@@ -57,23 +57,22 @@ class StageCache(Cache):
         *,
         keep: bool = False,
         in_place: InPlace | None = None,
+        is_by_layer: bool = False,  # Even in compiled blocks, because its state is used outside this call.
     ) -> None:
         super().__init__(layers=[DynamicLayer()])
         self._length, self._earlier, self._lines, self._keep = length, earlier, lines, keep
         self._kept: dict[Entry, Tensor] = {}
-        self.in_place = in_place
+        self.in_place, self._is_by_layer = in_place, is_by_layer
 
     def take(self) -> State:
         """This micro-batch's own state, if `keep` was set. Recomputation adds none later."""
         kept, self._kept, self._keep = self._kept, {}, False
         return kept
 
-    def take_all(self) -> State:
-        """One state in place of the earlier ones and this micro-batch's own."""
-        return {entry: self._joined(entry, x) if entry.held.is_by_token else x for entry, x in self.take().items()}
-
     def run_compiled(self, block: str, run: Callable[["StageCache"], object]) -> object:
         """`run(cache)`, where `cache` stands for this one in a compiled block. One graph then serves every block."""
+        if self._is_by_layer:
+            return run(self)
         cache = _BlockCache(self)
 
         def entries(call: int) -> tuple[Entry, Entry]:

@@ -7,6 +7,7 @@ import torch
 
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
+from shardpipe.partition.layout.tree import Tree
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.planning.budgets import default_budget
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
@@ -18,6 +19,7 @@ from shardpipe.partition.planning.waves import activation_policies, in_one_wave,
 from shardpipe.partition.weights.offloaded import HOST
 
 _REMEMBERED_LAYOUTS = 64
+_LEAST_GAIN_IN_FLIGHT = 1.1  # The forecast does not count the waking of threads at each step.
 
 
 class Sizer:
@@ -46,6 +48,19 @@ class Sizer:
             forecast = self._forecast(demand, recompute or layout.recompute, autocast)
             self._layouts[key] = forecast.marked(demand, layout)
         return self._layouts[key]
+
+    def groups_in_flight(self, lines: Tree, steps: int) -> int:
+        """Into how many micro-batches to divide the lines for a step of `generate`, so that stages overlap.
+
+        Each reads the weights again, so that pays only for many lines. CPU stages that take turns each have all cores.
+        """
+        if self._plan.offload is not None or all(device.type == "cpu" for device in self._devices):
+            return 1
+        demand, count = Demand(lines, backward=False, in_place=True), len(lines)
+        counts = [n for n in (1, 2, 4, 8, 16) if n <= min(count, 2 * len(self._devices))]
+        keys = (lines.tokens / count + steps / 2) + 1
+        seconds = self._forecast(demand, False, False).estimate(demand, [(n, count / n, 1, keys, 1) for n in counts])
+        return counts[int((seconds <= seconds.min() * _LEAST_GAIN_IN_FLIGHT).argmax())]
 
     def _choose(self, demand: Demand, recompute: bool, autocast: bool) -> Layout:
         forecast = self._forecast(demand, recompute, autocast)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import product
 from typing import TypeVar
 
 import torch
@@ -29,6 +30,7 @@ from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
 from shardpipe.partition.probing.bench import HALF_TOLERANCE, LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.carried import Watch, find_carried
+from shardpipe.partition.probing.decoding import Decoding, try_decoding, try_own_loop
 from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.image_trials import ImageFindings, ImageSize, ImageTrial, measure_image
 from shardpipe.partition.probing.narrow import narrow_model
@@ -166,6 +168,27 @@ class Probes:
         with outside_dispatch_modes(), self._bench() as bench:
             objection = self.sharing_objection or _attempt(try_in_place, bench)
         return objection or (None if self._precise is None else self._precise.in_place_objection)
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """The most that steps of `generate` may do. It is tried when the model first generates."""
+        precise = Decoding(None, True, True) if self._precise is None else self._precise.decoding
+        if objection := self.sharing_objection or self.own_loop_objection or precise.objection:
+            return Decoding(objection)
+        may_mix = precise.mixes_lengths and self.may_pad and not self._picks_tokens
+        may_read_in_place = precise.in_place and self.in_place_objection is None
+        for mixes_lengths, in_place in dict.fromkeys(product((may_mix, False), (may_read_in_place, False))):
+            with outside_dispatch_modes(), self._bench() as bench:
+                objection = _attempt(partial(try_decoding, bench, mixes_lengths=mixes_lengths, in_place=in_place))
+            if objection is None:
+                return Decoding(None, mixes_lengths, in_place)
+        return Decoding(objection)
+
+    @cached_property
+    def own_loop_objection(self) -> str | None:
+        """To generating with the model's forward alone."""
+        with outside_dispatch_modes(), self._bench() as bench:
+            return _attempt(try_own_loop, bench)
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right", "left" or "inner" padding.
