@@ -23,7 +23,7 @@ SAMPLING = {"do_sample": True, "top_k": 0, "max_new_tokens": NEW_TOKENS, "eos_to
 
 def models():
     gpt2 = AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
-    return gpt2, ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES)
+    return gpt2, ShardedModel(copy.deepcopy(gpt2), stages=harness.TWO_CPU_STAGES, step={"labels_per_row": 1})
 
 
 def contexts(rows, tokens):

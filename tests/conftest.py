@@ -40,3 +40,10 @@ def fallback_is_an_error():
     with warnings.catch_warnings():
         warnings.simplefilter("error", shardpipe.DirectPathWarning)
         yield
+
+
+@pytest.fixture
+def direct_path_is_expected():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", shardpipe.DirectPathWarning)
+        yield

@@ -1,5 +1,6 @@
 """Batches and comparisons for the tests of `generate`."""
 
+import pytest
 import torch
 
 from shardpipe.partition.model.rope import reset_rope
@@ -7,6 +8,7 @@ from tests.oracle import assert_close, make_batch
 
 SETTINGS = {"max_new_tokens": 6, "pad_token_id": 1, "eos_token_id": None}
 WITH_LOGITS = {**SETTINGS, "return_dict_in_generate": True, "output_logits": True}
+DIRECT = pytest.mark.usefixtures("direct_path_is_expected")
 PROMPT_IDS = torch.tensor([9, 40, 77, 21, 5])
 
 

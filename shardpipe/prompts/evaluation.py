@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -13,7 +14,16 @@ from shardpipe.prompts.encoding import IGNORED, Encoder, collate, collate_contex
 from shardpipe.prompts.label_scores import extensions, label_scores
 
 # A checkpoint's own settings may ask otherwise.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+
+
+class _Decoding(TypedDict):
+    do_sample: bool
+    num_beams: int
+    repetition_penalty: float
+    no_repeat_ngram_size: int
+
+
+GREEDY = _Decoding(do_sample=False, num_beams=1, repetition_penalty=1.0, no_repeat_ngram_size=0)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 
-from shardpipe import ShardedModel, SlowPathWarning
+from shardpipe import ShardedModel
 from tests.generating import (
+    DIRECT,
     PROMPT_IDS,
     SETTINGS,
     WITH_LOGITS,
@@ -31,16 +32,17 @@ def test_greedy_and_beams_on_left_padded_rows_with_and_without_a_prompt(devices,
         assert_same_generation(sharded.generate(**batch, **settings, prompt_embeds=prompt), expected)
 
 
+@DIRECT
 def test_a_prompt_inside_the_rows_in_chunks(devices):
     assert_rows_generate_alone(*four_stages("llama", devices), left_padded(), [5, 2, 0], {"prefill_chunk_size": 2})
 
 
-def test_rows_that_generate_apart(devices):
-    with pytest.warns(SlowPathWarning, match="generate apart"):
-        assert_rows_generate_alone(*four_stages("bart", devices), left_padded(), [5, 2, 0], num_beams=2)
+def test_a_model_that_takes_steps_only_for_rows_of_one_length(devices):
+    assert_rows_generate_alone(*four_stages("bart", devices), left_padded(), [5, 2, 0], num_beams=2)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
+@DIRECT
 def test_each_stage_keeps_its_own_cache(devices, kind):
     sharded, unsplit = four_stages("llama", devices)
     batch = left_padded()

@@ -4,7 +4,15 @@ from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
 from shardpipe import SoftPrompt
-from tests.generating import PROMPT_IDS, SETTINGS, WITH_LOGITS, assert_same_generation, left_padded, with_real_prompt
+from tests.generating import (
+    DIRECT,
+    PROMPT_IDS,
+    SETTINGS,
+    WITH_LOGITS,
+    assert_same_generation,
+    left_padded,
+    with_real_prompt,
+)
 from tests.looking import hook_count
 from tests.oracle import assert_close, make_batch, rows_alone, sharded_pair
 from tests.tiny_models import skip_if_absent
@@ -50,6 +58,7 @@ def test_architectures(model_type):
         assert_generates_alike(*models, left_padded(), **WAYS[way])
 
 
+@DIRECT
 def test_ids_alone_and_embeddings_as_input(models):
     sharded, unsplit = models
     ids = left_padded((5, 5))["input_ids"]
@@ -62,11 +71,13 @@ def test_ids_alone_and_embeddings_as_input(models):
 
 
 @pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}])
+@DIRECT
 def test_several_tokens_a_step(models, options):
     ids = torch.tensor([[4, 5, 6, 7, 4, 5, 6, 7, 4, 5]])
     assert_generates_alike(*models, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, **options)
 
 
+@DIRECT
 def test_a_static_cache(models):
     sharded, unsplit = models
     batch, static = left_padded(), {"cache_implementation": "static"}
@@ -128,6 +139,7 @@ def test_an_intervention_does_not_see_the_prompt(models):
         assert_same_generation(generated(sharded, batch, prompt_embeds=sharded.embed(PROMPT_IDS)), expected)
 
 
+@DIRECT
 def test_plain_hooks_fire_at_every_step(models):
     seen = []
     for model in models:
@@ -170,6 +182,7 @@ def last_logits(model, input_ids, **_):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@DIRECT
 def test_a_loop_of_your_own_keeps_its_mask(model_type):
     sharded, unsplit = sharded_pair(model_type)
     batch = left_padded()
@@ -183,12 +196,13 @@ def test_a_loop_of_your_own_keeps_its_mask(model_type):
     )
 
 
+@DIRECT
 def test_a_loop_of_your_own_is_refused_where_its_rows_would_be_rearranged(models):
     sharded, batch = models[0], make_batch((5, 3))
     del batch["labels"]
     with pytest.raises(ValueError, match="`custom_generate` runs the model on other rows"):
         sharded.generate(**left_padded(), **SETTINGS, custom_generate=last_logits, prompt_embeds=torch.zeros(3, 64))
-    with pytest.raises(ValueError, match="must run apart, and then `custom_generate`"):
+    with pytest.raises(ValueError, match="`custom_generate` cannot go with rows that are padded on the right"):
         sharded.generate(**batch, **SETTINGS, custom_generate=last_logits)
 
 
@@ -212,6 +226,7 @@ def test_observers_in_a_block_that_reuses_earlier_keys(prompt):
 @pytest.mark.parametrize(
     "options", [{"guidance_scale": 2.0}, {"prefill_chunk_size": 4}, {"cache_implementation": "static"}], ids=str
 )
+@DIRECT
 def test_a_capture_has_the_input_and_then_one_step_for_each_new_token(models, options):
     sharded, unsplit = models
     batch = left_padded()
@@ -226,12 +241,12 @@ def test_a_capture_has_the_input_and_then_one_step_for_each_new_token(models, op
     assert torch.equal(acts["transformer.wte"], steps[-1])
 
 
+@DIRECT
 def test_steps_are_refused_where_one_forward_makes_several_tokens(models):
     with models[0].capture("h.1", steps=True), pytest.raises(ValueError, match="assisted decoding"):
         generated(models[0], left_padded((5,)), prompt_lookup_num_tokens=2)
 
 
-@pytest.mark.filterwarnings("ignore:rows of different lengths generate apart")
 @pytest.mark.parametrize("way", ["left", "right", "prompt", "no cache"])
 def test_a_capture_is_zero_once_a_row_has_ended(way):
     sharded, _ = sharded_pair("llama")
@@ -248,6 +263,7 @@ def test_a_capture_is_zero_once_a_row_has_ended(way):
         assert_close(step["model.layers.1"], whole["model.layers.1"] * goes_on[:, None, None])
 
 
+@DIRECT
 def test_guidance_does_not_count_the_padding_of_its_negative_prompts(models):
     sharded, unsplit = models
     ids, negative = left_padded((4, 4))["input_ids"], left_padded((5, 2))

@@ -10,10 +10,11 @@ from tokenizers.decoders import Fuse
 from tokenizers.models import BPE
 from transformers import DynamicCache, NoRepeatNGramLogitsProcessor, PreTrainedTokenizerFast
 
-from shardpipe import ShardedModel, SlowPathWarning
+from shardpipe import FastPaths, ShardedModel, SlowPathWarning
 from shardpipe.engine.inputs.caches import cache_in
 from tests.adapted import CONFIGS, ORDERS, tied_llama, with_noise
 from tests.generating import (
+    DIRECT,
     PROMPT_IDS,
     SETTINGS,
     WITH_LOGITS,
@@ -27,7 +28,6 @@ from tests.oracle import assert_close, make_batch, sharded_pair
 from tests.tiny_models import tiny_model
 
 AT = [3, 2, 0]  # The second row ends with the prompt.
-APART = pytest.mark.filterwarnings("ignore:rows of different lengths generate apart")
 
 
 @cache
@@ -63,6 +63,7 @@ def test_sampling_and_embeddings_with_a_prompt_inside(models):
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
+@DIRECT
 def test_chunks_of_the_input(models, size):
     sharded, unsplit = models
     batch = {"input_ids": torch.tensor([[5, 6, 7], [0, 0, 8]]), "attention_mask": torch.tensor([[1, 1, 1], [0, 0, 1]])}
@@ -72,6 +73,7 @@ def test_chunks_of_the_input(models, size):
     assert_rows_generate_alone(*models, left_padded((12, 2, 5)), [9, 2, 0], {"prefill_chunk_size": size}, num_beams=2)
 
 
+@DIRECT
 def test_an_intervention_gets_the_whole_input_in_place_of_chunks(models):
     sharded, _ = models
     given = left_padded() | WITH_LOGITS | {"prompt_embeds": sharded.embed(PROMPT_IDS), "prompt_at": torch.tensor(AT)}
@@ -82,6 +84,7 @@ def test_an_intervention_gets_the_whole_input_in_place_of_chunks(models):
 
 
 @pytest.mark.parametrize("at", [0, 4, 10])
+@DIRECT
 def test_drafted_tokens(models, at):
     ids = torch.tensor([[4, 5, 6, 7, 4, 5, 6, 7, 4, 5]])
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -126,19 +129,16 @@ def test_a_returned_cache_goes_on_in_a_call_and_not_in_generate(models):
     assert_close(sharded(out.sequences[:, -1:], **given).logits[:, 0], sharded.generate(**batch, **options).logits[5])
 
 
-@APART
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
 def test_rows_on_both_sides_of_a_switch_of_the_rotary_table(scaled, options):
     assert_rows_generate_alone(*scaled, left_padded((6, 30, 14, 6)), **options)
 
 
-@APART
 def test_a_prompt_moves_the_switch_of_the_rotary_table(scaled):
     assert_rows_generate_alone(*scaled, left_padded((3, 9, 3)), [3, 4, 0])
     assert_rows_generate_alone(*scaled, left_padded((9,)), [0])
 
 
-@APART
 def test_embeddings_and_observers_of_rows_that_generate_apart(scaled):
     sharded, _ = scaled
     batch = left_padded((6, 30))
@@ -163,24 +163,24 @@ def test_what_rows_cannot_do_apart_is_refused(scaled):
 def test_padding_that_would_change_a_row(model_type, side):
     models, batch = sharded_pair(model_type), make_batch((7, 2, 5), side)
     del batch["labels"]
-    with pytest.warns(SlowPathWarning, match="generate apart"):
-        assert_rows_generate_alone(*models, batch)
+    assert_rows_generate_alone(*models, batch)
     assert_rows_generate_alone(*models, batch, AT, num_beams=2)
 
 
-@APART
+@DIRECT
 def test_models_that_keep_no_cache_or_keep_it_in_their_modules():
     assert_rows_generate_alone(*sharded_pair("openai-gpt"), left_padded(), AT)
-    assert_rows_generate_alone(*sharded_pair("recurrent_gemma"), left_padded(), AT)
+    with pytest.warns(SlowPathWarning, match="computes whole rows again"):
+        assert_rows_generate_alone(*sharded_pair("recurrent_gemma"), left_padded(), AT)
 
 
-@APART
 def test_a_model_that_adds_tokens_of_its_own_refuses_padding():
-    with pytest.raises(ValueError, match="adds a token of its own"):
+    with pytest.raises(ValueError, match="other logits than its forward"):
         sharded_pair("xlm")[0].generate(**left_padded(), **SETTINGS)
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@DIRECT
 def test_an_adapter_for_each_row(order):
     def adapted(model):
         model = peft.get_peft_model(model, CONFIGS["lora"]())
@@ -215,7 +215,6 @@ PROCESSED = {
 }
 
 
-@APART
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", PROCESSED)
 def test_processors_do_not_see_the_padding(name, side):
@@ -231,7 +230,6 @@ def test_processors_do_not_see_the_padding(name, side):
         assert_close(own.nan_to_num(neginf=0), expected.nan_to_num(neginf=0))
 
 
-@APART
 def test_a_stop_string_that_starts_in_the_input_ends_a_row_that_is_padded_on_the_right():
     sharded, _ = llama_pair()
     words = Tokenizer(BPE({chr(ord("a") + i): i for i in range(128)}, []))
@@ -244,12 +242,15 @@ def test_a_stop_string_that_starts_in_the_input_ends_a_row_that_is_padded_on_the
     assert stopped[1, 3:].tolist() == [first, PAD, PAD]
 
 
-@APART
-def test_the_cache_of_rows_that_generated_apart_cannot_be_used():
-    sharded, batch = llama_pair()[0], make_batch((7, 2))
-    out = sharded.generate(batch["input_ids"], attention_mask=batch["attention_mask"], **WITH_LOGITS)
-    with pytest.raises(ValueError, match="generated apart"):
-        sharded(out.sequences[:, -1:], past_key_values=cache_in(out))
+@DIRECT
+@pytest.mark.parametrize("tree_cache", [True, False])
+def test_the_cache_of_rows_that_are_padded_on_the_right_goes_on(tree_cache):
+    sharded, batch = sharded_pair("llama", fast_paths=FastPaths(tree_cache=tree_cache))[0], make_batch((7, 2))
+    del batch["labels"]
+    out = sharded.generate(**batch, **WITH_LOGITS | {"max_new_tokens": 5})
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 5), value=1)
+    logits = sharded(out.sequences[:, -1:], mask, past_key_values=cache_in(out)).logits[:, 0]
+    assert_close(logits, sharded.generate(**batch, **WITH_LOGITS).logits[5])
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)

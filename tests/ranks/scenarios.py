@@ -236,14 +236,39 @@ def greedy(folder, shape):
     assert torch.equal(with_prompt, unsplit.generate(torch.cat([start, ids], 1), **options)[:, 3:])
     assert_rows_generate_alone(sharded, unsplit, left_padded(), [3, 2, 0])
     assert_rows_generate_alone(sharded, unsplit, left_padded(), no_repeat_ngram_size=1)
+    assert_rows_generate_alone(sharded, unsplit, left_padded(), num_beams=2)
+    _sampling(sharded, unsplit)
+
+
+def _sampling(sharded, unsplit):
+    """The first rank's generator and criteria decide, and an error in one rank's processor ends the call on all."""
+    batch, rank = left_padded((7, 2, 5)), dist.get_rank()
+    options = {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2, "max_new_tokens": 6, "pad_token_id": 1}
+    options |= {"repetition_penalty": 1.0, "eos_token_id": list(range(40))}  # Rows end at different steps.
+    torch.manual_seed(0)
+    expected = unsplit.generate(**batch, **options)
+    torch.manual_seed(rank)
+    with sharded.capture("layers.3", steps=True) as acts:
+        assert torch.equal(sharded.generate(**batch, **options), expected)
+    assert len(acts.steps) == expected.shape[1] - 7
+    alone = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"])
+    seeded = batch | options | {"row_seeds": torch.tensor([5, 6, 7])}
+    assert torch.equal(sharded.generate(**seeded), alone.generate(**seeded))
+    stop = [lambda ids, _: torch.tensor([ids.shape[1] > 9 + rank] * len(ids))]
+    assert sharded.generate(**batch, max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop).shape[1] == 10
+    with pytest.raises((ZeroDivisionError, RankError), match="division"):
+        sharded.generate(
+            **batch, **options, logits_processor=[lambda ids, scores: scores + 0 / (rank or ids.shape[1] - 8)]
+        )
+    torch.manual_seed(0)
+    assert torch.equal(sharded.generate(**batch, **options), expected)
 
 
 def greedy_past_a_switch_of_the_rotary_table(folder, shape):
     sharded, unsplit = load(folder, shape, trainable=False)
     assert_rows_generate_alone(sharded, unsplit, left_padded((14, 14)))
     assert_rows_generate_alone(sharded, unsplit, left_padded((9,)), [4])
-    with pytest.raises(ValueError, match="change with padding"):
-        sharded.generate(**left_padded((6, 30)), max_new_tokens=2)
+    assert_rows_generate_alone(sharded, unsplit, left_padded((6, 30)))
 
 
 def lora(folder, shape, saved):
@@ -268,12 +293,7 @@ def what_cannot_work(folder, shape):
         sharded(**batch)
     with pytest.raises(RuntimeError, match=r"no direct path.*output_hidden_states"):
         sharded.score(**batch, output_hidden_states=True)
-    with pytest.raises(ValueError, match="num_beams=1"):
-        sharded.generate(batch["input_ids"], num_beams=2)
-    with pytest.raises(RankError, match="different tokens"):
-        stop = [lambda ids, _: torch.tensor([ids.shape[1] > 13 + dist.get_rank()] * len(ids))]
-        sharded.generate(batch["input_ids"], max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop)
-    with pytest.raises(ValueError, match="cannot pass `position_ids`"):
+    with pytest.raises(ValueError, match="which `position_ids` needs"):
         sharded.generate(batch["input_ids"], position_ids=batch["input_ids"].sort().values)
     with pytest.raises(ValueError, match="give that many `stages`"):
         load(folder, shape, stages=["cpu"] * 3)

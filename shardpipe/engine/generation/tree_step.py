@@ -39,6 +39,7 @@ class TreeStep:
         self._runner, self._start, self._rows, self._progress = runner, start, rows, progress
         self._keeps_state = keeps_state and start.new_tokens > 1
         self._work: DecodingWork | None = None
+        self._kept: NextLogits | None = None
         self._vocabulary = 0
         self._input_width = 0 if rows.batch.ids is None else start.width  # The loop has no ids for `inputs_embeds`.
         self.new = np.empty((0, 0), dtype=np.int64)  # [the loop's rows, steps]: what followed the input.
@@ -57,17 +58,23 @@ class TreeStep:
         return CausalLMOutputWithPast(logits=logits[:, None])
 
     def close(self) -> None:
-        """Free the cache."""
-        if self._work is not None:
-            self._work.groups.clear()
-        self._work = None
+        """Free the cache, even if an error's traceback still leads to it."""
+        for lines in () if self._work is None else self._work.groups:
+            lines.clear()
+        if self._kept is not None:
+            self._kept.states.clear()
+        self._work = self._kept = None
+
+    def _readout(self, rows: TokenRows) -> NextLogits:
+        self._kept = NextLogits(rows, keeps_state=self._keeps_state)
+        return self._kept
 
     def _on_whole_rows(self) -> Tensor | None:
         runner, progress, (count, steps) = self._runner, self._progress, self.new.shape
         call, copies = self._rows.call, 1 if steps else count // self._rows.count
         if steps:
             call = replace(call, inputs=self._whole_rows(call), loop=progress.loop(count, 0))
-        kept = runner.run_within(call, partial(NextLogits, keeps_state=self._keeps_state))
+        kept = runner.run_within(call, self._readout)
         progress.count(int(kept.rows.lengths.sum()) * (copies - 1), 0)
         for capture in captures_in(call.observers):
             capture.repeat_rows(copies)

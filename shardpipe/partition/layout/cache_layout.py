@@ -23,7 +23,7 @@ from shardpipe.partition.layout.tree import Tree
 
 _LEAST_SAVED_TOKENS = 16  # By a shared node. Fewer are not worth another call of attention in each layer.
 _MOST_PADDING = 0.1  # Of the distinct tokens: in the lines' own parts, and in each stack.
-_MAIN_BRANCH = 0.75  # A branch with more than this share of a node's lines goes on in that node.
+_MOST_HIDDEN = 3  # The pairs of a line and a token in a node, over those that are not masked.
 
 
 class _Node(NamedTuple):
@@ -100,7 +100,7 @@ class CacheLayout:
 
 
 def _shared_nodes(root: Branch, mixes_rows: bool) -> Iterator[_Node]:
-    """Each before those that follow it. As main branches go on in their node, no line reads more than a few."""
+    """Each before those that follow it. A branch with most of a node's lines goes on in that node, to keep them few."""
     pending = [(root, 0)]
     while pending:
         first, level = pending.pop()
@@ -109,7 +109,9 @@ def _shared_nodes(root: Branch, mixes_rows: bool) -> Iterator[_Node]:
         for branch in path:
             stops[np.subtract(branch.leaves, first.leaves.start)] = branch.stop
             for each in branch.branches:
-                if mixes_rows and len(each.leaves) > _MAIN_BRANCH * len(branch.leaves):
+                seen = (stops - first.start).sum() + len(each.leaves) * (each.stop - each.start)
+                is_main = 2 * len(each.leaves) > len(branch.leaves)
+                if mixes_rows and is_main and len(stops) * (each.stop - first.start) <= _MOST_HIDDEN * seen:
                     path.append(each)
                 else:
                     pending.append((each, level + 1))

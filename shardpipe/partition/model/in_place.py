@@ -201,16 +201,20 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    is_ours = not dropout_p and _is_ours(query, key, value, attn_mask, is_causal, enable_gqa)
+    # For one new token, transformers passes the heads that read one head of keys as if they were its tokens.
+    is_folded = isinstance(attn_mask, _Mask) and query.ndim == 4 and attn_mask.shape[2] == 1 < query.shape[2]
+    by_head = query.flatten(1, 2)[:, :, None] if is_folded else query
+    is_ours = not dropout_p and _is_ours(by_head, key, value, attn_mask, is_causal, enable_gqa or is_folded)
     if is_ours and isinstance(key, _Keys) and isinstance(value, _Keys):
-        own = [query, key.parts[-1], value.parts[-1]]
+        own = [by_head, key.parts[-1], value.parts[-1]]
         if not query.is_meta and torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
             own = [x.to(torch.get_autocast_dtype(query.device.type)) for x in own]
         if key.use.can_run(*own):
             key.use.calls += 1
             window = attn_mask.window if isinstance(attn_mask, _Mask) else None
             scale = query.shape[3] ** -0.5 if scale is None else scale
-            return key.use.kernel(own[0], [*key.parts[:-1], own[1]], [*value.parts[:-1], own[2]], window, scale)
+            out = key.use.kernel(own[0], [*key.parts[:-1], own[1]], [*value.parts[:-1], own[2]], window, scale)
+            return out.reshape(*query.shape[:3], -1) if is_folded else out
     attend = attention_off_cudnn if prefers_cudnn(query.device) else functional.scaled_dot_product_attention
     query, key, value = map(with_data, (query, key, value))
     mask = None if attn_mask is None else with_data(attn_mask)

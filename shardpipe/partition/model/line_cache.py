@@ -5,13 +5,14 @@ decoding kernel reads shared ones in place. Any other attention gets a copy of e
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardpipe.kernels.decoding_attention import Reading, as_bias, decoding_attention
 from shardpipe.partition.layout.cache_layout import CacheLayout, NodeStack
@@ -36,7 +37,7 @@ class Lines:
     def __init__(self, layout: CacheLayout, lines: np.ndarray, move: Move, most_steps: int) -> None:
         self.layout, self.lines, self._move, self._most_steps = layout, lines, move, most_steps
         self.steps = 0  # Done so far.
-        self.shared: dict[int, Mapping[Entry, Tensor]] = {}  # [heads, slots, features]
+        self.shared: dict[int, dict[Entry, Tensor]] = {}  # [heads, slots, features]
         self.own: dict[int, dict[Entry, Tensor]] = defaultdict(dict)  # Keys and values have room for later tokens.
         self._forget()
 
@@ -86,6 +87,10 @@ class Lines:
             self.lines = self.lines[index]
             self._forget()
 
+    def clear(self) -> None:
+        for state in (*self.shared.values(), *self.own.values()):
+            state.clear()
+
     def appended(self, state: dict[Entry, Tensor], entry: Entry, new: Tensor) -> Tensor:
         """All of the lines' own keys or values, once `new` is written after the others."""
         held, used = state[entry], self.layout.own_width + self.steps
@@ -119,7 +124,10 @@ def fill(groups: Sequence[Lines], virtual_stage: int, states: Sequence[dict[Entr
 
 
 def _at_ends(parts: Sequence[Tensor | None], ends: np.ndarray) -> Tensor:
-    return torch.stack([x[line] for forward, line in ends.tolist() if (x := parts[forward]) is not None])
+    """A context that is shorter than a convolution has left fewer inputs, before which the convolution sees 0."""
+    states = [x[line] for forward, line in ends.tolist() if (x := parts[forward]) is not None]
+    width = max(x.shape[-1] for x in states)
+    return torch.stack([x if x.shape[-1] == width else functional.pad(x, (width - x.shape[-1], 0)) for x in states])
 
 
 class _Decoding(InPlace):
@@ -206,7 +214,7 @@ class _LineCache(StageCache):
 
     def __init__(self, lines: Lines, virtual_stage: int, in_place: InPlace | None) -> None:
         self._all, self._shared, self._own = lines, lines.shared[virtual_stage], lines.own[virtual_stage]
-        super().__init__(lines.columns, [self._own], len(lines.lines), in_place=in_place, is_by_layer=True)
+        super().__init__(lines.columns, [self._own], len(lines.lines), keep=True, in_place=in_place, is_by_layer=True)
 
     def _put(self, entry: Entry, x: Tensor) -> None:
         if not entry.held.is_by_token:

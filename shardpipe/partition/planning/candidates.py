@@ -129,9 +129,10 @@ class _Search:
             finer = self._arranged(Limits(self._tokens, saving=saving))
             if finer == best:
                 continue
-            seconds = seconds or self._forecast.work_seconds(self._demand, plain)
-            if self._forecast.work_seconds(self._demand, finer) > _MOST_EXTRA_WORK * seconds:
-                break
+            if self._demand.may_pad:  # Otherwise most rows run alone as it is.
+                seconds = seconds or self._forecast.work_seconds(self._demand, plain)
+                if self._forecast.work_seconds(self._demand, finer) > _MOST_EXTRA_WORK * seconds:
+                    break
             best = finer
         return best
 

@@ -153,7 +153,8 @@ class Forecast:
         pace = np.maximum(self.by_stage(times.total.sum(0)) @ self._sharing, host_pace)[:, self._owners]
         total = times.total[:2, :, :-1]  # No head is lent.
         seconds = total.sum(0)  # [shape, virtual stage]
-        if is_chain:  # Chunks fill the pipeline, drain it, and then do both again backwards.
+        # Chunks fill the pipeline, drain it, and then do both again backwards. Forwards alone do so once.
+        if is_chain or (not demand.backward and len(self._owners) == len(self.devices)):
             return (seconds.sum(1, keepdims=True) + (counts - 1) * pace).max(1)
         if (rounds := len(self._owners) // len(self.devices)) > 1 and not self._is_offloaded:
             # An interleaved pipeline is full once a micro-batch has passed one round of virtual stages.
