@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from shardpipe.clients.harness import as_lm_eval
     from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths, SlowPathWarning
     from shardpipe.engine.model import ShardedModel
+    from shardpipe.engine.prefix import Prefix
     from shardpipe.engine.readouts.losses import LossOutput
     from shardpipe.engine.runtime.transfer import Transfer, transfer
     from shardpipe.partition.planning.plan import Plan
@@ -22,6 +23,7 @@ __all__ = [
     "FastPaths",
     "LossOutput",
     "Plan",
+    "Prefix",
     "ShardedModel",
     "SlowPathWarning",
     "SoftPrompt",
@@ -42,6 +44,7 @@ _HOMES = {
     "FastPaths": "engine.fast_paths",
     "LossOutput": "engine.readouts.losses",
     "Plan": "partition.planning.plan",
+    "Prefix": "engine.prefix",
     "ShardedModel": "engine.model",
     "SlowPathWarning": "engine.fast_paths",
     "SoftPrompt": "prompts.soft_prompt",

@@ -44,6 +44,17 @@ def train_only_adapters(model: "PeftModel") -> None:
     model.set_requires_grad(model.active_adapters)
 
 
+def calling_wrapper(model: nn.Module) -> "PeftModel | None":
+    """The PEFT model with a prompt or prefix whose `forward` is calling `model` now. Only the stack tells of it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if is_peft(wrapper) and wrapper.base_model is model:
+            return wrapper
+        frame = frame.f_back
+    return None
+
+
 class ThroughPeft:
     """A method that can tell when it was looked up through a PEFT model. It is then `adapt(that model, method)`."""
 

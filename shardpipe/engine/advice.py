@@ -28,7 +28,7 @@ def costly_declines(rows: TokenRows, needs: Needs, forest: Forest, layout: Layou
         """Of a tree without groups."""
         return tree_of(rows, forest.lengths, None, prompt=prompt, prefix=prefix).tree.tokens
 
-    if "share_prompt" in forced and batch.prompt is not None and (batch.splice.at == 0).sum() > 1:
+    if "share_prompt" in forced and batch.splice.length > batch.splice.lead and (batch.splice.at == 0).sum() > 1:
         yield f"the prompt is computed for each row, because {forced['share_prompt']}."
     may_matter = "share_prefix" in forced and len(rows.lengths) > 1 and tree.tokens > _MANY_TOKENS
     if may_matter and _is_much_more(tokens(prefix=False), tokens()):

@@ -1,6 +1,6 @@
 """A language model placed on its devices, made callable across them, and probed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,7 +23,7 @@ from shardpipe.partition.model.in_place import InPlace
 from shardpipe.partition.model.placement import Placement, place
 from shardpipe.partition.model.sites import Site
 from shardpipe.partition.model.stage import StageModel
-from shardpipe.partition.model.stage_cache import StageCache, State
+from shardpipe.partition.model.stage_cache import Held, StageCache, State
 from shardpipe.partition.model.state import Settings, changed_settings, read_settings
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.head_form import find_head_form
@@ -163,6 +163,32 @@ class Assembly:
                 "this model needs each token's id, so a soft prompt cannot go with `inputs_embeds`: pass `input_ids`."
             )
 
+    def past_objection(self, longest: int) -> str | None:
+        """Why rows of up to `longest` positions could not go on from a kept state."""
+        probes = self.probes
+        if objection := probes.sharing_objection or (not probes.may_pad and "its results change with padding"):
+            return f"this model cannot go on from earlier tokens: {objection}"
+        limit = min(self.anatomy.rope_limit or longest, probes.pick_limit)
+        return (
+            f"past {limit} tokens, this model computes a token otherwise in a longer row" if longest > limit else None
+        )
+
+    def check_past(self, batch: Batch, local_stages: Collection[int]) -> None:
+        if batch.past is None:
+            return
+        if objection := self.past_objection(batch.longest):
+            raise ValueError(f"a prefix cannot be used, because {objection}.")
+        if batch.past.needs_gradient and not self.has_whole_model:
+            raise ValueError("a prefix cannot be trained across ranks, which each hold a part of it: use one process.")
+        stages = zip(self.probes.entries, self.placement.virtual_stages, strict=True)
+        needed = (entry for entries, each in stages if each.stage in local_stages for entry in entries)
+        for entry in (entry for entry in needed if entry not in batch.past.state and batch.past.length):
+            if entry.held is not Held.TAIL:  # There is none if the index has no token left over.
+                raise ValueError(
+                    f"the prefix has no {entry.held.name.lower()} state for layer {entry.layer}: make it with this "
+                    "model's `prefill`. PEFT's prefix tuning works only on models whose layers all are attention."
+                )
+
     def soft_inputs(
         self, frame: Frame, embeds: Tensor, ids: Callable[[], Tensor], has_images: bool
     ) -> tuple[Frame, dict[str, Tensor]]:
@@ -171,9 +197,12 @@ class Assembly:
             return frame, {"inputs_embeds": embeds}
         return replace(frame, given_outputs={self.anatomy.embedding: embeds}), {"input_ids": ids()}
 
-    def stage_model(self, virtual_stage: int, wiring: Wiring | None = None, *, replays: bool = False) -> StageModel:
-        wiring, (stage, blocks) = wiring or self.probes.wiring, self.placement.virtual_stages[virtual_stage]
-        return StageModel(self.anatomy, wiring, blocks, self.devices[stage], arrive, replays=replays)
+    def stage_model(
+        self, virtual_stage: int, wiring: Wiring | None = None, *, replays: bool = False, blocks: range | None = None
+    ) -> StageModel:
+        """With `blocks`, for only those of the virtual stage's."""
+        wiring, (stage, own) = wiring or self.probes.wiring, self.placement.virtual_stages[virtual_stage]
+        return StageModel(self.anatomy, wiring, blocks or own, self.devices[stage], arrive, replays=replays)
 
     def model_after_blocks(self, *, after_head: bool = False) -> Callable[[Tensor], Tensor]:
         stage_model = StageModel.after_blocks(

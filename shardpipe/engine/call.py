@@ -38,6 +38,7 @@ class Call:
     # Why it runs a second time, if it does.
     has_nan: bool = False  # In a line that held several rows.
     switches_model: bool = False  # Users' code changed the mode or the adapter while other stages were running.
+    needs_whole_rows: bool = False  # An intervention with `by_row=False` does not treat each token alone.
     is_rerun: bool = False  # It has ended, and its caller wants something that only the direct path gives.
 
     @property

@@ -15,6 +15,7 @@ from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.interop.adapters import forward_objection
 from shardpipe.engine.observers.capture import captures_in
 from shardpipe.engine.observers.intervention import Intervention
+from shardpipe.engine.observers.marks import is_by_row, keeps_to_where
 from shardpipe.engine.readouts.own_loss import own_loss_reason
 from shardpipe.engine.readouts.readout import Needs
 from shardpipe.engine.runtime.runtime import Runtime
@@ -67,6 +68,9 @@ def facts_of_language_model(runtime: Runtime, rows: TokenRows, needs: Needs) -> 
         longest=batch.longest,
         keywords=_model_keywords(rows),
         odd_id=_odd_id(rows),
+        is_recorded=needs.every_position or rows.call.stops,
+        has_marks=bool(rows.marks),
+        has_past=batch.past is not None,
         has_embeds=batch.ids is None,
         embeds_need_gradient=has_gradients and batch.embeds is not None and batch.embeds.requires_grad,
         uses_cache=batch.uses_cache,
@@ -94,12 +98,15 @@ def with_trials(facts: Facts, rows: TokenRows) -> Facts:
 def _watching(runtime: Runtime, rows: TokenRows) -> Watching:
     anatomy, observers = rows.assembly.anatomy, rows.call.observers
     watched = runtime.state.hooked | {x for each in observers for x in each.modules(runtime.model).values()}
-    captures = captures_in(observers)
+    by_row = [each for each in observers if is_by_row(each, rows.call, torch.is_grad_enabled())]
+    anywhere = [each for each in by_row if rows.batch.has_documents or not keeps_to_where(each, rows.assembly)]
     return Watching(
         hooks=bool(runtime.state.plain_hooked),
-        captures=bool(captures),
-        gradients=torch.is_grad_enabled() and any(each.options.grad for each in captures),
-        interventions=any(isinstance(each, Intervention) for each in observers),
+        captures=bool(captures_in(observers)),
+        changes=any(isinstance(each, Intervention) for each in observers),
+        gradients=bool(captures_in(anywhere)),
+        interventions=any(isinstance(each, Intervention) for each in anywhere),
+        parts_rows=len(anywhere) < len(by_row),
         head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()) or has_changing_mode(),
     )
 

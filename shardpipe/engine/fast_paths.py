@@ -22,6 +22,8 @@ class FastPaths:
         triton: Use the GPU kernel for that loss.
         share_prompt: Compute `prompt_embeds` once for all rows.
         share_prefix: Compute once any start that rows have in common.
+        share_blocks: Compute rows once up to the block at which an observer's `where` parts them.
+        skip_backward: Run no backward before the first token that needs a gradient.
         token_chunks: Cut long rows when there are too few to fill the stages.
         in_place: Let attention read a shared prefix and earlier chunks where they are, without a mask.
         tree_cache: In `generate`, hold a context once for all rows that have it, and drop rows that have ended.
@@ -36,6 +38,8 @@ class FastPaths:
     triton: bool = True
     share_prompt: bool = True
     share_prefix: bool = True
+    share_blocks: bool = True
+    skip_backward: bool = True
     token_chunks: bool = True
     in_place: bool = True
     tree_cache: bool = True

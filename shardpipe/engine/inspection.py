@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.capture import Capture, CaptureOptions
 from shardpipe.engine.observers.columns import RowFunction, not_by_token
 from shardpipe.engine.observers.intervention import Intervention
+from shardpipe.engine.observers.observer import read_where
 from shardpipe.engine.parts import PlacedModel
 from shardpipe.engine.runners import AnyRunner, of_language_model
 from shardpipe.engine.runtime.gradients import Replicas
@@ -37,6 +39,7 @@ class InspectableModel(PlacedModel):
         stop: bool = False,
         graph: bool = False,
         steps: bool = False,
+        where: Tensor | None = None,
     ) -> AbstractContextManager[Capture]:
         """Keep modules' outputs for each call in the `with` block. The context's value has them by full name.
 
@@ -50,6 +53,7 @@ class InspectableModel(PlacedModel):
             stop: End the call after the last captured module. `logits` is then None, and there can be no loss.
             graph: In `model(...)`, leave the tensors on the autograd graph, so that a loss can be made of them.
             steps: Keep every step of `generate`, as a list in the value's `.steps`.
+            where: Booleans, `[rows, tokens]`. Keep only these tokens, with 0 elsewhere. Rows share all before them.
         """
         if stop and not isinstance(self._runner, LanguageRunner):
             raise TypeError("`stop` needs a language model, and these stages are hand-built: chain fewer modules.")
@@ -58,16 +62,29 @@ class InspectableModel(PlacedModel):
                 "with `stop=True` there is no loss for `grad=True`, unless you make one with `graph=True`."
             )
         options = CaptureOptions(fn, grad, None if device is None else as_device(device), stop, graph, steps)
-        return _opened(self._runner, Capture(_watchable(self._runner, patterns, inputs), options))
+        return _opened(
+            self._runner, Capture(_watchable(self._runner, patterns, inputs), options, _where(self._runner, where))
+        )
 
-    def intervene(self, pattern: str | Iterable[str], fn: RowFunction) -> AbstractContextManager[Intervention]:
+    def intervene(
+        self,
+        pattern: str | Iterable[str],
+        fn: RowFunction,
+        where: Tensor | None = None,
+        by_row: bool = True,
+        inputs: bool = False,
+    ) -> AbstractContextManager[Intervention]:
         """Replace modules' outputs for each call in the `with` block.
 
         Args:
             pattern: Which modules: one or several patterns, as for `capture`.
             fn: `fn(x, rows)` gives the new output, in the shape of `x`. `rows` holds the indices in the batch.
+            where: Booleans, `[rows, tokens]`. Replace only these tokens. Rows share all that comes before them.
+            by_row: If False, `fn` treats all rows alike and gets `rows=None`, so that rows can share their tokens.
+            inputs: Replace what each module is given, in place of its output.
         """
-        return _opened(self._runner, Intervention(_watchable(self._runner, pattern), fn))
+        sites = _watchable(self._runner, pattern, inputs)
+        return _opened(self._runner, Intervention(sites, fn, _where(self._runner, where), by_row))
 
     def generate_batch(self, *args: object, **kwargs: object) -> Mapping[str, object]:
         """transformers' continuous batching, which `capture` and `intervene` cannot follow.
@@ -143,6 +160,12 @@ def _listed(profiles: list[Profile], profile: Profile) -> Iterator[Profile]:
         yield profile
     finally:
         profiles.remove(profile)
+
+
+def _where(runner: AnyRunner, where: object) -> np.ndarray | None:
+    if where is not None and not isinstance(runner, LanguageRunner):
+        raise TypeError("`where` selects a language model's tokens, and these stages are hand-built: select in `fn`.")
+    return read_where(where)
 
 
 def _watchable(runner: AnyRunner, patterns: str | Iterable[str], inputs: bool = False) -> list[Site]:

@@ -19,15 +19,19 @@ from shardpipe.engine.call import Call
 from shardpipe.engine.facts import facts_of_language_model, with_trials
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.inputs.batch import Batch
+from shardpipe.engine.inputs.past import Past
 from shardpipe.engine.inputs.reading import as_tensors, check_kept_tokens, read_batch
 from shardpipe.engine.inputs.token_rows import TokenRows
-from shardpipe.engine.interop.adapters import has_own_prompt, outer_prompt
+from shardpipe.engine.interop.adapters import adds_tokens, outer_prefix, outer_prompt
 from shardpipe.engine.interop.backbones import Arguments, Serve, serve_backbones
 from shardpipe.engine.jobs.direct import DirectJob
+from shardpipe.engine.jobs.phases import find_phases, mean_slots
 from shardpipe.engine.jobs.pipelined import PipelinedJob
 from shardpipe.engine.laying_out import grow_tree, lay_out
 from shardpipe.engine.observers.capture import check_captures
 from shardpipe.engine.observers.early_stop import find_stop, idle_stages_advice, whole_model_for
+from shardpipe.engine.observers.observer import check_where
+from shardpipe.engine.prefix import Prefix
 from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.readouts.readout import Needs
 from shardpipe.engine.run import Runner
@@ -61,13 +65,15 @@ class LanguageRunner(Runner[TokenRows]):
         self.prefetchers = Prefetchers(self.placement, self.local_stages)
         self.stages = {i: Stage([], partial(_new_stage_model, weakref.ref(self), i)) for i in range(len(self.devices))}
         self._probings_in_a_row = 0
-        has_own_prompt(model)
+        adds_tokens(model)
         self._assemble(anatomy)
 
     def read_rows(self, call: Call) -> TokenRows:
         inputs = as_tensors(dict(call.inputs))
         batch = self._read_batch(call, inputs)
         check_captures(call.observers, whole_model_for=whole_model_for(call, batch), frees_graph=not call.keeps_graph)
+        if call.loop is None:
+            check_where(call.observers, batch.real)
         given = inputs["input_ids"] if batch.embeds is None else batch.embeds
         assert isinstance(given, Tensor)
         device = self.output_device(call.output_device, given)
@@ -89,12 +95,17 @@ class LanguageRunner(Runner[TokenRows]):
         self, rows: TokenRows, needs: Needs, tree: Forest, layout: Layout, decision: Decision
     ) -> PipelinedJob:
         declined = {name: decision.reasons[name] for name in vars(self.fast_paths) if not decision.allows(name)}
-        self.report(Report("pipelined", layout, int(rows.lengths[tree.leaves >= 0].sum()), layout.slots, declined))
+        phases, given = (
+            find_phases(rows, tree, layout, decision),
+            rows.lengths[tree.leaves >= 0] + rows.batch.past_length,
+        )
+        computed = mean_slots(layout, phases, len(self.assembly.anatomy.blocks))
+        self.report(Report("pipelined", layout, int(given.sum()), computed, declined))
         for message in costly_declines(rows, needs, tree, layout, decision):
             self.warn_once(message)
         if (stop := find_stop(self.assembly, rows.call)) and (advice := idle_stages_advice(self.assembly, stop)):
             self.warn_once(advice)
-        return PipelinedJob(self, rows, tree, layout, decision)
+        return PipelinedJob(self, rows, tree, layout, decision, phases)
 
     def direct_job(self, rows: TokenRows, decision: Decision) -> DirectJob:
         reason = decision.reasons[PIPELINE]
@@ -109,13 +120,20 @@ class LanguageRunner(Runner[TokenRows]):
     def _read_batch(self, call: Call, inputs: dict[str, object]) -> Batch:
         anatomy = self.assembly.anatomy
         if call.backbone is not None:  # It takes any keyword, and knows nothing of a PEFT model's prompt.
+            if inputs.get("prefix") is not None:
+                raise TypeError("a backbone takes no `prefix`: pass it to `model(..., output_hidden_states=True)`.")
             return read_batch(replace(anatomy, keywords=anatomy.keywords | set(inputs)), **inputs)
         known = anatomy.keywords | ({"adapter_names"} if is_peft(self.direct_model) else set())
-        inputs = inputs | {"prompt_embeds": self.prompt_for(inputs.get("prompt_embeds"))}
+        soft = {
+            "prompt_embeds": self.prompt_for(inputs.get("prompt_embeds")),
+            "prefix": self.past_for(inputs.get("prefix")),
+        }
+        inputs = inputs | soft
         if inputs.get("labels_are_shifted") is None:
             inputs["labels_are_shifted"] = self.assembly.probes.takes_shifted_labels
         batch = read_batch(replace(anatomy, keywords=known), **inputs)
         self.assembly.check_prompt(batch)
+        self.assembly.check_past(batch, self.local_stages)
         if call.loss_fn is not None:
             check_kept_tokens(batch)
         return batch
@@ -191,6 +209,14 @@ class LanguageRunner(Runner[TokenRows]):
             raise ValueError(f"this model cannot take a soft prompt: {self.assembly.probes.prompt_objection}.")
         return given
 
+    def past_for(self, given: object) -> Past | None:
+        given = outer_prefix(self.model, given)
+        if isinstance(given, Prefix):
+            return given._for_call(self.assembly.anatomy)
+        if given is not None and not isinstance(given, Past):
+            raise TypeError(f"`prefix` is a {type(given).__name__}: pass what `model.prefill(ids)` returns.")
+        return given
+
     @property
     def sizer(self) -> Sizer:
         self._sizer = self._sizer or Sizer(self.assembly.anatomy, self.plan)
@@ -198,7 +224,7 @@ class LanguageRunner(Runner[TokenRows]):
 
     @property
     def direct_model(self) -> nn.Module:
-        return self.assembly.anatomy.model if has_own_prompt(self.model) else self.model
+        return self.assembly.anatomy.model if adds_tokens(self.model) else self.model
 
 
 def _new_stage_model(runner: "weakref.ref[LanguageRunner]", stage: int) -> StageModel:

@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.peft_models import calling_wrapper
 from shardpipe.compat.trl_forward import TRL_KEYWORD
 from shardpipe.engine import building
 from shardpipe.engine.call import Call, LossFunction, Value, check_micro_batch_size, take_settings
@@ -18,14 +19,25 @@ from shardpipe.engine.fast_paths import FastPaths
 from shardpipe.engine.generation.generate import generate
 from shardpipe.engine.generation.loop import generate_keywords
 from shardpipe.engine.generation.start import Generation
+from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.reading import as_tensors
 from shardpipe.engine.inspection import InspectableModel
+from shardpipe.engine.interop.adapters import with_prefix_of
 from shardpipe.engine.interop.backbones import Arguments
 from shardpipe.engine.interop.inner_calls import serve_inner_call
 from shardpipe.engine.interop.trl_calls import call_for_trl
 from shardpipe.engine.language_model import LanguageRunner
+from shardpipe.engine.prefilling import prefill
+from shardpipe.engine.prefix import Prefix
 from shardpipe.engine.readouts.losses import LossOutput
-from shardpipe.engine.runners import AnyRunner, check_copyable, of_language_model, run_for_losses, run_for_output
+from shardpipe.engine.runners import (
+    AnyRunner,
+    check_copyable,
+    of_language_model,
+    run_for_losses,
+    run_for_output,
+    takes_prefix_of,
+)
 from shardpipe.partition.model.placement import Device, Stages
 from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
 from shardpipe.partition.weights.loading import Loading
@@ -159,6 +171,8 @@ class ShardedModel(InspectableModel):
         labels: Tensor | None = None,
         prompt_embeds: Tensor | nn.Module | None = None,
         prompt_at: int | Tensor | None = None,
+        prompt_index: Tensor | None = None,
+        prefix: Prefix | None = None,
         logits_to_keep: int | Tensor = 0,
         return_logits: bool | None = None,
         num_items_in_batch: float | Tensor | None = None,
@@ -181,7 +195,10 @@ class ShardedModel(InspectableModel):
             prompt_embeds: A soft prompt for every row: a `SoftPrompt` or a `[length, hidden]` tensor.
             prompt_at: An int or a `[rows]` tensor: how many of the row's own tokens come before the prompt.
                 By default 0. A `SoftPrompt` that was tuned at another place needs it.
-            logits_to_keep: A count of last columns, or a tensor of columns. 0 keeps all, and 1 each row's last token.
+            prompt_index: Integers, `[rows]`: each row's prompt, if `prompt_embeds` is `[prompts, length, hidden]`.
+            prefix: What `prefill` returned. Every row goes on from it, and its first label counts.
+            logits_to_keep: A count of last columns, a tensor of columns, or `[rows, k]` with each row's own.
+                0 keeps all, and 1 each row's last token.
             return_logits: If False, a call with labels fuses the head with the loss, and `logits` is None.
             num_items_in_batch: The loss's divisor. By default the number of labelled tokens.
             micro_batch_size: For this call. It also lets plain hooks fire for each micro-batch.
@@ -204,7 +221,10 @@ class ShardedModel(InspectableModel):
             return call_for_trl(trl, runner, arguments | {TRL_KEYWORD: True} | hf_kwargs, self._output_device)
         as_tuple = hf_kwargs.pop("return_dict", None) is False
         arguments |= {"prompt_at": prompt_at, "logits_to_keep": logits_to_keep, "return_logits": return_logits}
-        output = run_for_output(runner, self._call(arguments | hf_kwargs))
+        arguments |= {"prompt_index": prompt_index, "prefix": prefix} | hf_kwargs
+        if cache_in(arguments) is not None and (wrapper := calling_wrapper(self)) and takes_prefix_of(wrapper, runner):
+            arguments = with_prefix_of(wrapper, arguments)
+        output = run_for_output(runner, self._call(arguments))
         return output.to_tuple() if as_tuple and isinstance(output, ModelOutput) else output
 
     def forward_backward(
@@ -251,21 +271,31 @@ class ShardedModel(InspectableModel):
         *hf_generate_args: object,
         prompt_embeds: Tensor | nn.Module | None = None,
         prompt_at: int | Tensor | None = None,
+        prompt_index: Tensor | None = None,
+        prefix: Prefix | None = None,
         row_seeds: Tensor | None = None,
         **hf_generate_kwargs: object,
     ) -> Tensor | ModelOutput:
         """transformers' `generate`. The ids returned are the input's and the new ones, without the prompt.
 
         Args:
-            input_ids, prompt_embeds, prompt_at: As for `forward`.
+            input_ids, prompt_embeds, prompt_at, prompt_index, prefix: As for `forward`.
             row_seeds: Integers, `[rows]`. A row's samples then depend on its seed, and not on the batch or the split.
             *hf_generate_args: For transformers' `generate`, which takes `generation_config` next.
             **hf_generate_kwargs: For transformers' `generate`, such as `attention_mask` and `max_new_tokens`.
         """
         keywords = as_tensors(generate_keywords(input_ids, hf_generate_args, hf_generate_kwargs))
-        call = self._call({"prompt_at": prompt_at}, "generate")
+        call = self._call({"prompt_at": prompt_at, "prompt_index": prompt_index, "prefix": prefix}, "generate")
         asked = Generation(keywords.pop("input_ids"), prompt_embeds, row_seeds, call, keywords)
         return generate(of_language_model(self._runner), asked)
+
+    def prefill(self, input_ids: Tensor) -> Prefix:
+        """Compute a context once, and keep its state on the stages, for `prefix=` in any number of later calls.
+
+        Args:
+            input_ids: `[tokens]` or `[1, tokens]`, without padding.
+        """
+        return prefill(of_language_model(self._runner), self._call({}, "score"), input_ids)
 
     def _call(self, arguments: Arguments, method: str = "forward") -> Call:
         inputs = {name: value for name, value in arguments.items() if name != "return_dict"}

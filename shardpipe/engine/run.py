@@ -94,6 +94,8 @@ class Runner(Runtime, ABC, Generic[_Rows]):
             except Restart as restart:
                 if call.is_nested:  # It is the outer call that must start again.
                     raise
+                if restart.refusal and self.group.spans_processes:
+                    raise ValueError(restart.refusal) from restart.__cause__
                 call, warning = replace(call, **restart.changes), restart.warning
             for capture in captures_in(call.observers):
                 capture.forget_step()

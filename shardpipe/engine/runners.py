@@ -1,11 +1,13 @@
 """The two kinds of runner, the readout that each uses for a call, and errors for what one of them cannot do."""
 
+import sys
 from functools import partial
 
 from transformers.utils import ModelOutput
 
 from shardpipe.engine.call import Call, Value
 from shardpipe.engine.hand_built import HandBuiltRunner
+from shardpipe.engine.interop.adapters import adds_tokens, has_own_prompt
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.readouts.loss_fn import LanguageLossFn, LossFn
 from shardpipe.engine.readouts.losses import LossOutput, TokenLosses
@@ -36,6 +38,14 @@ def of_language_model(runner: AnyRunner) -> LanguageRunner:
     if isinstance(runner, HandBuiltRunner):
         raise TypeError("this needs a transformers causal LM, and these stages are hand-built.")
     return runner
+
+
+def takes_prefix_of(wrapper: object, runner: AnyRunner) -> bool:
+    """Whether the cache that a PEFT model hands on is its prefix, and stages can go on from that at any length."""
+    if isinstance(runner, HandBuiltRunner) or not adds_tokens(wrapper) or has_own_prompt(wrapper):
+        return False
+    assembly = runner.current()
+    return assembly.past_objection(sys.maxsize) is None and all(each.is_by_token for each in assembly.probes.held)
 
 
 def check_copyable(runner: AnyRunner) -> None:

@@ -17,7 +17,7 @@ from shardpipe.partition.probing.train_mode import TrainMode
 # What a rule can rule out, beside the fields of `FastPaths`.
 PIPELINE = "pipeline"  # The call takes the direct path.
 PADDING = "padding"  # Only rows of equal length run together.
-SHARING = "share_prompt share_prefix token_chunks"  # All of these go on from a stage cache.
+SHARING = "share_prompt share_prefix token_chunks skip_backward"  # All of these go on from a stage cache.
 
 SWITCHED_OFF, SIZE_GIVEN, HAS_IMAGES = "it is switched off", "`micro_batch_size` is set", "the call has images"
 
@@ -27,8 +27,11 @@ class Watching(NamedTuple):
 
     hooks: bool = False  # Plain ones, which see each micro-batch as it is.
     captures: bool = False
+    changes: bool = False  # Any intervention.
+    # These two may make each row differ, at any token.
     gradients: bool = False  # A capture of gradients, in a call that has them.
     interventions: bool = False
+    parts_rows: bool = False  # One of those two kinds that keeps to its `where`.
     head: bool = False  # Any of these on the head, or a mode that may change its operations.
 
 
@@ -64,6 +67,7 @@ class Facts:
     backward_is_callers: bool | None = None  # It is `model(...)`, with gradients enabled.
     may_lend: bool | None = None  # Its readout can run on the first stage.
     keeps_state: bool | None = None  # Later tokens will go on from each row's last one, as in `generate`.
+    is_recorded: bool | None = None  # Its hidden states are collected, or a capture stops it.
     generates: bool | None = None
     loop_option: str | None = None  # An option of `generate` that needs the model's own forward and cache.
     spans_processes: bool | None = None
@@ -72,6 +76,8 @@ class Facts:
     longest: int | None = None  # One more than the last position.
     keywords: Mapping[str, object] = field(default_factory=dict)  # For the model, other than those that stages take.
     odd_id: int | None = None
+    has_marks: bool | None = None  # An observer's `where` makes them differ.
+    has_past: bool | None = None
     has_embeds: bool | None = None
     embeds_need_gradient: bool | None = None
     uses_cache: bool | None = None
@@ -114,7 +120,11 @@ def _changes_rotary_tables(f: Facts) -> bool | None:
 
 
 def _has_gradients_by_row(f: Facts) -> bool:
-    return bool(f.embeds_need_gradient) or f.watching.gradients or f.watching.interventions
+    return any((f.embeds_need_gradient, f.watching.gradients, f.watching.interventions, f.watching.parts_rows))
+
+
+def _is_plain_chain(f: Facts) -> bool:
+    return f.probes is None or (f.probes.may_replay and not any(f.probes.wiring.carried.values()))
 
 
 _NO_PADDING = f"{PADDING} trim pack {SHARING}"
@@ -290,7 +300,7 @@ RULES = (
         "Attention is not `sdpa`, has latent keys, or has no flash kernel, as in fp32 on CUDA",
     ),
     Rule("in_place", lambda f: f.state and f.state.has_compiled, "a module is compiled"),
-    Rule("pack token_chunks in_place replay", lambda f: f.has_images, HAS_IMAGES),
+    Rule("pack token_chunks skip_backward in_place replay", lambda f: f.has_images, HAS_IMAGES),
     Rule(
         SHARING,
         lambda f: f.image_sharing_objection,
@@ -305,25 +315,41 @@ RULES = (
     ),
     Rule(
         "pack",
-        lambda f: f.train_mode and not f.train_mode.fits_packs,
+        lambda f: f.train_mode and (not f.train_mode.fits_packs or (f.train_mode.dropout and f.has_past)),
         "a dropout mask of this model cannot be told apart by token",
     ),
     Rule(
-        "share_prefix pack token_chunks in_place replay",
+        "share_prefix pack token_chunks skip_backward in_place replay",
         lambda f: f.watching.hooks,
         "a plain hook must see whole rows",
         "A module has a plain hook, and the call passes `micro_batch_size`",
         _CAPTURE,
     ),
     Rule(
-        "share_prefix token_chunks",
+        "share_prefix token_chunks skip_backward",
         lambda f: f.watching.interventions,
         "`intervene` must be given whole rows, and may change each differently",
+        remedy="Pass `where`, or `by_row=False`",
     ),
-    Rule("share_prefix", lambda f: f.watching.gradients, "`capture(grad=True)` needs each row's own gradient"),
+    Rule(
+        "share_prefix",
+        lambda f: f.watching.gradients,
+        "`capture(grad=True)` needs each row's own gradient",
+        remedy="Pass `where`",
+    ),
+    Rule(
+        "share_blocks",
+        lambda f: f.has_marks and not _is_plain_chain(f),
+        "this model's code does more than chain its blocks",
+    ),
+    Rule(
+        "share_blocks",
+        lambda f: f.has_marks and (f.has_images or f.is_recorded or f.keeps_state),
+        "the call has images, collects hidden states, stops early or is `generate`",
+    ),
     Rule(
         "replay",
-        lambda f: f.watching.captures or f.watching.interventions,
+        lambda f: f.watching.captures or f.watching.changes,
         "modules are captured or changed",
         "Modules are captured or changed. Tokens after a row's last label are then computed too",
     ),

@@ -15,7 +15,8 @@ from torch.nn.functional import cross_entropy
 from transformers.utils import ModelOutput
 
 from shardpipe.prompts.data.examples import Example
-from shardpipe.prompts.encoding import Encoded, collate
+from shardpipe.prompts.encoding import Encoded
+from shardpipe.prompts.fixed_context import FixedContext
 from shardpipe.prompts.label_scores import extensions, label_scores
 from shardpipe.prompts.ranks import on_first_rank
 from shardpipe.prompts.task import Task
@@ -56,6 +57,7 @@ class SearchLoss:
         self._prompts = prompts
         self._labels = labels
         self._scale = 1.0
+        self._context = FixedContext(task.model)
         self.tokens = 0
 
     def asked(self, examples: Sequence[Example]) -> list[Example]:
@@ -82,13 +84,14 @@ class SearchLoss:
         """To the prompt's embeddings, `[length, hidden]`."""
         rows = [self._prompts.around_prompt(ids, each) for each in self.asked(examples)]
         self.tokens += sum(len(row.ids) + len(ids) for row in rows)
+        self._context.narrow_to(rows)
         with torch.no_grad():
             embeds = self._model.embed(torch.tensor(ids)).float()
         with torch.enable_grad():
             if self._labels:
                 self._backward_among_labels(rows, examples, embeds.requires_grad_())
             else:
-                self._model.forward_backward(**collate(rows), prompt_embeds=embeds.requires_grad_())
+                self._context.call(self._model.forward_backward, rows, prompt_embeds=embeds.requires_grad_())
         assert embeds.grad is not None
         return embeds.grad
 
@@ -101,11 +104,13 @@ class SearchLoss:
             scores = label_scores(out.token_losses.sum(dim=1).view(-1, count), extends[which])
             return self._cross_entropy(scores, truth[which]).repeat_interleave(count)
 
-        self._model.forward_backward(**collate(rows), prompt_embeds=embeds, loss_fn=among_labels, groups=groups)
+        self._context.call(
+            self._model.forward_backward, rows, prompt_embeds=embeds, loss_fn=among_labels, groups=groups
+        )
 
     def _row_losses(self, rows: list[Encoded]) -> Tensor:
         self.tokens += sum(len(row.ids) for row in rows)
-        return self._model.score(**collate(rows)).row_losses.cpu().double()
+        return self._context.call(self._model.score, rows).row_losses.cpu().double()
 
     def _marks(self, rows: list[Encoded], losses: Tensor, examples: Sequence[Example]) -> Marks:
         if not self._labels:

@@ -175,7 +175,7 @@ def test_models_that_keep_no_cache_or_keep_it_in_their_modules():
 
 
 def test_a_model_that_adds_tokens_of_its_own_refuses_padding():
-    with pytest.raises(ValueError, match="other logits than its forward"):
+    with pytest.raises(ValueError, match="must run its own loop"):
         sharded_pair("xlm")[0].generate(**left_padded(), **SETTINGS)
 
 
@@ -265,5 +265,4 @@ def test_a_prefix_that_is_added_after_sharding(options):
         assert_rows_generate_alone(sharded, unsplit, left_padded(), **options)
     with pytest.raises(ValueError, match="prefix cannot go with `prefill_chunk_size`"):
         sharded.generate(**left_padded(), **SETTINGS, prefill_chunk_size=2)
-    with pytest.raises(ValueError, match="prefix cannot go with padding"):  # Its window would count the padding.
-        adapted(sharded_pair("mistral")[0]).generate(**left_padded(), **SETTINGS)
+    assert_rows_generate_alone(*map(adapted, sharded_pair("mistral")), left_padded(), **options)

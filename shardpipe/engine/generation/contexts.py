@@ -1,5 +1,7 @@
 """From the call that computed the contexts to the lines that go on from them."""
 
+from functools import partial
+
 import numpy as np
 
 from shardpipe.engine.language_model import LanguageRunner
@@ -23,6 +25,8 @@ def lines_after(
     lengths, leaves = lengths[rows], leaves[rows]
     forks = np.where(np.diff(leaves) == 0, lengths[:-1], np.array(kept.tree.tree.forks)[leaves[1:]])
     forks = np.minimum(forks, np.minimum(lengths[:-1], lengths[1:]))
+    past = kept.rows.batch.past
+    lengths, forks = lengths + kept.rows.batch.past_length, forks + kept.rows.batch.past_length
     tree = Tree(tuple(lengths.tolist()), (0, *forks.tolist()))
     # Past its limit, the longest line would choose the rotary table of all.
     pads = assembly.probes.decoding.mixes_lengths and lengths.max() + steps <= (assembly.anatomy.rope_limit or np.inf)
@@ -35,17 +39,23 @@ def lines_after(
     groups = [Lines(layout, each.ravel(), arrive, steps) for each in parts]
     found = _contexts(kept, rows)
     while kept.states:
-        fill(groups, *kept.states.popitem(), found)
+        virtual_stage, states = kept.states.popitem()
+        bring = partial(arrive, device=assembly.devices[runner.owning_stages[virtual_stage]])
+        for state in [] if past is None else past.states(assembly.probes.entries[virtual_stage], bring):
+            states.insert(0, {entry: x.to(states[0].get(entry, x).dtype) for entry, x in state.items()})
+        fill(groups, virtual_stage, states, found)
     return groups, rows * copies + np.arange(len(rows)) % copies
 
 
 def _contexts(kept: NextLogits, rows: np.ndarray) -> Contexts:
-    lengths = kept.tree.lengths
-    table, ends, first = np.zeros((len(lengths), lengths.max()), np.int64), np.zeros((len(lengths), 2), np.int64), 0
+    """A prefix counts as one more forward, before the others."""
+    lengths, past = kept.tree.lengths, kept.rows.batch.past_length
+    table, ends = np.tile(np.arange(past + lengths.max()), (len(lengths), 1)), np.zeros((len(lengths), 2), np.int64)
+    first = past
     for index, slots in sorted(kept.slots.items()):
         row, offset = np.nonzero(slots.table >= 0)
-        table[slots.rows[row], slots.start + offset] = first + slots.table[row, offset]
+        table[slots.rows[row], past + slots.start + offset] = first + slots.table[row, offset]
         lines, width = slots.source_positions.shape
-        ends[slots.rows] = np.stack([np.full_like(slots.rows, index), slots.table[:, 0] // width], 1)
+        ends[slots.rows, 0], ends[slots.rows, 1] = index + (past > 0), slots.table[:, 0] // width
         first += lines * width
     return Contexts(table, ends, rows)

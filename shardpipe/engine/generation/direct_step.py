@@ -15,7 +15,6 @@ from shardpipe.engine.generation.progress import Progress
 from shardpipe.engine.generation.start import Inputs, Start, check_positions
 from shardpipe.engine.generation.window import Window
 from shardpipe.engine.inputs.caches import cache_in, cached_columns, is_unused, note_prompt
-from shardpipe.engine.inputs.splice import Splice
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.observer import observing
 from shardpipe.engine.runtime.frames import Execution, Frame, upload
@@ -93,7 +92,7 @@ class DirectStep:
         assembly, batch = self._runner.assembly, self._start.batch
         assert batch is not None
         anatomy, device, splice = assembly.anatomy, assembly.devices[0], batch.splice
-        window = Window(Splice(splice.real[rows], splice.length, splice.at[rows]), start, self._stop)
+        window = Window(splice.of_rows(rows), start, self._stop)
         check_positions(anatomy, int(window.positions.max()) + 1, batch)
         if inputs.get("attention_mask") is not None:
             inputs["attention_mask"] = upload(window.mask.astype(np.int64), device)

@@ -24,10 +24,11 @@ from shardpipe.engine.generation.tree_step import TreeStep
 from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.images import naming_rows
 from shardpipe.engine.inputs.token_rows import TokenRows
-from shardpipe.engine.interop.adapters import adapter_objection, outer_prompt
+from shardpipe.engine.interop.adapters import adapter_objection, outer_prefix, outer_prompt
 from shardpipe.engine.jobs.own_forward import must_run_apart
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.observers.capture import captures_in, check_captures
+from shardpipe.engine.observers.observer import check_where
 from shardpipe.engine.readouts.next_logits import NextLogits
 from shardpipe.engine.runtime.block_wrapper import moved
 from shardpipe.engine.runtime.errors import letting_go
@@ -51,8 +52,13 @@ def generate(runner: LanguageRunner, asked: Generation) -> Output:
         # A PEFT model made after sharding calls us with its own method in this one's place, to add its prompt.
         wrapper = getattr(assembly.anatomy.model.prepare_inputs_for_generation, "__self__", None)
         if wrapper is not runner.model:
-            asked = replace(asked, prompt=outer_prompt(wrapper, asked.prompt))
-        start = read_start(assembly, asked, runner.prompt_for(asked.prompt))
+            inputs = {**asked.call.inputs, "prefix": outer_prefix(wrapper, asked.call.inputs["prefix"])}
+            asked = replace(asked, prompt=outer_prompt(wrapper, asked.prompt), call=replace(asked.call, inputs=inputs))
+        start = read_start(
+            assembly, asked, runner.prompt_for(asked.prompt), runner.past_for(asked.call.inputs["prefix"])
+        )
+        if start.real is not None:
+            check_where(observers, start.real[:, -start.width :])
         runner.group.check_same("generate", start.settings)
         device = runner.output_device(
             asked.call.output_device, torch.empty(0) if start.tokens is None else start.tokens
@@ -99,11 +105,15 @@ def _must_run_apart(runner: LanguageRunner, start: Start, real: np.ndarray) -> b
 
 def _needs_whole_rows(runner: LanguageRunner, start: Start, rows: TokenRows, reason: str) -> bool:
     """Whether the direct path cannot do either, so that each step must be a call of its own."""
-    if start.needs_plain_loop or not (runner.group.spans_processes or _must_run_apart(runner, start, rows.batch.real)):
+    is_apart = _must_run_apart(runner, start, rows.batch.real)
+    if start.needs_plain_loop or not (runner.group.spans_processes or is_apart or rows.batch.past is not None):
         return False
     if objection := runner.assembly.probes.own_loop_objection:
-        raise ValueError(f"{_APART}, and {objection}: generate for one row at a time, without padding, in one process.")
-    cause = "" if runner.group.spans_processes else f"{_APART}, and "
+        raise ValueError(
+            f"this model must run its own loop, as {objection}: "
+            "generate for one row at a time, in one process, without padding or a prefix."
+        )
+    cause = f"{_APART}, and " * is_apart
     runner.warn_once(f"each step of `generate` computes whole rows again, because {cause}{reason}.")
     return True
 

@@ -17,7 +17,10 @@ from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.batch import Batch, restarts
 from shardpipe.engine.inputs.caches import cache_in, held_prompt, note_prompt
 from shardpipe.engine.inputs.documents import documents_error
-from shardpipe.engine.inputs.reading import read_batch, read_by_row, read_prompt
+from shardpipe.engine.inputs.integers import read_by_row
+from shardpipe.engine.inputs.past import Past
+from shardpipe.engine.inputs.prompts import read_prompt
+from shardpipe.engine.inputs.reading import read_batch
 from shardpipe.engine.jobs.own_forward import check_continued
 from shardpipe.partition.model.anatomy import CACHE_NAMES, Anatomy
 
@@ -61,7 +64,7 @@ class Start:
     @property
     def longest(self) -> int:
         """The columns that the last step will see."""
-        prompt_length = 0 if self.batch is None else self.batch.prompt_length
+        prompt_length = 0 if self.batch is None else self.batch.prompt_length + self.batch.past_length
         return (0 if self.real is None else self.real.shape[1]) + prompt_length + self.new_tokens - 1
 
     @property
@@ -91,8 +94,8 @@ class Start:
         return [*(f"`{name}`" for name in names), *modes]
 
 
-def read_start(assembly: Assembly, asked: Generation, prompt: object) -> Start:
-    """`prompt` is the caller's, or a PEFT model's own."""
+def read_start(assembly: Assembly, asked: Generation, prompt: object, past: Past | None = None) -> Start:
+    """`prompt` and `past` are the caller's, or a PEFT model's own."""
     anatomy, keywords = assembly.anatomy, asked.keywords
     config, others = read_generation_config(anatomy.model, keywords)
     embeds, cache = cast(Tensor | None, others.get("inputs_embeds")), cache_in(others)
@@ -101,10 +104,11 @@ def read_start(assembly: Assembly, asked: Generation, prompt: object) -> Start:
     inputs = {**asked.call.inputs, "input_ids" if embeds is None else "inputs_embeds": tokens, "attention_mask": mask}
     batch = real = None
     if tokens is not None and cache is None:
-        batch = read_batch(anatomy, **inputs, prompt_embeds=prompt)
+        batch = read_batch(anatomy, **inputs | {"prefix": past}, prompt_embeds=prompt)
         assembly.check_prompt(batch)
     else:
-        _check_without_batch(anatomy, prompt, inputs.get("prompt_at"), cache)
+        found = read_prompt(anatomy, prompt, has_index=inputs.get("prompt_index") is not None)
+        _check_without_batch(found, inputs.get("prompt_at"), cache)
     if tokens is not None:
         is_plain = isinstance(mask, Tensor) and mask.ndim == 2
         real = cast(Tensor, mask).bool().cpu().numpy() if is_plain else np.ones(tokens.shape[:2], dtype=bool)
@@ -116,6 +120,9 @@ def read_start(assembly: Assembly, asked: Generation, prompt: object) -> Start:
     start = Start(inputs, tokens, batch, real, config, mode, model_inputs, new_tokens, has_own_loop)
     if config.cache_implementation == "paged":
         raise ValueError('`cache_implementation="paged"` keeps its cache on one device: leave it out.')
+    if past is not None and (batch is None or start.needs_plain_loop):
+        cause = next(iter(start.needs_plain_loop), "a call without an input")
+        raise ValueError(f"a prefix cannot go with {cause} in `generate`: pass the context as part of each row.")
     if batch is not None and batch.prompt is not None:
         _check_prompt(anatomy, start, batch, others)
     if real is not None:
@@ -168,13 +175,13 @@ def _new_tokens(anatomy: Anatomy, config: GenerationConfig, keywords: Mapping[st
     return config.max_length - (width if is_set else 0)
 
 
-def _check_without_batch(anatomy: Anatomy, prompt: object, prompt_at: object, cache: object) -> None:
+def _check_without_batch(prompt: object, prompt_at: object, cache: object) -> None:
     if held_prompt(cache):
         raise ValueError(
             "this cache holds a soft prompt, whose columns `generate` would take for tokens of the input: pass the "
             "whole text again with the prompt and no cache, or continue the cache with `model(...)`."
         )
-    if read_prompt(anatomy, prompt) is not None or (prompt_at is not None and torch.as_tensor(prompt_at).any()):
+    if prompt is not None or (prompt_at is not None and torch.as_tensor(prompt_at).any()):
         raise ValueError("to generate with a soft prompt, pass `input_ids`, `prompt_embeds` and no cache of your own.")
     note_prompt(cache, 0)  # It may have held one before it was emptied.
 

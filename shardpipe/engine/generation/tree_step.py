@@ -75,7 +75,7 @@ class TreeStep:
         if steps:
             call = replace(call, inputs=self._whole_rows(call), loop=progress.loop(count, 0))
         kept = runner.run_within(call, self._readout)
-        progress.count(int(kept.rows.lengths.sum()) * (copies - 1), 0)
+        progress.count(int((kept.rows.lengths + kept.rows.batch.past_length).sum()) * (copies - 1), 0)
         for capture in captures_in(call.observers):
             capture.repeat_rows(copies)
         if kept.states:
@@ -94,8 +94,7 @@ class TreeStep:
         index = np.arange(count)[:, None], width - batch.real[rows, ::-1].argmax(1)[:, None] + np.arange(steps)
         mask = np.pad(batch.real[rows], ((0, 0), (0, steps)))
         mask[index] = True
-        inputs = {**call.inputs, "attention_mask": torch.from_numpy(mask)}
-        inputs["prompt_at"] = torch.from_numpy(batch.splice.at[rows])
+        inputs = {**call.inputs, "attention_mask": torch.from_numpy(mask), **batch.splice.of_rows(rows).arguments}
         if batch.ids is not None:
             ids = np.pad(batch.ids[rows], ((0, 0), (0, steps)))
             ids[index] = self.new
@@ -144,7 +143,7 @@ class TreeStep:
         if np.isin(going, assembly.odd_ids).any():
             self._keeps_state = False
             return True
-        if limit is None or limit + 1 not in self._rows.lengths + self.new.shape[1]:
+        if limit is None or limit + 1 not in self._rows.batch.past_length + self._rows.lengths + self.new.shape[1]:
             return False
         ids = torch.zeros(1, limit + 1, dtype=torch.long, device="cpu")
         cache = {assembly.anatomy.cache_keyword: StageCache(limit)}

@@ -1,6 +1,6 @@
 """The columns that one forward of `generate` covers. The loop counts the caller's, and never learns of the prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,7 +28,7 @@ class Window:
     def _splice(self) -> Splice:
         given = self.given
         new_tokens = max(self.stop - given.real.shape[1], 0)
-        return Splice(np.pad(given.real, ((0, 0), (0, new_tokens)), constant_values=True), given.length, given.at)
+        return replace(given, real=np.pad(given.real, ((0, 0), (0, new_tokens)), constant_values=True))
 
     @property
     def span(self) -> slice:

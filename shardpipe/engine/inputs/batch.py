@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from shardpipe.engine.inputs.caches import cached_columns
+from shardpipe.engine.inputs.past import Past
 from shardpipe.engine.inputs.splice import Splice
 
 IGNORED = -100
@@ -20,18 +21,19 @@ class Batch:
 
     ids: np.ndarray | None
     embeds: Tensor | None
-    prompt: Tensor | None
+    prompt: Tensor | None  # [tokens, hidden]: a prefix's last token, and then each of the prompts.
     splice: Splice  # Where the prompt goes.
     mask: object  # As given, but with columns for a prompt that the cache holds.
     real: np.ndarray  # False at padding.
     positions: np.ndarray | None  # `position_ids`.
     labels: np.ndarray | None  # IGNORED under padding, and where nothing predicts them.
-    kept: np.ndarray  # The columns whose logits are wanted.
+    kept: np.ndarray  # The columns whose logits are wanted: of all rows, or [rows, k].
     keywords: dict[str, object]  # What else is for the model; only the direct path passes these on.
     cache: Cache | None
     kept_count: int = 0  # `logits_to_keep`, if it is a count.
     labels_are_shifted: bool = False  # Each is predicted by its own column's logits.
     first_labels: np.ndarray | None = None  # [rows]: column 0's labels as given, or IGNORED under padding.
+    past: Past | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,7 +41,11 @@ class Batch:
 
     @property
     def prompt_length(self) -> int:
-        return 0 if self.prompt is None else len(self.prompt)
+        return self.splice.length
+
+    @property
+    def past_length(self) -> int:
+        return 0 if self.past is None else self.past.length
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -55,7 +61,7 @@ class Batch:
         """[rows, kept columns]. A count of 1 asks for the next token, which each row's last token predicts."""
         if self.kept_count == 1:
             return self.shape[1] - 1 - self.real[:, ::-1].argmax(1)[:, None]
-        return np.broadcast_to(self.kept, (self.shape[0], len(self.kept)))
+        return np.broadcast_to(self.kept, (self.shape[0], self.kept.shape[-1]))
 
     @cached_property
     def predictors(self) -> np.ndarray:
@@ -122,8 +128,12 @@ class Batch:
                 return int(self.plain_mask.long().sum(1).max())
             return cached_columns(self.cache) + self.shape[1]
         if self.positions is None:
-            return self.prompt_length + int(self.counts.max())
+            return self.past_length + self.prompt_length + int(self.counts.max())
         return self.prompt_length + int(self.positions[self.real].max()) + 1
+
+    def with_last_id(self, ids: np.ndarray, sources: np.ndarray) -> np.ndarray:
+        """For a model that needs each token's id: that of a prefix's last token, wherever `sources` names it."""
+        return np.where(sources == -1, self.past.last_id, ids) if self.past is not None and self.splice.lead else ids
 
     def finite_embeds(self) -> Tensor:
         """NaN under padding would spread through a masked attention, or into the gradients of weights."""

@@ -21,7 +21,7 @@ from shardpipe.compat.vision import (
 )
 from shardpipe.engine.assembly import Assembly, random_settings
 from shardpipe.engine.inputs.batch import Batch
-from shardpipe.engine.inputs.reading import read_integers
+from shardpipe.engine.inputs.integers import read_integers
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.model.images import Images

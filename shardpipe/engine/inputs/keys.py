@@ -1,10 +1,13 @@
 """Which tokens may be one node of the tree: a key for each, from its id or a hash of its embedding."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardpipe.engine.inputs.token_rows import TokenRows
+from shardpipe.engine.observers.marks import Mark
 from shardpipe.engine.runtime.frames import upload
 from shardpipe.partition.layout.tree import KEY_BITS
 
@@ -19,13 +22,22 @@ def token_keys(rows: TokenRows, *, prompt: bool, prefix: bool) -> np.ndarray:
     own: np.ndarray | int = 0
     if prefix:
         values = _hashes(batch.embeds) if batch.ids is None else batch.ids
-        own = values[rows.owners[:, None], sources.clip(0)] + length + 1
+        own = values[rows.owners[:, None], sources.clip(0)] + (0 if batch.prompt is None else len(batch.prompt)) + 1
         if batch.positions is not None:  # Rows that start at different positions have nothing in common.
             starts = np.unique(rows.offsets, return_inverse=True)[1]
             own[:, 0] = np.unique(np.stack([own[:, 0], starts]), axis=1, return_inverse=True)[1].ravel() + 1
     keys = np.where(sources < 0, -sources * prompt, own)
     if prefix and rows.images is not None:
         rows.images.mark(keys, rows.lengths)
+    return keys
+
+
+def marked(keys: np.ndarray, marks: Sequence[Mark]) -> np.ndarray:
+    """The keys, changed so that rows part where an observer makes them differ."""
+    for tokens, _, is_by_row in marks:
+        tokens = tokens[:, : keys.shape[1]] & (keys != 0)
+        keys = keys.copy()
+        keys[tokens] = 0 if is_by_row else keys.max() + 1 + np.unique(keys[tokens], return_inverse=True)[1]
     return keys
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.engine.call import Call
-from shardpipe.engine.inputs.reading import read_by_row
+from shardpipe.engine.inputs.integers import read_by_row
 
 
 class Rows:

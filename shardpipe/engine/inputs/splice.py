@@ -1,6 +1,6 @@
 """Where a soft prompt goes in each row. Every call, on every path, places it with this code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,23 +20,40 @@ class Splice:
     """
 
     real: np.ndarray  # [rows, columns]: False at padding.
-    length: int  # Of the prompt; 0 if there is none.
+    length: int  # Of the prompt and the lead; 0 if there is neither.
     at: np.ndarray  # [rows]: how many of the row's own tokens come before the prompt.
+    index: np.ndarray | None = None  # [rows]: which of several prompts each has.
+    lead: int = 0  # 1 if a prefix's last token comes before each row.
+
+    def of_rows(self, rows: np.ndarray, real: np.ndarray | None = None) -> "Splice":
+        """For some of the rows, in other columns if `real` is given."""
+        index = None if self.index is None else self.index[rows]
+        return replace(self, real=self.real[rows] if real is None else real, at=self.at[rows], index=index)
+
+    @property
+    def arguments(self) -> dict[str, Tensor]:
+        """Those of a call that place the prompt so."""
+        index = {} if self.index is None else {"prompt_index": torch.from_numpy(self.index)}
+        return {"prompt_at": torch.from_numpy(self.at), **index}
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """[rows]: the spliced column of the prompt's first token."""
+        """[rows]: the caller's column before which the prompt goes."""
         after_last_before = (self.real.cumsum(1) < self.at[:, None]).sum(1) + 1
         return np.where(self.at > 0, after_last_before, self.real.argmax(1))
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """The caller's column, or `-1 - i` for token `i` of the prompt."""
-        columns = np.arange(self.real.shape[1] + self.length)
+        """The caller's column, or `-1 - i` for token `i` of the lead and all prompts, laid end to end."""
+        spliced = np.arange(self.real.shape[1] + self.length)
         if not self.length:
-            return np.broadcast_to(columns, self.real.shape)
+            return np.broadcast_to(spliced, self.real.shape)
+        firsts, length = self.real.argmax(1)[:, None], self.length - self.lead
+        columns = spliced - self.lead * (spliced > firsts)
         offsets = columns - self.starts[:, None]
-        return np.where(offsets < 0, columns, np.where(offsets < self.length, -1 - offsets, columns - self.length))
+        in_prompt = -1 - self.lead - offsets - (0 if self.index is None else self.index[:, None] * length)
+        sources = np.where(offsets < 0, columns, np.where(offsets < length, in_prompt, columns - length))
+        return np.where(spliced == firsts, -1, sources) if self.lead else sources
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -52,7 +69,15 @@ class Splice:
     def places(self) -> np.ndarray:
         """[rows, columns]: the spliced column of each of the caller's."""
         columns = np.arange(self.real.shape[1])
-        return columns + self.length * (columns >= self.starts[:, None])
+        after_lead = self.lead * (columns >= self.real.argmax(1)[:, None])
+        return columns + after_lead + (self.length - self.lead) * (columns >= self.starts[:, None])
+
+    @property
+    def follow_soft_tokens(self) -> np.ndarray:
+        """[rows, columns]: True at the token that comes straight after the prompt, or the lead."""
+        counts = self.real.cumsum(1)
+        follows_prompt = (counts == self.at[:, None] + 1) & (self.length > self.lead)
+        return self.real & (follows_prompt | ((counts == 1) & bool(self.lead)))
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -64,6 +89,11 @@ class Splice:
         if not self.length:
             return values
         return np.where(self.sources < 0, at_prompt, np.take_along_axis(values, self.sources.clip(0), 1))
+
+    def without_lead(self, x: Tensor) -> Tensor:
+        """Of values in the spliced columns."""
+        columns = np.nonzero(self.sources != -1)[1].reshape(len(self.real), -1)
+        return x[torch.arange(len(x), device=x.device)[:, None], upload(columns, x.device)]
 
     def embeds(self, prompt: Tensor, embeds: Tensor) -> Tensor:
         """The rows' embeddings, [rows, columns, hidden], with the prompt put in."""

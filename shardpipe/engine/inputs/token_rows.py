@@ -14,6 +14,8 @@ from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.batch import IGNORED, Batch
 from shardpipe.engine.inputs.images import PlacedImages, place_images
 from shardpipe.engine.inputs.rows import Rows
+from shardpipe.engine.observers.intervention import Intervention
+from shardpipe.engine.observers.marks import Mark, is_by_row, moment_of
 from shardpipe.partition.probing.output_sites import OutputSites
 
 
@@ -58,6 +60,22 @@ class TokenRows(Rows):
         places = self.places(columns, labels.shape[1])
         return np.where(labels.ravel()[places] == IGNORED, -1, places)
 
+    def selected(self, where: np.ndarray) -> np.ndarray:
+        """An observer's `where`, by position. It selects none of the new tokens of `generate`."""
+        where = where if self.call.loop is None else where[self.call.loop.callers_rows]
+        return self.by_position(np.pad(where, ((0, 0), (0, max(self.batch.shape[1] - where.shape[1], 0)))), 0) > 0
+
+    @cached_property
+    def marks(self) -> list[Mark]:
+        """One for each observer whose `where` makes rows differ."""
+        marks = []
+        for each in self.call.observers:
+            by_row = is_by_row(each, self.call, torch.is_grad_enabled())
+            if each.where is not None and (by_row or isinstance(each, Intervention)):
+                moment = min(moment_of(site, self.assembly) for site in each.sites)
+                marks.append(Mark(self.selected(each.where), moment, by_row))
+        return marks
+
     @cached_property
     def offsets(self) -> np.ndarray:
         """[rows]: the `position_ids` of position 0."""
@@ -95,6 +113,9 @@ class TokenRows(Rows):
             "`labels_are_shifted`": batch.labels_are_shifted,
             "the prompt": batch.prompt,
             "`prompt_at`": batch.splice.at,
+            "`prompt_index`": batch.splice.index,
+            "`prefix`": batch.past_length,
+            "`where`": np.concatenate([[0], *(np.append(tokens, others) for tokens, *others in self.marks)]),
             "`logits_to_keep`": batch.kept,
             **super().contents(),
         }

@@ -12,7 +12,7 @@ from shardpipe.compat.disguise import Disguise
 from shardpipe.compat.ops import target_device
 from shardpipe.compat.peft_models import Method, ThroughPeft, is_peft
 from shardpipe.compat.trl_forward import is_trl_forward
-from shardpipe.engine.interop.adapters import adapter_loss_objection, forward_objection, outer_prompt
+from shardpipe.engine.interop.adapters import adapter_loss_objection, forward_objection, outer_prefix, outer_prompt
 from shardpipe.engine.runners import AnyRunner
 from shardpipe.partition.model.placement import as_device
 
@@ -87,6 +87,8 @@ def _with_prompt_of(wrapper: nn.Module, method: Method) -> Method:
         objection = forward_objection(wrapper)
         if objection := objection or (None if kwargs.get("loss_fn") else adapter_loss_objection(wrapper)):
             raise ValueError(f"this model cannot run as stages, as {objection}: add the adapter before sharding.")
+        if (prefix := outer_prefix(wrapper, kwargs.pop("prefix", None))) is not None:
+            kwargs["prefix"] = prefix
         return method(*args, prompt_embeds=outer_prompt(wrapper, prompt_embeds), **kwargs)
 
     return with_prompt

@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.documents import documents_error
-from shardpipe.engine.interop.adapters import forward_objection, has_own_prompt
+from shardpipe.engine.interop.adapters import adds_tokens, forward_objection
 from shardpipe.engine.interop.backbones import Arguments, odd_argument
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.readouts.model_output import output_readout
@@ -29,7 +29,7 @@ def serve_inner_call(
     if (runner.is_nested or backbone is None) and not is_observed:
         return None
     is_under_peft = backbone is None and module is not runner.model
-    if is_under_peft and (has_own_prompt(runner.model) or forward_objection(runner.model)):
+    if is_under_peft and (adds_tokens(runner.model) or forward_objection(runner.model)):
         return None  # `model(...)` would do the part of PEFT's wrapper as well.
     inputs = _with_plain_positions(arguments())
     if odd := odd_argument(inputs):

@@ -47,7 +47,7 @@ class DirectJob:
             batch = with_own_loss(batch, call.num_items_in_batch, assembly.probes.takes_shifted_labels)
         leak = leak_between_documents(assembly, batch) if batch.has_documents else None
         if leak is not None:
-            is_whole = batch.cache is not None or batch.has_custom_mask or decision.facts.watching.interventions
+            is_whole = batch.cache is not None or batch.has_custom_mask or decision.facts.watching.changes
             if is_whole or batch.keywords.keys() - document_keywords(batch):
                 raise documents_error(leak)
             batch = replace(batch, keywords={})
@@ -65,6 +65,10 @@ class DirectJob:
             return list(np.flatnonzero(counts)[:, None])
         if leak is not None:
             self._runtime.warn_once(f"the documents of packed rows run apart, because {leak}.")
+        elif rows.batch.past is not None and rows.batch.first.any():  # Its padding would lie after the prefix.
+            if rows.batch.keywords:
+                name = next(iter(rows.batch.keywords))
+                raise ValueError(f"on the direct path `prefix` and `{name}` need rows that are padded on the right.")
         elif not statistic and self._forward.must_run_apart():
             self._runtime.warn_once(
                 "rows of different lengths run apart, because this model's results change with padding."
@@ -104,7 +108,7 @@ class DirectJob:
 
     def _last_columns(self, needs: Needs) -> int:
         """For the model's `logits_to_keep`, where no other column is needed."""
-        rows, count = self._rows, len(self._rows.batch.kept)
+        rows, count = self._rows, self._rows.batch.kept.shape[-1]
         if needs.logits is None or needs.losses is not None or rows.call.observers or count >= rows.batch.shape[1]:
             return 0
         return count if (rows.spliced[needs.logits >= 0] >= rows.batch.splice.mask.shape[1] - count).all() else 0

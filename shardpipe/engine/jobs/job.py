@@ -54,5 +54,6 @@ def executing(
             observers=acts,
             has_user_code=bool(call.observers or call.loss_fn or has_hooks or rows.is_hand_built),
             loop=call.loop,
+            trusts_by_token=not call.needs_whole_rows and rows.seeds is None,
             aliases=Aliases() if joins_many and torch.is_grad_enabled() else None,
         )

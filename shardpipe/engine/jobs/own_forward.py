@@ -28,11 +28,13 @@ from shardpipe.engine.inputs.caches import (
     note_prompt,
 )
 from shardpipe.engine.inputs.images import naming_rows
-from shardpipe.engine.inputs.reading import read_integers
+from shardpipe.engine.inputs.integers import read_integers
+from shardpipe.engine.inputs.past import Past, in_dtype
 from shardpipe.engine.inputs.splice import Splice
 from shardpipe.engine.runtime.frames import Execution, Frame, Stop, upload
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.model.rope import reset_rope
+from shardpipe.partition.model.stage_cache import Entry, StageCache
 from shardpipe.partition.probing.probes import Probes
 
 _WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "attention_window_size", "attention_chunk_size")
@@ -141,7 +143,7 @@ class OwnForward:
     def unpadded(self, execution: Execution, rows: np.ndarray, columns: np.ndarray) -> ModelOutput:
         """Some of the caller's columns, as many for each of `rows`."""
         batch = self._batch
-        splice = Splice(np.ones(columns.shape, dtype=bool), batch.prompt_length, batch.splice.at[rows])
+        splice = batch.splice.of_rows(rows, np.ones(columns.shape, dtype=bool))
         return self._run(execution, rows, columns, splice, 0, is_whole=False)
 
     def _run(
@@ -172,6 +174,8 @@ class OwnForward:
             inputs[anatomy.cache_keyword] = batch.cache
         elif anatomy.rope_limit is not None:
             reset_rope(anatomy.model)
+        if batch.past is not None:
+            inputs |= self._after_past(batch.past, splice)
         if keep and "logits_to_keep" in anatomy.keywords:
             inputs["logits_to_keep"] = keep
         totals = batch.counts if is_document else None
@@ -180,7 +184,24 @@ class OwnForward:
         with before.entered():
             frame, tokens = self._tokens(frame, rows, columns, splice)
         with naming_rows(self._assembly, batch, batch.keywords), frame.entered():
-            return self._forward(**inputs, **tokens, return_dict=True)
+            output: ModelOutput = self._forward(**inputs, **tokens, return_dict=True)
+        if batch.past is None:
+            return output
+        return type(output)(**{name: x for name, x in output.items() if not isinstance(x, StageCache)})
+
+    def _after_past(self, past: Past, splice: Splice) -> dict[str, object]:
+        """For rows that are padded on the right, which need no mask."""
+        assembly, state, dtype = self._assembly, dict[Entry, Tensor](), self._anatomy.dtype
+        for entries, (stage, _) in zip(assembly.probes.entries, assembly.placement.virtual_stages, strict=True):
+            for found in past.states(entries, partial(arrive, device=assembly.devices[stage])):
+                state |= {entry: in_dtype(entry, x, dtype) for entry, x in found.items()}
+        (lines, width), first = splice.mask.shape, assembly.probes.wiring.first_position
+        cache = StageCache(past.length, [state] * bool(state), lines, is_by_layer=True)
+        inputs: dict[str, object] = {self._anatomy.cache_keyword: cache, "use_cache": True, "attention_mask": None}
+        if "position_ids" in self._anatomy.keywords:
+            positions = (past.length + np.arange(width)).clip(max=self._batch.longest - 1) + (first or 0)
+            inputs["position_ids"] = upload(positions[None], self._device)
+        return inputs
 
     def _tokens(
         self, frame: Frame, rows: np.ndarray, columns: np.ndarray, splice: Splice
@@ -195,7 +216,7 @@ class OwnForward:
         if batch.prompt is None:
             return frame, {"input_ids": upload(ids, device)}
         embeds = splice.embeds(batch.prompt, anatomy.module(anatomy.embedding)(upload(ids, device)))
-        spliced = partial(upload, splice.spread(ids, anatomy.filler_id), device)
+        spliced = partial(upload, batch.with_last_id(splice.spread(ids, anatomy.filler_id), splice.sources), device)
         return self._assembly.soft_inputs(frame, embeds, spliced, has_pixels(batch.keywords))
 
     def _placing(self, rows: np.ndarray, columns: np.ndarray, splice: Splice, is_whole: bool) -> dict[str, object]:

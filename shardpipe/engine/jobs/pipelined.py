@@ -1,25 +1,29 @@
 """The pipelined path: what each stage computes for each micro-batch of a language model's call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.engine.inputs.past import in_dtype
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.jobs.job import executing
+from shardpipe.engine.jobs.phases import Phase, growth
 from shardpipe.engine.jobs.positions import Placer
-from shardpipe.engine.jobs.stage_inputs import Inputs
+from shardpipe.engine.jobs.stage_inputs import Inputs, brought
 from shardpipe.engine.observers.early_stop import EarlyStop, find_stop, virtual_stages_until
 from shardpipe.engine.observers.hidden_states import HiddenStates
+from shardpipe.engine.observers.observer import observed
 from shardpipe.engine.ranks.group import Outcome
 from shardpipe.engine.readouts.head import ModelHead
 from shardpipe.engine.readouts.readout import Piece, Readout
 from shardpipe.engine.runtime.executor import Roots
 from shardpipe.engine.runtime.frames import Execution, Frame, Stop, Stopped
 from shardpipe.engine.runtime.gradients import Gradients, SharedResults, together
-from shardpipe.engine.runtime.joiner import Placing
+from shardpipe.engine.runtime.joiner import Placing, picked
 from shardpipe.engine.runtime.runtime import Runtime
 from shardpipe.kernels.dropout import DropoutKeys
 from shardpipe.partition.decision import Decision
@@ -28,7 +32,8 @@ from shardpipe.partition.layout.slots import Slots
 from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.model.in_place import gains_in_place, window_in
 from shardpipe.partition.model.sites import Site
-from shardpipe.partition.model.stage_cache import StageCache, State
+from shardpipe.partition.model.stage import StageModel
+from shardpipe.partition.model.stage_cache import Held, StageCache, State
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class PipelinedJob:
     tree: Forest
     layout: Layout
     decision: Decision
+    phases: Mapping[int, Sequence[Phase]]  # By micro-batch.
 
     def run(self, readout: Readout[object], gradients: Gradients | None) -> Outcome:
         assembly, batch = self.rows.assembly, self.rows.batch
@@ -74,6 +80,13 @@ class PipelinedWork:
         replays = job.decision.allows("replay")
         own = (i for i, each in enumerate(self._virtual_stages) if each.stage in runtime.local_stages)
         self._stage_models = {i: assembly.stage_model(i, wiring, replays=replays) for i in own}
+        self._phases, self._parts_of_stages = job.phases, cache(partial(assembly.stage_model, wiring=wiring))
+        self._past: dict[int, Sequence[State]] = {}
+        if (past := rows.batch.past) is not None:
+            for i in self._stage_models:
+                bring = partial(brought, device=assembly.devices[self._virtual_stages[i].stage], gradients=gradients)
+                self._past[i] = past.states(assembly.probes.entries[i], bring)
+        self._reads_rows = job.decision.facts.watching.parts_rows and job.decision.facts.watching.changes
         self.inputs, self._placer = Inputs(rows, gradients), Placer(rows, wiring)
         self._may_read_in_place, self._window = job.decision.allows("in_place"), window_in(assembly.anatomy)
         self._slots: dict[int, Slots] = {}
@@ -89,26 +102,16 @@ class PipelinedWork:
         readout.start(ends, runtime.group.weight)
 
     def forward(self, virtual_stage: int, index: int, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        micro_batch, stage = self.layout.micro_batches[index], self._virtual_stages[virtual_stage].stage
+        micro_batch, stage_model = self.layout.micro_batches[index], self._stage_models[virtual_stage]
         if index not in self._slots:
             self._slots[index] = Slots.of(self._tree, micro_batch)
         slots = self._slots[index]
-        frame = self._frame(stage, slots, micro_batch)
-        states = (self._states[virtual_stage, source] for source in micro_batch.reads)
-        earlier = [{entry: self.execution.use(x) for entry, x in state.items()} for state in states]
-        start, lines, in_place = micro_batch.start, micro_batch.shape[0], self._reads_in_place(micro_batch, stage)
-        is_kept = self._readout.needs.keeps_state
-        keep = micro_batch.is_read or is_kept
-        cache = self._assembly.stage_cache(start, earlier, lines, keep=keep, in_place=in_place, is_by_layer=is_kept)
-        try:
-            result = self._run_blocks(virtual_stage, slots, frame, inputs, cache)
-        finally:
-            own = {} if cache is None else cache.take()  # Or a recomputed block would hold them in a cycle.
-        if is_kept:
-            self._readout.keep_state(self._tree, virtual_stage, slots, own)
-        if micro_batch.is_read:
-            share = self._sharing(virtual_stage, index)
-            self._states[virtual_stage, index] = {entry: share(x) for entry, x in own.items()}
+        frame = self._frame(virtual_stage, slots, micro_batch)
+        if index in self._phases:
+            result = self._run_phases(virtual_stage, [*self._phases[index], Phase(-1, micro_batch, slots)], inputs)
+        else:
+            result, own = self._run_blocks(virtual_stage, stage_model, micro_batch, slots, frame, inputs)
+            self._keep(virtual_stage, index, own)
         is_last = virtual_stage == self.virtual_stage_count - 1
         if self._hidden is not None and frame.records is not None:
             frame.records.update({self._head_input: result[0]} if is_last else {})
@@ -119,14 +122,17 @@ class PipelinedWork:
             self._frames[index] = frame
         return together(*result) if self.gradients is None else result
 
-    def _reads_in_place(self, micro_batch: MicroBatch, stage: int) -> bool:
-        may = self._may_read_in_place and not micro_batch.is_pack
-        return may and gains_in_place(micro_batch.start, micro_batch.keys, self._window, self._assembly.devices[stage])
-
     def _run_blocks(
-        self, virtual_stage: int, slots: Slots, frame: Frame, inputs: tuple[Tensor, ...], cache: StageCache | None
-    ) -> tuple[Tensor, ...]:
-        stage, stage_model = self._virtual_stages[virtual_stage].stage, self._stage_models[virtual_stage]
+        self,
+        virtual_stage: int,
+        stage_model: StageModel,
+        micro_batch: MicroBatch,
+        slots: Slots,
+        frame: Frame,
+        inputs: tuple[Tensor, ...],
+    ) -> tuple[tuple[Tensor, ...], State]:
+        """The outputs, and the state that the micro-batch leaves."""
+        stage, cache = self._virtual_stages[virtual_stage].stage, self._cache(virtual_stage, micro_batch)
         pack, placing = self._placer.place(slots, self._assembly.devices[stage])
         try:
             if not inputs:
@@ -135,7 +141,56 @@ class PipelinedWork:
                 result = self._stages[stage](*inputs, stage_model=stage_model, stage_cache=cache, pack=pack, **placing)
         except Stopped as stop:
             result = stop.value
-        return (result,) if isinstance(result, Tensor) else result
+        finally:  # Or a recomputed block would hold the state in a cycle.
+            own = {**({} if cache is None else cache.take()), **(frame.keeps or {})}
+            (frame.keeps or {}).clear()
+        return (result,) if isinstance(result, Tensor) else result, own
+
+    def _run_phases(self, virtual_stage: int, phases: list[Phase], inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The last of `phases` is the micro-batch's own form."""
+        blocks, anatomy = self._virtual_stages[virtual_stage].blocks, self._assembly.anatomy
+        start, phases = blocks.start, [each for each in phases if not 0 <= each.until < 2 * blocks.start]
+        for (until, micro_batch, slots), later in zip(phases, [*phases[1:], None], strict=True):
+            ends_here = later is not None and until < 2 * blocks.stop
+            stop = (until + 1) // 2 if ends_here else blocks.stop
+            site = Site(self._assembly.prefix + anatomy.blocks[stop - 1]) if ends_here and until % 2 else None
+            if start < stop:
+                frame = replace(self._frame(virtual_stage, slots, micro_batch), deferred=site)
+                stage_model = self._parts_of_stages(virtual_stage, blocks=range(start, stop))
+                inputs, start = self._run_blocks(virtual_stage, stage_model, micro_batch, slots, frame, inputs)[0], stop
+            if later is None or not ends_here:
+                break
+            x = picked(inputs[0].flatten(0, 1), growth(slots, later.slots).ravel()).unflatten(
+                0, later.micro_batch.shape
+            )
+            if site is not None:
+                x = observed(
+                    self._rows.call.observers, self._frame(virtual_stage, later.slots, later.micro_batch), site, x
+                )
+            inputs = (x,)
+        return inputs
+
+    def _cache(self, virtual_stage: int, micro_batch: MicroBatch) -> StageCache | None:
+        assembly, use, past = self._assembly, self.execution.use, self._rows.batch.past_length
+        earlier = [
+            {entry: in_dtype(entry, use(x), assembly.anatomy.dtype) for entry, x in state.items()}
+            for state in self._past.get(virtual_stage, ())
+        ]
+        earlier += [{entry: use(x) for entry, x in self._states[virtual_stage, i].items()} for i in micro_batch.reads]
+        start, device = past + micro_batch.start, assembly.devices[self._virtual_stages[virtual_stage].stage]
+        in_place = self._may_read_in_place and not micro_batch.is_pack
+        in_place = in_place and gains_in_place(start, past + micro_batch.keys, self._window, device)
+        is_kept, lines = self._readout.needs.keeps_state, micro_batch.shape[0]
+        keep, is_by_layer = micro_batch.is_read or is_kept, is_kept or past > 0
+        return assembly.stage_cache(start, earlier, lines, keep=keep, in_place=in_place, is_by_layer=is_by_layer)
+
+    def _keep(self, virtual_stage: int, index: int, own: State) -> None:
+        if self._readout.needs.keeps_state:
+            state = {entry: x for entry, x in own.items() if entry.held is not Held.OBSERVED}
+            self._readout.keep_state(self._tree, virtual_stage, self._slots[index], state)
+        if self.layout.micro_batches[index].is_read:
+            share = self._sharing(virtual_stage, index)
+            self._states[virtual_stage, index] = {entry: share(x) for entry, x in own.items()}
 
     def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
         micro_batch, slots = self.layout.micro_batches[index], self._slots[index]
@@ -185,8 +240,8 @@ class PipelinedWork:
         readers = self.layout.micro_batches[index].held_until - index
         return partial(self._shared.share, (virtual_stage, index), readers)
 
-    def _frame(self, stage: int, slots: Slots, micro_batch: MicroBatch) -> Frame:
-        rows, stop = self._rows, self._stop
+    def _frame(self, virtual_stage: int, slots: Slots, micro_batch: MicroBatch) -> Frame:
+        rows, stop, stage = self._rows, self._stop, self._virtual_stages[virtual_stage].stage
         if stop is not None and micro_batch.is_read:  # Its last block must leave a whole state.
             stop = stop._replace(after=None)
         keys, records = self._dropout_keys(slots, micro_batch), None if self._hidden is None else dict[Site, Tensor]()
@@ -194,7 +249,19 @@ class PipelinedWork:
         if not rows.call.observers or (columns := slots.of_rows(rows.columns, -1)).max() < 0:
             return frame
         frame = replace(frame, rows=rows.owners[slots.rows], columns=columns, caller_width=rows.batch.shape[1])
-        return replace(frame, slots=slots.table, shape=micro_batch.shape, row_tokens=rows.batch.counts)
+        frame = replace(frame, slots=slots.table, shape=micro_batch.shape, row_tokens=rows.batch.counts)
+        if not self._reads_rows:
+            return frame
+        earlier = [(self._frame_of_earlier(frame, slots, i), self._states[virtual_stage, i]) for i in micro_batch.reads]
+        return replace(frame, keeps={} if micro_batch.is_read else None, earlier=earlier)
+
+    def _frame_of_earlier(self, frame: Frame, slots: Slots, index: int) -> Frame:
+        """Where the rows of `frame` are in a micro-batch that it reads: a shared prefix, or a chunk of its lines."""
+        earlier = self.layout.micro_batches[index]
+        (lines, width), own_lines = earlier.shape, slots.table[:, :1] // slots.source_positions.shape[1]
+        table = own_lines * width * (lines > 1) + np.arange(width)
+        columns = self._rows.columns[slots.rows, earlier.start : earlier.stop]
+        return replace(frame, columns=columns, slots=table, shape=earlier.shape)
 
     def _dropout_keys(self, slots: Slots, micro_batch: MicroBatch) -> DropoutKeys | None:
         """A document gets the masks that it would have in its packed row."""

@@ -19,18 +19,20 @@ class Placer:
             assert rows.batch.ids is not None
             filler = rows.assembly.anatomy.filler_id
             # By position, with one that is past the end of every row: padding must not pass for part of an image.
-            self._ids = np.pad(rows.by_position(rows.batch.ids, filler), ((0, 0), (0, 1)), constant_values=filler)
+            ids = rows.batch.with_last_id(rows.by_position(rows.batch.ids, filler), rows.sources)
+            self._ids = np.pad(ids, ((0, 0), (0, 1)), constant_values=filler)
             if rows.images is not None:
                 self._image_positions = rows.images.positions(rows.assembly, self._ids)
 
     def place(self, slots: Slots, device: torch.device) -> tuple[Pack | None, dict[str, Tensor]]:
         """The pack, if it is one; `position_ids` where the model's own would be wrong; and ids if it needs them."""
         batch, pack, placing = self._rows.batch, None, {}
+        start, own = batch.past_length + slots.start, batch.past_length + slots.positions
         if slots.ends is not None:
-            pack = Pack(*upload(Pack.table(slots.start, slots.positions[0], slots.ends), device))
-            placing["position_ids"] = pack.positions[None, slots.start :]
+            pack = Pack(*upload(Pack.table(start, own[0], slots.ends), device))
+            placing["position_ids"] = pack.positions[None, start:]
         if self._first is not None:
-            placing["position_ids"] = upload(slots.positions.clip(0, batch.longest - 1) + self._first, device)
+            placing["position_ids"] = upload(own.clip(0, batch.longest - 1) + self._first, device)
         if batch.positions is not None:
             positions = slots.positions + self._rows.offsets[slots.source_rows]
             placing["position_ids"] = upload(positions.clip(0, batch.longest - 1), device)

@@ -33,9 +33,7 @@ class Inputs:
         return [x for x in (self._prompt, self.embeds) if x is not None and self._gradients is not None]
 
     def _brought(self, x: Tensor) -> Tensor:
-        if self._gradients is None:
-            return arrive(x, self._device)
-        return self._gradients.proxy(x, arrive(x.detach(), self._device))
+        return brought(x, self._device, self._gradients)
 
     def images(self, slots: Slots) -> dict[str, Tensor]:
         placed = self._rows.images
@@ -73,6 +71,11 @@ class Inputs:
             return x.index_select(0, index)
         # Autograd would make a gradient the size of the whole batch for each micro-batch.
         return inlet(x.detach().index_select(0, index), partial(_add_gradient, x, index))
+
+
+def brought(x: Tensor, device: torch.device, gradients: Gradients | None) -> Tensor:
+    """One of the caller's tensors on a stage's device. In `forward_backward` its gradient goes back at the end."""
+    return arrive(x, device) if gradients is None else gradients.proxy(x, arrive(x.detach(), device))
 
 
 def _add_gradient(leaf: Tensor, index: Tensor, grad: Tensor) -> None:

@@ -49,6 +49,7 @@ class Collected(Mapping[str, Tensor]):
         self._joiners: dict[str, Joiner] = {}
         self._counts: dict[str, np.ndarray] = {}  # How often each row has come.
         self._whole: dict[str, Tensor] = {}
+        self.unselected: np.ndarray | bool = False  # The rows that get no gradient, as `where` has no token of theirs.
 
     def expect(self, name: str) -> None:
         if name not in self._counts:
@@ -65,7 +66,7 @@ class Collected(Mapping[str, Tensor]):
         counts = self._counts.get(name)
         if counts is None or not counts.any():
             return False
-        return self._like is None or len(np.unique(counts[self._like._counts[name] > 0])) == 1
+        return self._like is None or len(np.unique(counts[(self._like._counts[name] > 0) > self.unselected])) == 1
 
     def __getitem__(self, name: str) -> Tensor:
         if not self._has(name):
@@ -94,8 +95,8 @@ def _refuse_gradient() -> NoReturn:
 class Capture(Observer, Mapping[str, Tensor]):
     """The latest forward's activations by module name, in execution order; `grads` holds their gradients."""
 
-    def __init__(self, sites: list[Site], options: CaptureOptions) -> None:
-        self.sites, self.options = sites, options
+    def __init__(self, sites: list[Site], options: CaptureOptions, where: np.ndarray | None = None) -> None:
+        self.sites, self.options, self.where = sites, options, where
         self.forget()
 
     @property
@@ -122,7 +123,7 @@ class Capture(Observer, Mapping[str, Tensor]):
         self._values = Collected(rows, device)
         self.grads = Collected(rows, device, like=self._values)
         self._steps += [self._values] * self.options.steps
-        return in_callers_rows(_Capturing(self._values, self.grads, self.options).act)
+        return in_callers_rows(_Capturing(self._values, self.grads, self.options, self.where).act)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._values[name]
@@ -156,8 +157,10 @@ def check_captures(observers: Observers, *, whole_model_for: str | None = None, 
 class _Capturing:
     """One forward's part in a capture."""
 
-    def __init__(self, values: Collected, grads: Collected, options: CaptureOptions) -> None:
-        self._values, self._grads, self._options = values, grads, options
+    def __init__(self, values: Collected, grads: Collected, options: CaptureOptions, where: np.ndarray | None) -> None:
+        self._values, self._grads, self._options, self._where = values, grads, options, where
+        if where is not None and options.grad:
+            grads.unselected = where.sum(1) == 0
         self._pending: dict[_Key, PendingRows[tuple[Columns, Tensor]]] = {}
         self._latest: dict[str, np.ndarray | None] = {}  # The rows of the frame in which each module last ran.
         self._uses: Counter[str] = Counter()  # A block may run one module several times. The last use is kept.
@@ -165,6 +168,7 @@ class _Capturing:
     def act(self, name: str, x: Tensor, columns: Columns) -> Tensor:
         frame = columns.frame
         has_gradient = self._options.grad and torch.is_grad_enabled() and x.is_floating_point()
+        has_gradient &= self._where is None or bool(columns.selected(self._where).has_tokens.any())
         if has_gradient:
             # A new tensor, which needs a gradient even in a frozen model, and keeps its hook if changed in place.
             x = x + scaffold(x.new_zeros(()))
@@ -204,17 +208,20 @@ class _Capturing:
 
     def _whole_rows(self, key: _Key, columns: Columns, x: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Those that `x` completes, a few at a time: shared tokens and padding take room only here."""
-        frame, part = columns.frame, (columns, x)
-        if frame.row_tokens is None or frame.columns is None:
-            yield columns.rows, columns.to_caller(x)
+        selected = columns.selected(self._where)
+        frame, part, sizes = columns.frame, (selected, x), columns.frame.row_tokens
+        if sizes is None or frame.columns is None or selected.frame.columns is None:
+            yield columns.rows, selected.to_caller(x)
             return
+        counts = (frame.columns >= 0).sum(1)
+        if key[2] and self._where is not None:  # No backward reaches the tokens that precede those selected.
+            sizes, counts = self._where.sum(1), (selected.frame.columns >= 0).sum(1)
         if key not in self._pending:
-            self._pending[key] = PendingRows(frame.row_tokens)
-        pending, counts = self._pending[key], (frame.columns >= 0).sum(1)
-        most = loss_fn_tokens(x.shape[0] * x.shape[1]) // frame.caller_width
+            self._pending[key] = PendingRows(sizes)
+        pending, most = self._pending[key], loss_fn_tokens(x.shape[0] * x.shape[1]) // frame.caller_width
         for rows, parts in pending.add(part, columns.rows[counts > 0], counts[counts > 0], most):
             yield rows, whole_rows(parts, rows)
-        pending.replace(part, lambda: (columns, x.clone()))  # The model may go on to change `x` in place.
+        pending.replace(part, lambda: (selected, x.clone()))  # The model may go on to change `x` in place.
 
 
 def _applied(fn: RowFunction, name: str, rows: np.ndarray, frame: Frame, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Between a module's output for one micro-batch and whole rows in the caller's columns."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -16,7 +16,8 @@ from shardpipe.engine.runtime.precise_sums import UsingAliases
 from shardpipe.engine.runtime.switches import users_code
 from shardpipe.partition.model.sites import Site
 
-RowFunction = Callable[[Tensor, Tensor], Tensor]  # The user's: given whole rows, and their indices in the batch.
+# The user's: given whole rows, and their indices in the batch or None. Any one function takes only one of the two.
+RowFunction = Callable[..., Tensor]
 
 
 def not_by_token(site: Site) -> str:
@@ -39,9 +40,38 @@ class Columns:
         frame, loop = self.frame, self.frame.execution.loop
         if loop is None or loop.ended is None or frame.columns is None:
             return self
+        return self._with(columns=np.where(loop.ended[self.rows, None], -1, frame.columns))
+
+    def selected(self, where: np.ndarray | None) -> "Columns":
+        """With the tokens that `where` does not select taken for padding."""
+        columns, loop = self.frame.columns, self.frame.execution.loop
+        if where is None or columns is None:
+            return self
+        rows, own = (
+            (self.rows, columns) if loop is None else (loop.callers_rows[self.rows], columns + loop.first_column)
+        )
+        is_selected = (own < where.shape[1]) & where[rows[:, None], own.clip(0, where.shape[1] - 1)]
+        return self._with(columns=np.where(is_selected, columns, -1))
+
+    def of_rows(self, which: np.ndarray) -> "Columns":
+        """For some of `rows`, by a mask."""
+        frame = self.frame
+        assert frame.columns is not None
+        slots = np.arange(frame.columns.size).reshape(frame.columns.shape) if frame.slots is None else frame.slots
+        return self._with(rows=self.rows[which], columns=frame.columns[which], slots=slots[which])
+
+    def _with(self, columns: np.ndarray, rows: np.ndarray | None = None, slots: np.ndarray | None = None) -> "Columns":
         result = copy.copy(self)
-        result.frame = replace(frame, columns=np.where(loop.ended[self.rows, None], -1, frame.columns))
+        result.rows = self.rows if rows is None else rows
+        slots = self.frame.slots if slots is None else slots
+        result.frame = replace(self.frame, rows=result.rows, columns=columns, slots=slots)
         return result
+
+    @property
+    def has_tokens(self) -> np.ndarray:
+        """For each of `rows`."""
+        columns = self.frame.columns
+        return np.ones(len(self.rows), dtype=bool) if columns is None else np.asarray((columns >= 0).any(1))
 
     def tokens(self, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For each token of the rows `among`, which are sorted: its flat place in those rows, and its slot."""
@@ -54,22 +84,9 @@ class Columns:
         place = row if among is None else np.searchsorted(among, self.rows[row])
         return place * frame.caller_width + frame.columns[row, offset], slots
 
-    @property
-    def has_padding(self) -> bool:
-        columns = self.frame.columns
-        return columns is not None and 0 < (columns >= 0).sum() < len(self.rows) * self.frame.caller_width
-
     def to_caller(self, x: Tensor) -> Tensor:
         """A copy, with zeros at padding."""
         return x.clone() if self.frame.columns is None else whole_rows([(self, x)], None)
-
-    def filled(self, x: Tensor) -> Tensor:
-        """As `to_caller`, with a copy of one real token in place of the zeros at padding."""
-        (places, slots), shape = self.tokens(), (len(self.rows), self.frame.caller_width)
-        padding, joiner = np.setdiff1d(np.arange(shape[0] * shape[1]), places), Joiner(shape)
-        joiner.add(places, x.flatten(0, 1), slots)
-        joiner.add(padding, x.detach().flatten(0, 1), np.full_like(padding, slots[0]))
-        return joiner.whole()
 
     def from_caller(self, new: Tensor, x: Tensor) -> Tensor:
         if self.frame.columns is None:
@@ -80,8 +97,11 @@ class Columns:
         return x.index_put((line, slot), new[row, column])
 
 
-def whole_rows(parts: Iterable[tuple[Columns, Tensor]], rows: np.ndarray | None) -> Tensor:
-    """Some `rows`, sorted, from the values that hold their tokens. None stands for all rows of the only part."""
+Part = tuple[Columns, Tensor]
+
+
+def whole_rows(parts: Iterable[Part], rows: np.ndarray | None) -> Tensor:
+    """Some `rows`, sorted, from the values that hold their tokens. None stands for all, which each part then has."""
     joiner = None
     for columns, x in parts:
         joiner = joiner or Joiner((len(columns.rows if rows is None else rows), columns.frame.caller_width))
@@ -89,6 +109,16 @@ def whole_rows(parts: Iterable[tuple[Columns, Tensor]], rows: np.ndarray | None)
         joiner.add(places, x.flatten(0, 1), slots)
     assert joiner is not None
     return joiner.whole()
+
+
+def filled(parts: Sequence[Part]) -> Tensor:
+    """As `whole_rows`, with a copy of one real token in place of the zeros at padding."""
+    (columns, x), whole = parts[-1], whole_rows(parts, None)
+    is_token = np.zeros(whole.shape[:2], dtype=bool)
+    for each, _ in parts:
+        is_token.flat[each.tokens()[0]] = True
+    token = x.detach().flatten(0, 1)[columns.tokens()[1][0]]
+    return whole.where(upload(is_token, x.device).view(*is_token.shape, *[1] * token.ndim), token)
 
 
 def in_callers_rows(act: Callable[[str, Tensor, Columns], Tensor]) -> Act:
@@ -107,7 +137,7 @@ def in_callers_rows(act: Callable[[str, Tensor, Columns], Tensor]) -> Act:
 
 def outside(frame: Frame) -> AbstractContextManager[None]:
     """The user's function may itself call modules, as `unembed` does: they are not part of the row's forward."""
-    return replace(frame, rows=None, columns=None, dropout=None, stop=None, records=None).entered()
+    return replace(frame, rows=None, columns=None, dropout=None, stop=None, records=None, keeps=None).entered()
 
 
 def call_on_rows(function: RowFunction, x: Tensor, rows: np.ndarray, frame: Frame, *, counts_dropout: bool) -> Tensor:

@@ -1,6 +1,7 @@
 """Logits in the columns that the caller keeps."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardpipe.engine.inputs.token_rows import TokenRows
@@ -16,15 +17,20 @@ class KeptColumns:
 
     def __init__(self, rows: TokenRows) -> None:
         batch = rows.batch
-        firsts, self._repeats = distinct(batch.kept)
-        kept = batch.kept_by_row[:, firsts]
+        kept = batch.kept_by_row[:, distinct(batch.kept)[0]] if batch.kept.ndim == 1 else batch.kept
         self.width = kept.shape[1]
         index = np.full(batch.shape, -1)
         np.put_along_axis(index, kept, np.arange(self.width), 1)
         self.places = rows.places(rows.by_position(index, -1), self.width)
+        picks = np.take_along_axis(index, batch.kept_by_row, 1)
+        self._repeats = None if picks.shape == kept.shape and (picks == np.arange(self.width)).all() else picks
 
-    def repeated(self, logits: Tensor) -> Tensor:
-        return logits if self._repeats is None else logits[:, upload(self._repeats, logits.device)]
+    def repeated(self, logits: Tensor, rows: np.ndarray | slice = slice(None)) -> Tensor:
+        """`logits` are those of the caller's `rows`."""
+        if self._repeats is None:
+            return logits
+        lines = torch.arange(len(logits), device=logits.device)[:, None]
+        return logits[lines, upload(self._repeats[rows], logits.device)]
 
 
 class Logits(Readout[Tensor]):

@@ -78,7 +78,7 @@ class LanguageLossFn(LossFn):
         self._labels = None if rows.batch.labels is None else Labels(rows, rows.batch.labels)
         self._pending = PendingRows[_Held](np.bincount(rows.owners), rows.groups)
         losses = None if self._labels is None else self._labels.places
-        self.needs = Needs(logits=self._kept.places, losses=losses, loss_fn_columns=len(rows.batch.kept))
+        self.needs = Needs(logits=self._kept.places, losses=losses, loss_fn_columns=rows.batch.kept.shape[-1])
 
     def outputs(self, piece: Piece) -> Iterator[tuple[np.ndarray, object]]:
         held, owners = _Held(piece, self._labels), self._owners[piece.placing.rows]
@@ -127,7 +127,7 @@ class LanguageLossFn(LossFn):
             ]
             logits = first.head.logits(torch.cat(picked))
             joiner.adopt(np.concatenate(places), logits, np.arange(len(logits)))
-        return self._kept.repeated(joiner.whole())
+        return self._kept.repeated(joiner.whole(), rows)
 
     def _token_losses(self, rows: np.ndarray, held: list[_Held]) -> Tensor | None:
         if self._labels is None:

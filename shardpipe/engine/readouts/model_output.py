@@ -118,6 +118,8 @@ class _ModelOutput(_Output):
         device = self._rows.output_device
         fields, logits, losses = self._on_one_graph(logits, losses, device)
         own = CausalLMOutputWithPast(**fields) if fields else own
+        if self._rows.batch.splice.lead and own is not None and own.get("hidden_states"):
+            own.hidden_states = tuple(map(self._rows.batch.splice.without_lead, own.hidden_states))
         if self._parts.from_logits is not None and logits is not None:
             losses = self._losses_of(logits, self._parts.from_logits) + (0 if losses is None else losses)
         if losses is None:
@@ -184,7 +186,7 @@ def _split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np
         return None, batch.labels
     if batch.labels_are_shifted:
         return batch.labels, None
-    follows_prompt = batch.real.cumsum(1) == batch.splice.at[:, None] + 1
+    follows_prompt = batch.splice.follow_soft_tokens
     others = np.where(follows_prompt, batch.labels, IGNORED)
     return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
 

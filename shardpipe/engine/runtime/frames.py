@@ -1,7 +1,7 @@
 """What the modules that are running now, in this thread, are working on."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from shardpipe.engine.runtime.ties import TiedWeights, Ties
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.kernels.dropout import DropoutKeys, KeyedDropout
 from shardpipe.partition.model.sites import Site
+from shardpipe.partition.model.stage_cache import Entry, State
 
 
 class Stop(NamedTuple):
@@ -48,10 +49,11 @@ class Execution:
     parks: bool = False  # What recomputed blocks need in backward waits on the host.
     seeds: Tensor | None = None  # One for each of the caller's rows, if dropout is active.
     restores_generators: bool = False  # Recomputation restores them, which is right only while one thread draws.
-    observers: Collection[object] = ()  # What `observing` gave. The hooks of an outer call's do not act in this one.
+    observers: Sequence[object] = ()  # What `observing` gave. The hooks of an outer call's do not act in this one.
     has_user_code: bool = False  # Hooks, observers, `loss_fn` or hand-built stages.
     aliases: Aliases | None = None  # Set if many micro-batches join one graph.
     loop: LoopRows | None = None
+    trusts_by_token: bool = False  # An intervention with `by_row=False` is given tokens, and not whole rows.
     cancelled: threading.Event = field(default_factory=threading.Event)
     # Sums over lines of several rows, which a NaN in any would spoil.
     finite_checks: list[Tensor] = field(default_factory=list)
@@ -89,6 +91,10 @@ class Frame:
     given_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # By name: parts that return these, unrun.
     stop: Stop | None = None
     records: dict[Site, Tensor] | None = None  # Filled with what the model's output holds, such as hidden states.
+    # For an intervention that is given whole rows, of which earlier micro-batches hold the start.
+    keeps: dict[Entry, Tensor] | None = None  # Filled with its values, if later micro-batches read this one.
+    earlier: Sequence[tuple["Frame", State]] = ()  # What those left, each with where this frame's rows are in it.
+    deferred: Site | None = None  # Observers act there later, once the rows that they part have slots of their own.
 
     def check_finite(self, x: Tensor) -> None:
         if self.is_pack:

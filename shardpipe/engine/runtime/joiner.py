@@ -53,7 +53,7 @@ class Joiner:
             # All at once, a copy of shared tokens for each row would be as large as the result.
             for start in range(0, max(len(slots), 1), max(len(values), 1)):
                 part = slice(start, start + len(values))
-                self.add(places[part], _picked(values, slots[part]))
+                self.add(places[part], picked(values, slots[part]))
         elif self._device is not None:
             self._waiting.append((places, values))
         else:
@@ -105,7 +105,7 @@ class Joiner:
         return upload(np.stack(np.unravel_index(places, self._shape)), device).unbind()
 
 
-def _picked(values: Tensor, slots: np.ndarray) -> Tensor:
+def picked(values: Tensor, slots: np.ndarray) -> Tensor:
     """By `embedding`, whose backward sums a slot's gradients in a fixed order."""
     rows = functional.embedding(upload(slots, values.device), values.reshape(len(values), math.prod(values.shape[1:])))
     return rows.view(len(slots), *values.shape[1:])

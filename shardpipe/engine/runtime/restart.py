@@ -10,12 +10,14 @@ class Changes(TypedDict, total=False):
 
     has_nan: bool
     switches_model: bool
+    needs_whole_rows: bool
     row_seeds: Tensor | None
 
 
 class Restart(BaseException):  # Not an Exception, which the user's function might catch.
     warning: str
     changes: Changes
+    refusal: str | None = None  # Across ranks, if only one of them finds out.
 
 
 class NeedsTurns(Restart):
@@ -29,6 +31,19 @@ class NeedsTurns(Restart):
 
     def __init__(self) -> None:
         self.changes = {"switches_model": True}
+
+
+class NeedsRows(Restart):
+    """An intervention with `by_row=False` must be given whole rows after all."""
+
+    _CAUSE = "an intervention with `by_row=False` does not treat each token alone"
+    _REMEDY = "To change only some tokens, select them with `where`."
+    warning = f"this call starts again and shares less, because {_CAUSE}. {_REMEDY}"
+    refusal = f"{_CAUSE}: leave out `by_row=False`. {_REMEDY}"
+
+    def __init__(self) -> None:
+        super().__init__(self.refusal)
+        self.changes = {"needs_whole_rows": True}
 
 
 class RowNotFinite(Restart):

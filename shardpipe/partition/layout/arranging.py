@@ -24,6 +24,7 @@ from shardpipe.partition.layout.tree import Tree
 _PACKED_SAVING, _STACKED_SAVING = 0.1, 0.25
 # The same, as a share of the tokens that would read it. So one first token that all rows have is not worth sharing.
 _LEAST_SHARE_SAVED = 0.03
+_LEAST_FROZEN_TOKENS = 4  # Fewer, such as a row's first token, take less time in backward than one more forward does.
 
 Cluster = range  # Neighbouring leaves that stay in one micro-batch if they fit: a small subtree, or a group.
 Bundles = list[list[int]]  # The leaves of each of some micro-batches.
@@ -69,7 +70,9 @@ def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
     pending = [(root, root.leaves, 0)]
     while pending:  # Not recursive: a tree can be thousands of forks deep.
         branch, leaves, repeated = pending.pop()
-        if len(leaves) == 1 or (limits.packs and _fits(demand, limits, leaves, branch.stop)):
+        is_root = len(leaves) == len(tree) > 1
+        may_pack = limits.packs and not (is_root and _has_frozen_start(demand, leaves, 0, min(tree.forks[1:])))
+        if len(leaves) == 1 or (may_pack and _fits(demand, limits, leaves, branch.stop)):
             branch.clusters.append(leaves)
             continue
         parting = int(partings[leaves.start + 1 : leaves.stop].min())
@@ -92,6 +95,11 @@ def find_shared_prefixes(demand: Demand, limits: Limits) -> Branch:
     return root
 
 
+def _has_frozen_start(demand: Demand, leaves: Sequence[int], start: int, stop: int, lines: int = 1) -> bool:
+    """Whether enough of positions `start` to `stop` need no backward to be worth a micro-batch of their own."""
+    return (min(demand.frozen_stop(leaves), stop) - start) * lines >= _LEAST_FROZEN_TOKENS
+
+
 def _packed_tokens(tree: Tree, leaves: range, start: int) -> int:
     return sum(tree.lengths[leaves.start : leaves.stop]) - sum(tree.forks[leaves.start + 1 : leaves.stop]) - start
 
@@ -110,9 +118,9 @@ def _is_worth_sharing(demand: Demand, limits: Limits, leaves: range, start: int,
     `repeated` is how many tokens stacks would compute again, since the last shared prefix, if there is none here.
     """
     tree, is_root = demand.tree, len(leaves) == len(demand.tree)
-    if stop - start < (demand.least_width if start else 1):
+    if stop - start < demand.least_width_from(start):
         return False
-    if is_root and demand.has_prompt:
+    if is_root and (demand.has_prompt or _has_frozen_start(demand, leaves, start, stop)):
         return True
     tokens = _packed_tokens(tree, leaves, stop)
     room = min(limits.tokens, demand.pack_limit - start) - (stop - start)
@@ -196,7 +204,15 @@ def arrange(
         is_shared_prefix = lines < len(leaves)
         # No chunk is all padding.
         last = stop if is_shared_prefix else max(demand.tree.lengths[leaf] for leaf in leaves)
-        starts = _spaced([x for x in chunk_starts(start, stop, is_shared_prefix) if x < last], stop, demand.least_width)
+        starts = (
+            [start] if demand.whole_lines and not is_shared_prefix else [*chunk_starts(start, stop, is_shared_prefix)]
+        )
+        if _has_frozen_start(demand, leaves, start, stop, lines):  # No chunk may crowd this cut out.
+            cut = min(
+                demand.frozen_stop(leaves), stop - demand.least_width if demand.frozen_stop(leaves) < last else last
+            )
+            starts = [start, *sorted({cut, *(x for x in starts[1:] if abs(x - cut) >= demand.least_width)})]
+        starts = _spaced([x for x in starts if x < last], stop, demand.least_width)
         for begin, end in pairwise([*starts, stop]):
             result.append(MicroBatch(leaves, begin, end, (lines, end - begin), (), reads, is_read=True))
             reads = (*reads, len(result) - 1)
@@ -215,7 +231,7 @@ def arrange(
             if limits.packs and len(leaves) > 1:
                 result.append(_pack(demand, leaves, start, reads))
                 continue
-            width = max(max(demand.tree.lengths[leaf] for leaf in leaves) - start, demand.least_width if start else 1)
+            width = max(max(demand.tree.lengths[leaf] for leaf in leaves) - start, demand.least_width_from(start))
             add_chunks(
                 tuple(leaves), len(leaves), start, start + rounded_width(width, demand.round_up_to - start), reads
             )

@@ -1,5 +1,6 @@
 """What a call needs, and what its layout may do."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardpipe.partition.layout.tree import Tree
@@ -23,7 +24,10 @@ class Demand:
     input_bytes: int = 0  # A copy of `inputs_embeds` or `pixel_values`, on the first stage throughout.
     input_gradient_bytes: int = 0  # Their gradient, there from the end of the first backward.
     tower_bytes: tuple[tuple[int, int, int], ...] = ()  # Of an image: its leaf, its position and what its tower saves.
+    past: int = 0  # Tokens before every row, whose state is given. The tree and the limits below leave them out.
+    frozen: tuple[int, ...] = ()  # For each leaf, how many of its first positions need no backward. Empty for none.
     may_chunk: bool = False
+    whole_lines: bool = False  # Only shared prefixes and frozen starts may be cut, as an intervention reads whole rows.
     in_place: bool = False  # Stacks and chunks read earlier keys where they are.
     may_lend: bool = False  # The first stage has the head's weight too, as its embedding, and can run the head.
     may_pad: bool = True  # Otherwise only rows of equal length go together.
@@ -31,6 +35,13 @@ class Demand:
     pack_limit: int = 0  # The most slots in a pack, with the keys that it reads. 0 forbids packs.
     more_rows: int = 0  # Rows like the tree's that are left out of it: a plan lays out only a part of a large batch.
     round_up_to: int = 0  # Widths are rounded up to a few sizes, but not past this.
+
+    def least_width_from(self, start: int) -> int:
+        return self.least_width if start or self.past else 1
+
+    def frozen_stop(self, leaves: Iterable[int]) -> int:
+        """The first position at which any of them needs a backward."""
+        return min(self.frozen[leaf] for leaf in leaves) if self.frozen else 0
 
 
 def loss_fn_tokens(slots: int) -> int:

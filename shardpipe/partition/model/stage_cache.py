@@ -22,6 +22,7 @@ class Held(Enum):
     RECURRENT = auto()
     COMPRESSED = auto()  # Sparse attention's index.
     TAIL = auto()  # The tokens that do not yet fill an entry of that index.
+    OBSERVED = auto()  # Not the model's: a module's values, which an intervention on later tokens reads.
 
     @property
     def is_by_token(self) -> bool:

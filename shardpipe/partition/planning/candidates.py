@@ -108,7 +108,7 @@ class _Search:
         yield fixed_layout(demand, 1)
         chunk = max(demand.tree.lengths) // 2
         # Without a backward, only the keys and values of earlier chunks are held.
-        while demand.may_chunk and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS:
+        while demand.may_chunk and not demand.whole_lines and not demand.backward and chunk >= _LEAST_CHUNK_TOKENS:
             yield Layout(self._arranged(Limits(self._tokens, lines=1), prefix_chunk=chunk, chunk=chunk))
             chunk //= 2
 
@@ -219,7 +219,7 @@ class _Search:
         some chunks run their head late, just before their backward.
         """
         demand, head, widths = self._demand, self._forecast.costs.head, self._widths
-        if not demand.may_chunk or len(widths) >= 3 * self._stages:
+        if not demand.may_chunk or demand.whole_lines or len(widths) >= 3 * self._stages:
             return
         chunk, seconds = self._chunk_tokens(self._prefix_length, widths, self._head_share)
         if chunk >= widths[0] or seconds * _GAIN >= self._seconds:

@@ -193,7 +193,10 @@ class Workload:
             expected = np.maximum(expected, np.minimum(logits, leaves * keys))
         logits = np.minimum(logits, [loss_fn_tokens(each.slots) for each in micro_batches])
         logits = np.maximum(logits, demand.loss_fn_rows * demand.loss_fn_columns)
-        terms, towers = costs.terms(demand, lines, width, keys, is_pack), _tower_bytes(demand, micro_batches)
+        terms, towers = (
+            costs.terms(demand, lines, width, keys + demand.past, is_pack),
+            _tower_bytes(demand, micro_batches),
+        )
         reads = np.array([len(each.reads) for each in micro_batches], dtype=float)
         return cls(demand, terms, expected, most, logits, reads, is_read, late_head, lent_head, towers)
 
@@ -203,7 +206,16 @@ class Workload:
         lines, width, keys, share = np.array(shapes, dtype=float).T
         heads, none = lines * width * share, np.zeros_like(lines)
         return cls(
-            demand, costs.terms(demand, lines, width, keys, none), heads, heads, none, none, none, none, none, none
+            demand,
+            costs.terms(demand, lines, width, keys + demand.past, none),
+            heads,
+            heads,
+            none,
+            none,
+            none,
+            none,
+            none,
+            none,
         )
 
 

@@ -24,7 +24,7 @@ from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.model.rope import reset_rope
 from shardpipe.partition.model.stage import Move
-from shardpipe.partition.model.stage_cache import Held, least_width
+from shardpipe.partition.model.stage_cache import Entry, Held, least_width
 from shardpipe.partition.model.state import changed_settings, read_settings
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
@@ -69,7 +69,7 @@ class Probes:
         self.may_replay = False
         self.head_form: HeadForm | None = None
         self.wiring = Wiring(())
-        self.held: set[Held] = set()  # What layers leave for later tokens.
+        self.entries: list[list[Entry]] = []  # What each virtual stage's layers leave for later tokens.
         self._woken = woken_weights(anatomy.model)
         self._first_id = 0
         self._choose_precision()
@@ -128,17 +128,21 @@ class Probes:
     def _try_fast_paths(self, bench: Bench) -> None:
         objections = (self.prompt_objection, *self.structure.objections)
         self.stage_objection = next(filter(None, objections), None) or _attempt(self._try_stages, bench)
-        self.sharing_objection = self.stage_objection or _attempt(try_sharing, bench, self._expected, self.held)
+        self.sharing_objection = self.stage_objection or _attempt(try_sharing, bench, self._expected, self.entries)
         if self.sharing_objection and not self.stage_objection and "position_ids" in bench.anatomy.keywords:
             for first in (0, bench.anatomy.filler_id + 1):  # RoBERTa and its kin count from past the pad id.
                 told = replace(bench, wiring=replace(bench.wiring, first_position=first))
-                if _attempt(try_sharing, told, self._expected, self.held) is None:
+                if _attempt(try_sharing, told, self._expected, self.entries) is None:
                     bench, self.wiring, self.sharing_objection = told, told.wiring, None
                     break
         keeps_state = None if all(each.is_by_token for each in self.held) else KEEPS_STATE
         self.pack_objection = self.sharing_objection or keeps_state or _attempt(try_pack, bench, 0, self._expected)
         if self.stage_objection is None:
             self.head_form = find_head_form(bench.anatomy, self.wiring, self._devices[-1], self._move)
+
+    @property
+    def held(self) -> set[Held]:
+        return {entry.held for entries in self.entries for entry in entries}
 
     @property
     def least_width(self) -> int:

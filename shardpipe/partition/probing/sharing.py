@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from shardpipe.partition.model.in_place import InPlace, takes_in_place
 from shardpipe.partition.model.masks import takes_masks
-from shardpipe.partition.model.stage_cache import Held, StageCache, State, least_width
+from shardpipe.partition.model.stage_cache import Entry, Held, StageCache, State, least_width
 from shardpipe.partition.probing.bench import COMMON, HALF_TOLERANCE, LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.top_k import TopK
@@ -20,10 +20,11 @@ _GRADIENT_MARGIN = 10  # Gradients round worse than logits. One that a state dro
 _FAR = 2**14  # Tokens: more than any sparse attention picks.
 
 
-def try_sharing(bench: Bench, expected: Sequence[Tensor], held: set[Held]) -> str | None:
-    """Three tokens once, then more in two steps for two rows. `held` is told what the layers leave for later tokens."""
+def try_sharing(bench: Bench, expected: Sequence[Tensor], entries: list[list[Entry]]) -> str | None:
+    """Three tokens once, then more in two steps for two rows. `entries` is told what each stage's layers leave."""
     logits, states = _shared(bench)
-    held.update(entry.held for state in states for entry in state)
+    entries[:] = map(list, states)
+    held = {entry.held for state in states for entry in state}
     agree = bench.agree(logits, expected[0])
     if least_width(held) == 1:  # Models have special code for one token.
         short = bench.staged(bench.ids(SHORT[COMMON:]), [StageCache(COMMON, [state]) for state in states])

@@ -1,0 +1,116 @@
+"""`Prefix`: a context's state, kept on the stages from one call to the next."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from shardpipe.engine.inputs.past import Past
+from shardpipe.partition.model.anatomy import Anatomy
+from shardpipe.partition.model.provenance import Provenance, trained_names
+from shardpipe.partition.model.stage_cache import Entry, Held
+
+FORMAT, VERSION = "shardpipe prefix", 1
+_FILE = "prefix.safetensors"
+
+
+class Prefix(nn.Module):
+    """What `model.prefill` returns: each layer's keys and values, or recurrent state, for one context.
+
+    Pass it as `prefix=`. It is frozen until you call `requires_grad_()`. In half precision, call `float()` too.
+    `len(prefix)` is its number of tokens.
+    """
+
+    def __init__(self, past: Past, provenance: Provenance, *, is_whole: bool = True) -> None:
+        super().__init__()
+        assert past.last is not None
+        self._entries, self._length, self._last_id = list(past.state), past.length, past.last_id
+        self._provenance, self._is_whole = provenance, is_whole
+        self.last = nn.Parameter(past.last, requires_grad=False)
+        for entry, x in past.state.items():
+            if x.is_floating_point():
+                self.register_parameter(_name_of(entry), nn.Parameter(x, requires_grad=False))
+            else:
+                self.register_buffer(_name_of(entry), x)
+
+    def __len__(self) -> int:
+        return self._length + 1
+
+    def _for_call(self, anatomy: Anatomy) -> Past:
+        """One that is trained is no longer what the model computed, so weights that train beside it may change."""
+        if any(x.requires_grad for x in self.parameters()):
+            self._provenance = self._provenance.without(trained_names(anatomy))
+        if change := self._provenance.change_to(Provenance.of(anatomy)):
+            raise ValueError(f"`prefix` is stale, because {change}: call `model.prefill` again.")
+        state = {entry: getattr(self, _name_of(entry)) for entry in self._entries}
+        return Past(state, self._length, self.last, self._last_id)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy may be used with a copy of the model, whose weights are other objects."""
+        return vars(self) | {"_provenance": replace(self._provenance, writes={})}
+
+    def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
+        """Write `prefix.safetensors`. A failed save leaves an earlier file whole.
+
+        Args:
+            directory: The folder, which is made if it is missing.
+        """
+        if not self._is_whole:
+            raise ValueError(
+                "each rank has only its own stage's part of this prefix: make it in one process to save it."
+            )
+        tensors = self.state_dict() | {f"weights/{name}": x for name, x in self._provenance.samples.items()}
+        fields = {"length": self._length, "last_id": self._last_id}
+        fields_of_model = {"kind": self._provenance.kind, "adapters": self._provenance.adapters}
+        entries = [(entry.held.name, entry.layer, entry.which) for entry in self._entries]
+        metadata = {"format": FORMAT, "version": str(VERSION)}
+        metadata["fields"] = json.dumps({**fields, **fields_of_model, "entries": entries})
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        draft = Path(directory, f"{_FILE}.partial")
+        try:
+            save_file({name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}, draft, metadata)
+            draft.replace(Path(directory, _FILE))
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def from_pretrained(cls, directory: str | os.PathLike[str]) -> "Prefix":
+        """Read a prefix onto the CPU, frozen. It works with any split of the model that it was made for.
+
+        Args:
+            directory: A folder that `save_pretrained` wrote.
+        """
+        path = Path(directory, _FILE)
+        try:
+            with safe_open(path, "pt") as file:
+                metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if (metadata.get("format"), metadata.get("version")) != (FORMAT, str(VERSION)):
+                raise ValueError(f'it is not a "{FORMAT}" of version {VERSION}')
+            return cls(*_read(json.loads(metadata["fields"]), tensors))
+        except (SafetensorError, ValueError, KeyError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(f"{path} cannot be read as a prefix: {cause}. Save it again.") from error
+
+
+def _name_of(entry: Entry) -> str:
+    return f"{entry.held.name.lower()}_{entry.layer}" + (f"_{entry.which}" if entry.which else "")
+
+
+def _read(fields: dict[str, object], tensors: dict[str, Tensor]) -> tuple[Past, Provenance]:
+    match fields:
+        case {
+            "length": int(length),
+            "last_id": int(last),
+            "kind": str(kind),
+            "adapters": str(adapters),
+            "entries": list(rows),
+        }:
+            entries = [Entry(Held[held], layer, which) for held, layer, which in rows]
+            samples = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
+            state = {entry: tensors[_name_of(entry)] for entry in entries}
+            return Past(state, length, tensors["last"], last), Provenance(kind, adapters, samples, {})
+    raise ValueError("its fields are damaged")
