@@ -1,7 +1,9 @@
 """Whole jobs in other tools, each beside the same tool on the plain model.
 
 python -m benchmarks.clients grpo            # TRL's update: 2 contexts of 192 tokens x 8 completions of 32, with a LoRA
+python -m benchmarks.clients grpo-step       # the same with its sampling and its reference
 python -m benchmarks.clients lm-eval FOLDER  # five-shot SST-2 through the harness; FOLDER has train.tsv and dev.tsv
+python -m benchmarks.clients lm-eval FOLDER --generate      # as `generate_until`
 python -m benchmarks.clients harvest         # the middle block's output, beside a whole forward
 """
 
@@ -73,6 +75,53 @@ def grpo(repeats):
     print(f"Error of the gradient: {error:.0e}\n{profile}")
 
 
+def whole_grpo_step(model, tokenizer, prompts):
+    """The step returns its samples."""
+    from datasets import Dataset
+    from transformers import PrinterCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    samples = []
+
+    def reward(completion_ids, **_):
+        samples[:] = completion_ids
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    settings = {"per_device_train_batch_size": 16, "num_generations": 8, "max_completion_length": 32, "beta": 0.04}
+    settings |= {"max_steps": 1, "learning_rate": 0, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    args = GRPOConfig(tempfile.mkdtemp(), bf16=False, activation_checkpointing=False, disable_dropout=True, **settings)
+    rows = Dataset.from_list([{"prompt": each} for each in prompts])
+
+    trainer = GRPOTrainer(model, reward, args, train_dataset=rows, processing_class=tokenizer)
+    trainer.remove_callback(PrinterCallback)
+
+    def step():
+        torch.manual_seed(0)
+        trainer.train()
+        return list(samples)
+
+    return step
+
+
+@main.command("grpo-step")
+@click.option("--repeats", default=3)
+def grpo_step(repeats):
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(harness.GPT2), AutoTokenizer.from_pretrained(harness.GPT2)
+    words = [i for i in range(1000, 20_000) if (word := tokenizer.decode([i]))[0] == " " and word[1:].isalpha()]
+    prompts = tokenizer.batch_decode([words[:192], words[192:384]])
+    plain = with_lora(base)
+    step = {"batch_size": 16, "seq_len": 224, "prefix_len": 192, "group_size": 8, "labels_per_row": 1}
+    model = ShardedModel(copy.deepcopy(plain), stages=STAGES, step=step)
+    theirs, ours = (whole_grpo_step(each, tokenizer, prompts) for each in (plain, model))
+    with model.profile() as profile:
+        same = sum(a == b for a, b in zip(head_at_labels(theirs)(), ours(), strict=True))
+    steps = {"TRL, plain model": theirs, "The same, head at labels only": head_at_labels(theirs), "TRL, sharded": ours}
+    times = harness.race(steps, repeats, warm_up=0)
+    rows = [[x, f"{time:.2f}", f"{times['TRL, plain model'] / time:.2f}x"] for x, time in times.items()]
+    harness.print_table(["", "Seconds", "Speed"], rows)
+    print(f"{same} of 16 samples are the same.\n{profile}")
+
+
 def head_at_labels(step):
     """TRL leaves unlabelled positions out of its head only where it has its Triton kernel, as on a GPU."""
     return mock.patch("trl.trainer.utils._use_triton", lambda _: True)(step)
@@ -101,12 +150,23 @@ def sst2_task(folder, sampler):
     }
 
 
+def as_generation(task):
+    choices = task["doc_to_choice"]
+    return {name: value for name, value in task.items() if name != "doc_to_choice"} | {
+        "output_type": "generate_until",
+        "doc_to_target": lambda doc: choices[doc["label"]],
+        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 8, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
+    }
+
+
 @main.command("lm-eval")
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--sampler", default="first_n", help="first_n gives all questions the same shots; default draws them.")
 @click.option("--questions", default=32)
+@click.option("--generate", is_flag=True, help="Have the model write its answer, of up to 8 tokens.")
 @click.option("--repeats", default=3)
-def lm_eval_(folder, sampler, questions, repeats):
+def lm_eval_(folder, sampler, questions, generate, repeats):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -117,11 +177,18 @@ def lm_eval_(folder, sampler, questions, repeats):
     lms = {f"`HFLM`, batch size {size}": HFLM(gpt2, tokenizer=tokenizer, batch_size=size) for size in (1, 4, 16)}
     lms["`as_lm_eval`"] = as_lm_eval(model, tokenizer)
     task, manager, results = sst2_task(folder, sampler), TaskManager(include_defaults=False), {}
+    task = as_generation(task) if generate else task
 
     def run(name):
         found = simple_evaluate(lms[name], tasks=[dict(task)], limit=questions, bootstrap_iters=0, task_manager=manager)
-        scores = [[score for score, _ in sample["filtered_resps"]] for sample in found["samples"][task["task"]]]
-        results[name] = torch.tensor(scores), found["results"][task["task"]]["acc,none"]
+        answers = [sample["filtered_resps"] for sample in found["samples"][task["task"]]]
+        accuracy = found["results"][task["task"]][f"{task['metric_list'][0]['metric']},none"]
+        results[name] = answers if generate else torch.tensor([[score for score, _ in x] for x in answers]), accuracy
+
+    def difference(found):
+        if generate:
+            return f"{sum(a != b for a, b in zip(found, expected, strict=True))} answers"
+        return f"{harness.relative_error(found, expected):.0e}"
 
     with model.profile() as profile:
         run("`as_lm_eval`")
@@ -133,11 +200,11 @@ def lm_eval_(folder, sampler, questions, repeats):
             f"{time:.2f}",
             f"{best / time:.2f}x",
             f"{results[name][1]:.3f}",
-            f"{harness.relative_error(results[name][0], expected):.0e}",
+            difference(results[name][0]),
         ]
         for name, time in times.items()
     ]
-    harness.print_table(["", "Seconds", "Speed", "Accuracy", "Error of the scores"], rows)
+    harness.print_table(["", "Seconds", "Speed", "Accuracy", "Difference"], rows)
     print(profile)
 
 

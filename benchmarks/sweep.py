@@ -25,6 +25,7 @@ from shardpipe.partition.model.anatomy import find_anatomy
 from shardpipe.partition.model.sites import Site
 from tests import forests, layouts, vision
 from tests.backbones import assert_states_exact
+from tests.generating import WITH_LOGITS, assert_rows_generate_alone
 from tests.oracle import assert_close, assert_exact, make_batch, make_prompt, rows_alone, staying_in_fp64
 from tests.tiny_models import randomized, tiny_config
 
@@ -44,6 +45,8 @@ SECTIONS = {
     "images": ("Image-text types, given images", MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
 IN_PLACE, COPIED = "attention reads a prefix in place", "attention gets a copy of a prefix, and a mask"
+TREE = "on the tree"
+GENERATES = {}  # By type: how.
 LARGEST = 20_000_000  # Weights. A config that shrinking leaves larger has sizes under names that it does not know.
 
 
@@ -114,6 +117,25 @@ def check_tree(sharded, unsplit):
     return "shared" if any(each.is_shared_prefix for each in micro_batches) else "pipelined"
 
 
+def check_generation(sharded, unsplit):
+    """Each step's logits, for a tree of rows that are padded on either side. Returns how they were computed."""
+    rng, options = random.Random(0), {"max_new_tokens": 3, "do_sample": False}
+    batch = forests.padded(rng, forests.grown_rows(rng, [(1, 17), (3, range(1, 4))]))
+    try:
+        unsplit.generate(batch["input_ids"][:1, -3:], **WITH_LOGITS | options)
+    except Exception:
+        return "its tiny model cannot generate unsplit"
+    with sharded.profile() as profile, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            assert_rows_generate_alone(sharded, unsplit, batch, **options)
+        except ValueError as error:
+            if "one row at a time" not in str(error):
+                raise
+            return "one row at a time"
+    return TREE if "steps of `generate`; " in str(profile) else "on the direct path, or whole rows at each step"
+
+
 def check_inner(sharded, unsplit):
     """The backbone, its hidden states and an early stop, on a tree."""
     batch = forests.padded(random.Random(0), forests.grown_rows(random.Random(0), [(1, 5), (2, range(1, 4))]))
@@ -146,6 +168,8 @@ def check(model_type, devices, has_images, dtype=torch.float32):
             return "refused", (first_line(error).partition(": ")[2] or first_line(error)).partition(" (")[0]
         try:
             kind = (check_images if has_images else check_text)(sharded, unsplit)
+            if not has_images:
+                GENERATES[model_type] = check_generation(sharded, unsplit)
         except Exception as error:
             if isinstance(error, AssertionError) and dtype == torch.float32:  # It may be rounding.
                 with staying_in_fp64():
@@ -182,6 +206,15 @@ def table(title, results):
     return "\n".join(lines) + "\n"
 
 
+def generation_table():
+    by_way = defaultdict(list)
+    for model_type, way in GENERATES.items():
+        by_way[way].append(f"`{model_type}`")
+    lines = ["", "## Generation", "", f"{len(by_way.pop(TREE, ()))} causal LM types generate {TREE}. These do not:", ""]
+    lines += ["| How | Types |", "|---|---|", *(f"| {way} ({len(x)}) | {', '.join(x)} |" for way, x in by_way.items())]
+    return "\n".join(lines) + "\n"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*")
@@ -203,8 +236,8 @@ def main():
         for model_type in sorted(known) if arguments.only in (None, name) else ():
             if model_type in (arguments.types or known):
                 results[model_type] = check(model_type, devices, name == "images")
-                print(model_type, *results[model_type], sep="\t", flush=True)
-        page += table(title, results)
+                print(model_type, *results[model_type], GENERATES.get(model_type, ""), sep="\t", flush=True)
+        page += table(title, results) + (generation_table() if name == "text" else "")
         is_wrong |= any(kind == "wrong" for kind, _ in results.values())
     if arguments.write:
         arguments.write.write_text(arguments.write.read_text().partition(MARKER)[0] + page)

@@ -77,7 +77,12 @@ def lora(repeats):
 @click.option("--peer-rows", default=1, help="In each of PEFT's micro-batches.")
 def long(repeats, peer_rows):
     harness.start()
-    compare_lora_steps(small_llama(hidden_size=384, intermediate_size=1024), [(2, 2048), (8, 128)], repeats, peer_rows)
+    compare_lora_steps(
+        small_llama(hidden_size=384, intermediate_size=1536, num_hidden_layers=8),
+        [(2, 2048), (8, 128)],
+        repeats,
+        peer_rows,
+    )
 
 
 def small_llama(**sizes):

@@ -8,6 +8,7 @@ from matplotlib.image import imread
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
+from shardpipe import Prefix
 from tests.oracle import assert_close
 from tests.run_example import SMALL, run_example
 from tests.tiny_models import randomized, tiny_model
@@ -106,3 +107,19 @@ def test_image_gradient(tmp_path):
     first, second = numbers(r"loss (\S+)", output)
     assert second < first
     assert re.fullmatch(r"before: '.+'\n(step .*\n){2}after: '.+'\n", output)
+
+
+def test_causal_tracing(tmp_path):
+    output = run_example("causal_tracing", SMALL, "--stages", "cpu,cpu", "--out", tmp_path / "trace.png")
+    rows = {line.split()[0]: numbers(r"\d\.\d\d", line) for line in output.splitlines()[:-2]}
+    assert rows["Paris"][0] > 3 * max(rows["Madrid"]) < rows["of"][-1]  # The subject early, and the last token late.
+    computed, given = numbers(r"(\d+) (?:tokens|given)", output)
+    assert computed < 0.35 * given
+    assert imread(tmp_path / "trace.png").std() > 0
+
+
+def test_trained_prefix(untrained, tmp_path):
+    output = run_example("trained_prefix", untrained, "--stages", "cpu,cpu", "--steps", "1", "--out", tmp_path)
+    assert len(numbers(r"\d\.\d+", output.splitlines()[0])) == 3
+    assert len(Prefix.from_pretrained(tmp_path)) == 8
+    assert imread(tmp_path / "recall.png").std() > 0

@@ -1,9 +1,13 @@
 import copy
+import random
+from unittest import mock
 
 import pytest
 import torch
 
 from shardpipe import ShardedModel
+from shardpipe.partition.planning.sizing import Sizer
+from tests import forests
 from tests.generating import (
     DIRECT,
     PROMPT_IDS,
@@ -86,3 +90,14 @@ def test_processors_and_a_capture_on_padded_rows(devices):
     with sharded.capture("layers.2", steps=True) as acts:
         assert_rows_generate_alone(sharded, unsplit, left_padded(), no_repeat_ngram_size=1, eos_token_id=2)
     assert len(acts.steps) == SETTINGS["max_new_tokens"]
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_tree_of_rows_with_groups_in_flight(devices, groups):
+    rng = random.Random(0)
+    batch = forests.padded(rng, forests.grown_rows(rng, [(1, 20), (2, 18), (3, range(2, 6))]))
+    with mock.patch.object(Sizer, "groups_in_flight", return_value=groups):
+        sharded, unsplit = four_stages("gemma3_text", devices)
+        with sharded.profile() as profile:
+            assert_rows_generate_alone(sharded, unsplit, batch)
+    assert str(profile.timeline[0][-1].action) == f"B{groups - 1}"

@@ -5,7 +5,7 @@ import os
 import random
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from unittest import mock
 
@@ -19,6 +19,7 @@ from shardpipe import ShardedModel, search_prompt, tune_prompt
 from shardpipe.engine.ranks import link
 from shardpipe.engine.ranks.communicator import Communicator, RankError
 from tests import layouts
+from tests.experiments import alone, opened, random_experiment
 from tests.forests import distinct_tokens, grown_rows, padded
 from tests.generating import assert_rows_generate_alone, left_padded
 from tests.oracle import (
@@ -225,7 +226,7 @@ def one_tensor_on_several_stages(folder, shape):
 
 
 @torch.no_grad()
-def greedy(folder, shape):
+def generation(folder, shape):
     sharded, unsplit = reused(folder, shape)
     batch = make_batch((7, 3), "left")
     options = {"attention_mask": batch["attention_mask"], "max_new_tokens": 6, "do_sample": False, "pad_token_id": 1}
@@ -248,12 +249,12 @@ def _sampling(sharded, unsplit):
     torch.manual_seed(0)
     expected = unsplit.generate(**batch, **options)
     torch.manual_seed(rank)
-    with sharded.capture("layers.3", steps=True) as acts:
+    with sharded.capture(sharded.block_names[3], steps=True) as acts:
         assert torch.equal(sharded.generate(**batch, **options), expected)
     assert len(acts.steps) == expected.shape[1] - 7
-    alone = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"])
+    one = ShardedModel(copy.deepcopy(unsplit), stages=["cpu"])
     seeded = batch | options | {"row_seeds": torch.tensor([5, 6, 7])}
-    assert torch.equal(sharded.generate(**seeded), alone.generate(**seeded))
+    assert torch.equal(sharded.generate(**seeded), one.generate(**seeded))
     stop = [lambda ids, _: torch.tensor([ids.shape[1] > 9 + rank] * len(ids))]
     assert sharded.generate(**batch, max_new_tokens=6, min_new_tokens=6, stopping_criteria=stop).shape[1] == 10
     with pytest.raises((ZeroDivisionError, RankError), match="division"):
@@ -262,6 +263,44 @@ def _sampling(sharded, unsplit):
         )
     torch.manual_seed(0)
     assert torch.equal(sharded.generate(**batch, **options), expected)
+
+
+def experiments(folder, shape):
+    """A tensor that a function uses gets its gradient on one rank only, so only the prompts' is compared."""
+    sharded, unsplit = load(folder, shape, trainable=False)
+    for seed in range(6):
+        found = random_experiment(seed, sharded.block_names)
+        for name in found.leaves.keys() - {"prompts"}:
+            found.leaves.pop(name).requires_grad_(False)
+        logits, losses, values, grads = alone(unsplit, found)
+        expected = take_gradients(unsplit, **found.leaves)
+        batch = found.batch | ({} if found.context is None else {"prefix": sharded.prefill(found.context)})
+        with ExitStack() as stack:
+            acts = opened(sharded, found, stack)
+            assert_close(
+                (sharded.forward_backward if found.leaves or acts is not None else sharded.score)(**batch).token_losses,
+                losses,
+            )
+            for name in acts or ():
+                assert_close(acts[name], values)
+                assert_close(acts.grads[name], grads)
+            assert_close(
+                sharded.score(**batch, loss_fn=lambda out, _: out.logits[..., 5].sum(1)).row_losses,
+                logits[..., 5].sum(1),
+            )
+        if found.leaves:
+            assert_close(found.leaves["prompts"].grad, expected["prompts"])
+    context, batch = torch.arange(5, 25), left_padded((4, 4))
+    prefix, options = sharded.prefill(context), {"max_new_tokens": 4, "pad_token_id": 1}
+    expected = unsplit.generate(torch.cat([context.expand(2, -1), batch["input_ids"]], 1), **options)
+    assert torch.equal(sharded.generate(**batch, prefix=prefix, **options), expected[:, 20:])
+    with pytest.raises(ValueError, match="make it in one process"):
+        prefix.save_pretrained(folder)
+    with pytest.raises(ValueError, match="cannot be trained across ranks"):
+        sharded.forward_backward(**make_batch(), prefix=prefix.requires_grad_())
+    last_only = sharded.intervene(sharded.block_names[0], lambda x, _: x + x[:, -1:], by_row=False)
+    with last_only, pytest.raises((ValueError, RankError), match="does not treat each token alone"):
+        sharded.score(**make_batch())
 
 
 def greedy_past_a_switch_of_the_rotary_table(folder, shape):

@@ -93,8 +93,13 @@ def test_recurrent_state_and_what_cuts_carry(run, model_type, shape):
 
 
 @pytest.mark.parametrize(("model_type", "shape"), [("gpt2", (4,)), ("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)
-def test_greedy_generation(run, model_type, shape):
-    run(scenarios.greedy, model_type, shape)
+def test_generation(run, model_type, shape):
+    run(scenarios.generation, model_type, shape)
+
+
+@pytest.mark.parametrize(("model_type", "shape"), [("mistral", (2, 2)), ("qwen3_next", (2,))], ids=str)
+def test_where_several_prompts_and_a_prefix(run, model_type, shape):
+    run(scenarios.experiments, model_type, shape)
 
 
 def test_generation_past_a_switch_of_the_rotary_table(run):
