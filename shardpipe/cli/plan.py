@@ -19,6 +19,7 @@ from shardpipe.cli.quantize import quantization_config
 @click.option("--prompt-length", type=click.IntRange(min=0), default=0, metavar="N", help="Tokens in a soft prompt.")
 @click.option("--prefix-len", type=click.IntRange(min=0), default=0, metavar="N", help="First tokens that rows share.")
 @click.option("--group-size", type=COUNT, metavar="N", help="Rows that share them; by default all.")
+@click.option("--new-tokens", type=click.IntRange(min=0), default=0, metavar="N", help="Tokens to generate per row.")
 @click.option("--trainable", metavar="NAMES", help="'all', or patterns of module names with commas between.")
 @click.option("--optimizer", default="adamw", metavar="NAME", help="Whose state to count for trainable weights.")
 @click.option("--vision", is_flag=True, help="Count the vision tower, also where the text alone could be loaded.")
@@ -36,6 +37,7 @@ def plan(
     prompt_length: int,
     prefix_len: int,
     group_size: int | None,
+    new_tokens: int,
     **flags: Unpack[ModelFlags],
 ) -> None:
     """Plan MODEL's stages from its config alone. With --max-memory, the devices need not be on this machine."""
@@ -55,6 +57,7 @@ def plan(
         prompt_length=prompt_length,
         prefix_len=prefix_len,
         group_size=group_size,
+        new_tokens=new_tokens,
         dtype=flags["dtype"],
         trainable=trainable == "all" or patterns,
         optimizer=None if optimizer.lower() == "none" else optimizer,

@@ -95,6 +95,12 @@ def test_plan_says_which_fast_paths_a_model_gets(run, model_type, said):
     assert said in run("plan", "config", "--seq-len", 16).stdout
 
 
+def test_plan_shows_the_cache_of_new_tokens(run, model_folder):
+    printed = run("plan", model_folder, "--seq-len", 16, "--new-tokens", 8, "--save", "plan.json").stdout
+    assert re.search(r"16 tokens, and 8 new.*weights +cache +peak", printed, re.DOTALL)
+    assert all(stage.cache_bytes for stage in Plan.load("plan.json").stages)
+
+
 def test_a_saved_plan_is_accepted_as_stages(run, model_folder):
     options = ["--stages", "cpu", "--seq-len", 16, "--dtype", "bf16", "--trainable", "lm_head", "--recompute"]
     printed = run("plan", model_folder, *options, "--save", "plan.json").stdout

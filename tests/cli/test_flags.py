@@ -12,7 +12,7 @@ RUN = f"{MODEL} {DATA} --out --overwrite --seed --init-text --chat --eos --dp --
 RUN += " --system --prompt-at"
 FLAGS = {
     "plan": f"model {MODEL} --batch-size --seq-len --prompt-length --trainable --optimizer --json --save"
-    " --prefix-len --group-size --vision",
+    " --prefix-len --group-size --new-tokens --vision",
     "tune": f"model {RUN} --lr --checkpoint-every --resume",
     "search": f"model {RUN} --candidates --top-k --set-aside",
     "generate": f"model text {MODEL} --prompt --max-new-tokens --chat --system --template",

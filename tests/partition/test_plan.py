@@ -41,7 +41,8 @@ def test_a_plan_of_version_2_always_opens():
 def test_a_plan_of_version_3_always_opens():
     plan = Plan.load(FIXTURE.with_name("plan-v3.json"))
     assert (plan.offload, plan.stages[1].blocks) == ("cpu", (1, 3, 5, 7, 9, 11))
-    assert json.loads(plan.to_json())["stages"] == json.loads(FIXTURE.with_name("plan-v3.json").read_text())["stages"]
+    saved = json.loads(FIXTURE.with_name("plan-v3.json").read_text())["stages"]
+    assert json.loads(plan.to_json())["stages"] == [stage | {"cache_bytes": 0} for stage in saved]
 
 
 def test_a_plan_of_version_4_always_opens():

@@ -102,6 +102,10 @@ class Memory:
             host += (parked[order, own] * signs).cumsum(0).max(0) * _MARGIN
         return Peaks(self._state_bytes(workload, copies) + peak + self._fixed_bytes(demand, rows), host)
 
+    def resting_bytes(self, workload: Workload, copies: int, rows: float) -> np.ndarray:
+        """What is there while no micro-batch is under way. The arguments are those of `peaks`."""
+        return self._state_bytes(workload, copies) + self._fixed_bytes(workload.demand, rows)
+
     def _state_bytes(self, workload: Workload, copies: int) -> np.ndarray:
         """The resident and the loaded weights, their gradients, and `copies` of those that are trained."""
         options, demand, gradients = self._options, workload.demand, self._gradient_bytes

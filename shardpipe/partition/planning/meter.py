@@ -23,6 +23,11 @@ FLOPS, MADE_BYTES, READ_BYTES, OPS = range(4)  # READ_BYTES are the weights that
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0}  # Where each one's left factor is.
 
 
+def terms_of(rows: float, width: float, keys: float) -> np.ndarray:
+    """[term]: what each coefficient is multiplied by, at this shape."""
+    return np.kron([1.0, keys], np.kron([1.0, width], [1.0, rows]))
+
+
 class Meter(TorchDispatchMode):
     """Charges each op to `part` and `phase` (0 forward, 1 backward), which its user moves along."""
 

@@ -50,11 +50,15 @@ class OffloadProblem(Problem):
         if not placement.offloaded:
             return super().least_excess()
         layout = replace(self._smallest, recompute=policy.recompute, parks=policy.parks, wave=1)
-        return self._forecast(placement, policy.recompute).excess_bytes(self.demand, layout)
+        return self._excess_bytes(self._forecast(placement, policy.recompute), placement, layout)
 
     def _forecast(self, placement: Placement, recompute: bool) -> Forecast:
         mode = self._mode._replace(recompute=recompute)
         return Forecast(self.costs, mode, placement, self.budgets, self.step.optimizer, self.store)
+
+    @property
+    def _store(self) -> Store:
+        return self.store
 
     @property
     def _policies(self) -> list[ActivationPolicy]:
@@ -88,6 +92,10 @@ class OffloadProblem(Problem):
         if not fitting and not is_guess:
             layout, fits = in_waves(forecasts[self._policies[-1]], demand, self._policies[-1], rows)
             fitting = [layout] * fits
+        if self.generation is not None:
+            fitting = [
+                x for x in fitting if not self._excess_bytes(self._forecast(placement, x.recompute), placement, x)
+            ]
         # If the guess had to be shorter than a usual step, real calls will need all the room that is left.
         is_tight = is_guess and self.step.seq_len < min(Step.seq_len, self.anatomy.max_positions or Step.seq_len)
         plans = [
@@ -97,7 +105,7 @@ class OffloadProblem(Problem):
 
     def _most_resident(self, placement: Placement, layout: Layout) -> Placement:
         """Makes as many blocks resident as fit, spread evenly, so that each load has as much compute to hide it."""
-        peaks = self._forecast(placement, layout.recompute).peak_bytes(self.demand, layout)
+        peaks = self._peak_bytes(self._forecast(placement, layout.recompute), placement, layout)
         able = [[i for i in blocks if i in placement.offloaded] for blocks in placement.blocks]
         spare = {
             device: budget - peaks[[d == device for d in self.devices]].sum() for device, budget in self.budgets.items()
@@ -111,7 +119,7 @@ class OffloadProblem(Problem):
         while any(counts):
             offloaded = frozenset(i for own, count in zip(able, counts, strict=True) for i in _spread(own, count))
             fewer = replace(placement, offloaded=offloaded)
-            excess = self._forecast(fewer, layout.recompute).excess_bytes(self.demand, layout)
+            excess = self._excess_bytes(self._forecast(fewer, layout.recompute), fewer, layout)
             if not excess:
                 return fewer
             over = [count > 0 and device in excess for device, count in zip(self.devices, counts, strict=True)]

@@ -17,7 +17,7 @@ from shardpipe.partition.planning.units import Size, format_bytes, parse_bytes
 
 MaxMemory = Size | Mapping[str, Size] | Mapping[int, Size] | Mapping[torch.device, Size] | Mapping[Device, Size]
 
-# Version 3 lacks interleaved stages, 2 also offloading, and 1 also `prefix_len` and `group_size`.
+# Version 3 lacks interleaved stages and generation, 2 also offloading, and 1 also `prefix_len` and `group_size`.
 FORMAT, VERSION = "shardpipe plan", 4
 OFFLOADS = ("cpu", "disk")
 MAX_PLANNED_ROWS = 2**20  # A larger batch is taken for a slip of the hand.
@@ -39,6 +39,7 @@ class StagePlan:
         visiting: Those of its blocks whose frozen weights are offloaded.
         visiting_bytes: The size of those weights.
         hiding_tokens: How many tokens a call must compute for their transfers to cost no time.
+        cache_bytes: Its part of the cache of `generate`, at the last new token.
     """
 
     device: torch.device
@@ -50,11 +51,12 @@ class StagePlan:
     visiting: tuple[int, ...] = ()
     visiting_bytes: int = 0
     hiding_tokens: int = 0
+    cache_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Step:
-    """The call of `forward_backward` that a plan's figures describe.
+    """The calls of `forward_backward` and `generate` that a plan's figures describe.
 
     Attributes:
         batch_size: Rows in a call.
@@ -64,6 +66,7 @@ class Step:
         prefix_len: How many of their first tokens the rows of a group have in common. `seq_len` includes them.
         group_size: Rows in such a group, or None for all.
         optimizer: Whose state to count for trained weights: "adamw", "adam", "momentum", "sgd" or None.
+        new_tokens: How many tokens `generate` adds to each row. With 0, it is not planned for.
     """
 
     batch_size: int = 8
@@ -73,6 +76,7 @@ class Step:
     optimizer: str | None = "adamw"
     prefix_len: int = 0
     group_size: int | None = None
+    new_tokens: int = 0
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -85,8 +89,9 @@ class Step:
         check_count("labels_per_row", self.labels_per_row, may_be_none=True)
         check_count("prefix_len", self.prefix_len, least=0)
         check_count("group_size", self.group_size, may_be_none=True)
-        if self.prefix_len >= self.seq_len:
-            raise ValueError(f"`prefix_len` is {self.prefix_len}, but must be less than `seq_len`, which includes it.")
+        check_count("new_tokens", self.new_tokens, least=0)
+        if self.prefix_len > self.seq_len:
+            raise ValueError(f"`prefix_len` is {self.prefix_len}, but must be at most `seq_len`, which includes it.")
         if self.optimizer not in list(OPTIMIZER_COPIES):
             raise ValueError(f"`optimizer` is {self.optimizer!r}, but must be one of {list(OPTIMIZER_COPIES)}.")
 
@@ -101,6 +106,7 @@ class StepFields(TypedDict, total=False):
     optimizer: str | None
     prefix_len: int
     group_size: int | None
+    new_tokens: int
 
 
 @dataclass(frozen=True)
@@ -210,14 +216,16 @@ def _title(plan: Plan) -> str:
     parts = f"{plan.micro_batches} micro-batch{'es' if plan.micro_batches != 1 else ''}"
     common = f", {step.prefix_len} common to {step.group_size or 'all'} rows" if step.prefix_len else ""
     shape = f"{step.batch_size} x {step.seq_len} tokens{prompt}{common}"
+    shape += f", and {step.new_tokens} new" if step.new_tokens else ""
     parts += f", through {plan.virtual_stages} virtual stages a stage" if plan.virtual_stages > 1 else ""
     return f"{plan.model}, {plan.dtype}: {shape}, in {parts}{', with recompute' if plan.recompute else ''}"
 
 
 def _stage_lines(plan: Plan) -> list[str]:
-    rows = [("stage", "device", "blocks", "resident" if plan.offload else "weights", "peak", "busy")]
+    cache = ["cache"] * bool(plan.step.new_tokens)
+    rows = [("stage", "device", "blocks", "resident" if plan.offload else "weights", *cache, "peak", "busy")]
     for i, stage in enumerate(plan.stages):
-        sizes = format_bytes(stage.weight_bytes), format_bytes(stage.peak_bytes)
+        sizes = map(format_bytes, [stage.weight_bytes, *[stage.cache_bytes] * len(cache), stage.peak_bytes])
         rows.append(
             (
                 str(i),
@@ -294,7 +302,7 @@ def _check_blocks(plan: Plan) -> None:
 def _stage_from_fields(fields: object) -> StagePlan:
     if not isinstance(fields, dict):
         raise ValueError(f"one of `stages` is {fields!r}, but must be an object")
-    fields.update({"visiting": [], "visiting_bytes": 0, "hiding_tokens": 0} | fields)
+    fields.update({"visiting": [], "visiting_bytes": 0, "hiding_tokens": 0, "cache_bytes": 0} | fields)
     blocks = fields["blocks"]
     _check_types(fields, blocks=list if isinstance(blocks, list) and blocks else dict, visiting=list)
     for name, number in (
@@ -303,7 +311,7 @@ def _stage_from_fields(fields: object) -> StagePlan:
         else [(end, blocks[end]) for end in ("start", "stop")]
     ):
         check_count(name, number, least=0)
-    for name in ("weight_bytes", "peak_bytes", "visiting_bytes", "hiding_tokens"):
+    for name in ("weight_bytes", "peak_bytes", "visiting_bytes", "hiding_tokens", "cache_bytes"):
         check_count(name, fields[name], least=0)
     if type(fields["busy"]) not in (int, float) or not 0 <= fields["busy"] <= 1:
         raise ValueError(f"`busy` is {fields['busy']!r}, but must be a number from 0 to 1")

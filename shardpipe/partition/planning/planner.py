@@ -42,6 +42,7 @@ def make_plan(
     labels_per_row: int | None = None,
     prefix_len: int = 0,
     group_size: int | None = None,
+    new_tokens: int = 0,
     dtype: torch.dtype | str | None = None,
     trainable: Trainable = False,
     optimizer: str | None = "adamw",
@@ -56,7 +57,8 @@ def make_plan(
 ) -> Plan:
     """Plan a step. No weight is read, and a model is left as it is.
 
-    With nothing trained and no prompt, the step is the gradient to `inputs_embeds`.
+    With nothing trained and no prompt, the step is the gradient to `inputs_embeds`, or with `new_tokens` it is
+    `generate` alone.
 
     Args:
         model: A model, a PEFT model, a config, a Hub name or a folder.
@@ -68,6 +70,7 @@ def make_plan(
         labels_per_row: Labelled tokens in a row, or None for all. Few labels make the head light.
         prefix_len: How many of their first tokens the rows of a group have in common. `seq_len` includes them.
         group_size: Rows in such a group, or None for all.
+        new_tokens: How many tokens `generate` adds to each row. With 0, it is not planned for.
         optimizer: Whose state to count for trained weights: "adamw", "adam", "momentum", "sgd" or None.
         dtype: The weights' dtype. By default the model's or the config's.
         trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
@@ -75,9 +78,8 @@ def make_plan(
         vision, offload, quantization_config, peft_config: As for `ShardedModel.from_pretrained`.
         **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
-    step = Step(
-        batch_size, seq_len, prompt_length, labels_per_row, optimizer and optimizer.lower(), prefix_len, group_size
-    )
+    optimizer = optimizer and optimizer.lower()
+    step = Step(batch_size, seq_len, prompt_length, labels_per_row, optimizer, prefix_len, group_size, new_tokens)
     check_count("micro_batch_size", micro_batch_size, may_be_none=True)
     offload = read_offload(offload, stages)
     check_adapter(peft_config, trainable is not False)
@@ -89,7 +91,8 @@ def make_plan(
     problem = Problem(anatomy, devices, blocks, budgets, step, recompute, micro_batch_size, Machine.here(devices))
     problem = _interleaving(problem, virtual_stages, stages, offload, may_choose=True)
     problem = _offloading(problem, offload, host_budget or math.inf)  # The plan may be for another host.
-    plan = problem.solve() or _refuse(problem)
+    attempts = list(_attempts(problem, may_freeze=False))
+    plan = _first_plan(attempts) or _refuse(attempts[-1])
     check_host(offloaded_to_host(plan), host_budget or math.inf)
     return plan
 
@@ -177,9 +180,9 @@ def plan_for(
     if isinstance(stages, Plan):
         rows = micro_batch_size or stages.micro_batch_size
         problem = replace(problem, step=stages.step, recompute=recompute or stages.recompute, micro_batch_size=rows)
-        plan = stages if problem.is_described_by(stages) else problem.solve()
+        plan = stages if problem.is_described_by(stages) else _first_plan(_attempts(problem, may_freeze=True))
     elif step is not None:
-        plan = problem.with_step(step).solve()
+        plan = _first_plan(_attempts(problem.with_step(step), may_freeze=True))
     if plan is None and (step is not None or isinstance(stages, Plan)):
         message = "the step that was asked for does not fit, so the plan is for a smaller one: `make_plan` says why."
         warnings.warn(message, stacklevel=2)
@@ -192,6 +195,32 @@ def plan_for(
     if is_local:
         check_free(anatomy, problem.devices, [stage.weight_bytes for stage in plan.stages])
     return plan
+
+
+def _first_plan(attempts: Iterable[Problem]) -> Plan | None:
+    return next(filter(None, (attempt.solve() for attempt in attempts)), None)
+
+
+def _attempts(problem: Problem, *, may_freeze: bool) -> Iterator[Problem]:
+    """For a step that is given. One that generates has a backward only for trained weights, or a prompt if that fits.
+
+    With `may_freeze`, weights may require a gradient just because they were never frozen.
+    """
+    step = problem.step
+    is_trained = bool(problem.costs.weights[1].any())
+    if not step.new_tokens or is_trained or step.prompt_length:
+        yield problem
+    if step.new_tokens and not is_trained:
+        cause = "a backward to the prompt would not fit" if step.prompt_length else "nothing is trained"
+        yield replace(problem, may_train=False, notes=(f"Planned for `generate` alone: {cause}.",))
+    elif step.new_tokens and may_freeze and not isinstance(problem, OffloadProblem):
+        notes = ("Planned for `generate` alone: training the weights that require a gradient would not fit.",)
+        yield replace(_frozen(problem), may_train=False, notes=notes)
+
+
+def _frozen(problem: Problem) -> Problem:
+    anatomy = problem.anatomy
+    return replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
 
 
 def _usual_steps(problem: Problem) -> Iterator[Problem]:
@@ -208,7 +237,7 @@ def _usual_steps(problem: Problem) -> Iterator[Problem]:
         yield from (problem.with_step(replace(step, optimizer=None), notes) for step in steps)
         if isinstance(problem, OffloadProblem):  # Weights that require a gradient are never offloaded.
             return
-        frozen = replace(problem, anatomy=replace(anatomy, model=on_meta(anatomy.model).requires_grad_(False)))
+        frozen = _frozen(problem)
         notes = ("Planned as frozen: the gradients of the weights that require them would not fit.",)
         yield from (frozen.with_step(step, notes) for step in steps)
 
@@ -217,8 +246,9 @@ def _refuse(problem: Problem) -> Plan:
     step = problem.step
     excess = problem.least_excess()
     changes = next((" and ".join(words) for words, changed in _remedies(problem) if changed.solve()), None)
+    new = f" and {step.new_tokens} new ones" if step.new_tokens else ""
     raise ValueError(
-        f"a step of {step.batch_size} x {step.seq_len} tokens does not fit: at best it passes the budget of "
+        f"a step of {step.batch_size} x {step.seq_len} tokens{new} does not fit: at best it passes the budget of "
         f"{describe_excess(excess)}. It fits with {changes or 'that much more in `max_memory`'}. "
         + _smaller_weights(problem)
     )
@@ -250,13 +280,13 @@ class _Change(TypedDict, total=False):
 def _remedies(problem: Problem) -> Iterator[tuple[list[str], Problem]]:
     """Each change alone, then more and more of them together, and then further devices."""
     changes: dict[str, _Change] = {}
-    if (problem.micro_batch_size or 1) > 1:
+    if (problem.micro_batch_size or 1) > 1 or (problem.step.new_tokens and problem.micro_batch_size is None):
         changes["micro_batch_size=1"] = {"micro_batch_size": 1}
     if problem.blocks is not None and len(problem.devices) > 1:
         changes["the planner's cuts (name only the devices in `stages`)"] = {"blocks": None}
     if (problem.virtual_stages or 1) > 1:
         changes["virtual_stages=1"] = {"virtual_stages": 1}
-    if not problem.recompute:
+    if problem.may_train and not problem.recompute:
         changes["recompute=True"] = {"recompute": True}
     if problem.anatomy.dtype.itemsize > 2:
         halved = replace(problem.anatomy, model=on_meta(problem.anatomy.model, torch.bfloat16))

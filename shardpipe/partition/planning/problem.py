@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
 from typing import Self
 
 import numpy as np
 import torch
 
-from shardpipe.compat.quantizers import is_quantized
 from shardpipe.partition.decision import Decision, decide
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
@@ -25,13 +24,14 @@ from shardpipe.partition.model.stage_cache import least_width
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode, Options, Workload
 from shardpipe.partition.planning.cuts import best_cuts
-from shardpipe.partition.planning.forecast import Forecast
+from shardpipe.partition.planning.forecast import Forecast, Store
+from shardpipe.partition.planning.generating import Figures, Generation
 from shardpipe.partition.planning.machine import Machine, is_gpu
 from shardpipe.partition.planning.memory import Memory
+from shardpipe.partition.planning.notes import caveats
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.timing import Clock
 from shardpipe.partition.rules import PADDING, PIPELINE, Facts
-from shardpipe.partition.weights.quantized_formats import stored_quantization
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.
@@ -56,6 +56,7 @@ class Problem:
     machine: Machine
     notes: tuple[str, ...] = ()
     virtual_stages: int | None = 1  # For each stage. With None, as many as simulate clearly fastest.
+    may_train: bool = True  # Otherwise a step with new tokens is `generate` alone.
 
     @cached_property
     def costs(self) -> Costs:
@@ -70,7 +71,8 @@ class Problem:
     def _rows(self) -> int:
         """Those that are laid out. More would repeat the same micro-batches, and only make planning slower."""
         step = self.step
-        rows = min(max(_LAID_OUT_TOKENS // (step.seq_len - step.prefix_len), _LEAST_LAID_OUT_ROWS), _MOST_LAID_OUT_ROWS)
+        own_tokens = max(step.seq_len - step.prefix_len, 1)
+        rows = min(max(_LAID_OUT_TOKENS // own_tokens, _LEAST_LAID_OUT_ROWS), _MOST_LAID_OUT_ROWS)
         rows = max(rows, 2 * len(self.devices) * (self.micro_batch_size or 0))  # Enough to fill the pipeline.
         return min(rows, step.batch_size)
 
@@ -78,9 +80,32 @@ class Problem:
         return math.ceil(count * self.step.batch_size / self._rows)
 
     @cached_property
+    def generation(self) -> Generation | None:
+        step = self.step
+        if not step.new_tokens:
+            return None
+        decision, head, length = (
+            self._decision(embeds_need_gradient=False),
+            self.costs.head,
+            step.prompt_length + step.seq_len,
+        )
+        lines = self._tree(decision, length, length)
+        forks = tuple(fork for fork in lines.forks if fork < length)  # Repeated rows are one leaf.
+        may_pad = decision.allows(PADDING) and all(each.is_by_token for each in self.costs.any_trace.held)
+        contexts = replace(
+            self._demand(Tree((length,) * len(forks), forks), decision, may_pad),
+            has_logits=head is not None and not head.is_fused,
+            backward=False,
+            inputs_need_gradient=False,
+        )
+        return Generation(self.anatomy, self.costs, step, lines, contexts)
+
+    @cached_property
     def demand(self) -> Demand:
-        """What the engine will ask of the sizer for this step."""
+        """What the engine will ask of the sizer for this step. If it only generates, for the contexts."""
         step, anatomy, costs = self.step, self.anatomy, self.costs
+        if self.generation is not None and not self.may_train:
+            return self.generation.demand
         is_to_inputs = not step.prompt_length and not costs.weights[1].any()
         embeds_bytes = step.batch_size * step.seq_len * anatomy.width * anatomy.dtype.itemsize
         labels = max(step.seq_len - (step.prompt_length == 0), 1)
@@ -88,23 +113,31 @@ class Problem:
         may_pad = decision.allows(PADDING)
         length = step.prompt_length + max(step.seq_len - may_pad, 1)  # The last token predicts none.
         count = min(step.labels_per_row or labels, labels)
-        prompt, group_size = (
-            step.prompt_length if decision.allows("share_prompt") else 0,
-            step.group_size or step.batch_size,
-        )
-        common = min(prompt + (step.prefix_len if decision.allows("share_prefix") else 0), length - 1)
-        forks = (0, *(common if row % group_size else prompt for row in range(1, self._rows)))
-        return Demand(
-            tree=Tree((length,) * self._rows, forks),
+        return replace(
+            self._demand(self._tree(decision, length, length - 1), decision, may_pad),
             label_counts=(count,) * self._rows,
             label_starts=(max(length - count, 0),) * self._rows,
-            has_prompt=step.prompt_length > 0,
             inputs_need_gradient=is_to_inputs or step.prompt_length > 0,
             input_bytes=embeds_bytes * is_to_inputs,
             input_gradient_bytes=embeds_bytes * is_to_inputs,
+            may_lend=decision.allows("lend_head"),
+        )
+
+    def _tree(self, decision: Decision, length: int, most_common: int) -> Tree:
+        step = self.step
+        prompt = step.prompt_length if decision.allows("share_prompt") else 0
+        common = min(prompt + (step.prefix_len if decision.allows("share_prefix") else 0), most_common)
+        forks = (common if row % (step.group_size or step.batch_size) else prompt for row in range(1, self._rows))
+        return Tree((length,) * self._rows, (0, *forks))
+
+    def _demand(self, tree: Tree, decision: Decision, may_pad: bool) -> Demand:
+        """What does not depend on the kind of call."""
+        step, anatomy = self.step, self.anatomy
+        return Demand(
+            tree=tree,
+            has_prompt=step.prompt_length > 0,
             may_chunk=decision.allows("token_chunks"),
             in_place=decision.allows("in_place"),
-            may_lend=decision.allows("lend_head"),
             may_pad=may_pad,
             least_width=decision.facts.least_width,
             pack_limit=sys.maxsize if decision.allows("pack") else 0,
@@ -134,6 +167,26 @@ class Problem:
     def forecast(self, placement: Placement) -> Forecast:
         return Forecast(self.costs, self._mode, placement, self.budgets, self.step.optimizer)
 
+    def generation_figures(self, placement: Placement) -> Figures:
+        """For each stage, with the micro-batches that the engine will choose for the contexts."""
+        if (generation := self.generation) is None:
+            return Figures(*np.zeros((2, len(self.devices))))
+        forecast = Forecast(self.costs, generation.mode, placement, self.budgets, self.step.optimizer, self._store)
+        return generation.placed(placement, generation.layout(forecast, placement, self.micro_batch_size))
+
+    def _peak_bytes(self, forecast: Forecast, placement: Placement, layout: Layout) -> np.ndarray:
+        return np.maximum(forecast.peak_bytes(self.demand, layout), self.generation_figures(placement).peak)
+
+    def _excess_bytes(self, forecast: Forecast, placement: Placement, layout: Layout) -> dict[torch.device, int]:
+        """For each device that would pass its budget in either call, by how much."""
+        excess = forecast.excess_bytes(self.demand, layout)
+        if self.generation is not None:
+            peaks = self._peak_bytes(forecast, placement, layout).astype(int)
+            for device, budget in self.budgets.items():
+                if (over := int(peaks[[each == device for each in self.devices]].sum()) - budget) > 0:
+                    excess[device] = max(over, excess.get(device, 0))
+        return excess
+
     def is_described_by(self, plan: Plan) -> bool:
         """Whether the plan's figures are for these weights, settings and devices."""
         weights = self.forecast(plan.placement).weight_bytes.tolist()
@@ -158,17 +211,23 @@ class Problem:
         """
         found = {self.blocks}
         if self.blocks is None:
-            found = {self._cut(layout, labels_unknown, rounds) for layout in (self._smallest, self._fastest())}
+            choices = product((self._smallest, self._fastest()), self._generation_tables)
+            found = {self._cut(layout, floor, labels_unknown, rounds) for layout, floor in choices}
         cuts = sorted(filter(None, found), key=str)
         plans = [self._plan(dealt([len(each) for each in blocks], rounds)) for blocks in cuts]
         return min(filter(None, plans), key=lambda each: each[0], default=None)
 
     def least_excess(self) -> dict[torch.device, int]:
         """How far the devices are over their budgets, with the cuts that come nearest."""
-        memory = self._memory(self._smallest)
+        memory = np.maximum(self._memory(self._smallest), self._generation_tables[0])
         shares = np.array([self.budgets[device] / Counter(self.devices)[device] for device in self.devices])
         blocks = self.blocks or self._unbounded_cut(memory / shares[:, None, None])
-        return self.forecast(Placement(self.devices, blocks)).excess_bytes(self.demand, self._smallest)
+        placement = Placement(self.devices, blocks)
+        return self._excess_bytes(self.forecast(placement), placement, self._smallest)
+
+    @property
+    def _store(self) -> Store | None:
+        return None
 
     @property
     def _mode(self) -> Mode:
@@ -188,35 +247,37 @@ class Problem:
         placement = Placement(self.devices, blocks)
         forecast, demand = self.forecast(placement), self.demand
         layout = self._smallest if self.micro_batch_size else best_layout(forecast, demand)[0]
-        if forecast.excess_bytes(demand, layout):
+        if self._excess_bytes(forecast, placement, layout):
             return None
         return self._plan_of(forecast, placement, forecast.marked(demand, layout))
 
     def _plan_of(self, forecast: Forecast, placement: Placement, layout: Layout) -> tuple[float, Plan]:
         """The step's simulated time, and the plan."""
         demand, blocks = self.demand, placement.blocks
-        weights, peaks = forecast.weight_bytes, forecast.peak_bytes(demand, layout)
+        weights, (caches, peaks) = forecast.weight_bytes, self.generation_figures(placement)
+        peaks = np.maximum(peaks, forecast.peak_bytes(demand, layout))
         seconds, busy = forecast.outcome(demand, layout)
         stages = tuple(
-            StagePlan(device, blocks[i], int(weights[i]), int(peaks[i]), self.budgets[device], round(busy[i], 3))
+            StagePlan(
+                device,
+                blocks[i],
+                int(weights[i]),
+                int(peaks[i]),
+                self.budgets[device],
+                round(busy[i], 3),
+                cache_bytes=int(caches[i]),
+            )
             for i, device in enumerate(self.devices)
         )
-        notes = self.notes + self.machine.assumptions(self.devices)
-        if failure := self.costs.any_trace.failure:
-            notes += (f"The blocks could not be traced ({failure}), so activations are guessed from the weights.",)
-        if stored_quantization(self.anatomy.model.config) and not any(map(is_quantized, self.anatomy.model.modules())):
-            notes += ("The checkpoint is quantized, but is counted at its unpacked size.",)
-        if max(demand.tree.lengths) > (self.anatomy.max_positions or math.inf):
-            notes += (f"The model has only {self.anatomy.max_positions} positions, so it cannot run rows this long.",)
-        if reason := self._decision(embeds_need_gradient=False).reasons.get(PIPELINE):
-            notes += (f"Calls take the direct path, for which these figures do not hold, because {reason}.",)
-        if demand.more_rows:
-            notes += (f"The figures are scaled up from a layout of {self._rows:,} rows.",)
         name, dtype = type(self.anatomy.model).__name__, str(self.anatomy.dtype).removeprefix("torch.")
         settings = self._for_all_rows(len(layout.micro_batches)), self.recompute, self.micro_batch_size
+        why_direct = self._decision(embeds_need_gradient=False).reasons.get(PIPELINE)
+        notes = self.notes + self.machine.assumptions(self.devices)
+        notes += tuple(caveats(self.anatomy, self.costs.any_trace, self.step, demand, why_direct))
         return seconds, Plan(stages, name, dtype, self.step, *settings, notes, self.machine)
 
-    def _cut(self, layout: Layout, labels_unknown: bool, least: int) -> tuple[range, ...] | None:
+    def _cut(self, layout: Layout, floor: np.ndarray, labels_unknown: bool, least: int) -> tuple[range, ...] | None:
+        """`floor` is a table of the memory that is needed whatever `layout` takes."""
         seconds = self._seconds(layout, self.demand)
         if labels_unknown:  # Lose least against both the best cuts for all labels, and the best for few.
             few = tuple(count // 16 for count in self.demand.label_counts)
@@ -224,7 +285,7 @@ class Problem:
             share = _LIGHT_SHARE_IF_LENDABLE if self.demand.may_lend else _LIGHT_SHARE
             seconds = np.maximum(seconds, self._slowest(seconds) + share * (light - self._slowest(light)))
         seconds = np.where(np.triu(np.ones(seconds.shape[1:], bool), least), seconds, math.inf)
-        return best_cuts(seconds, self._memory(layout), self.devices, self.budgets)
+        return best_cuts(seconds, np.maximum(self._memory(layout), floor), self.devices, self.budgets)
 
     def _unbounded_cut(self, table: np.ndarray) -> tuple[range, ...]:
         blocks = best_cuts(table, np.zeros_like(table), self.devices, self.budgets)
@@ -262,6 +323,19 @@ class Problem:
         schedule = schedule_for(range(len(self.devices)), layout, is_offloaded=False)
         stages = zip(self._options, schedule.programs, strict=True)
         return self._table([memory.peaks(workload, own, layout, copies, rows).device for (*_, memory), own in stages])
+
+    @cached_property
+    def _generation_tables(self) -> list[np.ndarray]:
+        """The peaks of `generate`, with the contexts' fastest layout and with their smallest."""
+        if (generation := self.generation) is None:
+            return [np.zeros(())]
+        found = [fixed_layout(generation.demand, self.micro_batch_size or 1)]
+        if self.micro_batch_size is None:
+            placement = Placement(self.devices, self._unbounded_cut(self._seconds(self._smallest, self.demand)))
+            forecast = Forecast(self.costs, generation.mode, placement, self.budgets, self.step.optimizer)
+            found.insert(0, next(layouts(forecast, generation.demand)))
+        ranges = [ranges for ranges, *_ in self._options]
+        return [self._table(generation.peaks_of(self.devices, ranges, each, _weighed(each))) for each in found]
 
 
 def _weighed(layout: Layout) -> Layout:

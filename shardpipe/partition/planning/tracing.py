@@ -69,7 +69,7 @@ def on_meta(model: nn.Module, dtype: torch.dtype | None = None) -> LanguageModel
 
 
 @dataclass(frozen=True)
-class _Subject:
+class Subject:
     """Equal for models that cost the same. It hands its model over once, so that the cache keeps none alive."""
 
     signature: tuple[object, ...]
@@ -77,14 +77,18 @@ class _Subject:
     kinds: tuple[int, ...]  # For each block, the first one like it.
     anatomy: list[Anatomy] = field(compare=False)
 
+    @classmethod
+    def of(cls, anatomy: Anatomy, kernels: Kernels) -> "Subject":
+        config = anatomy.model.config
+        types = getattr(config.get_text_config(), "layer_types", None) or [None]
+        blocks = [(_signature(anatomy, name), types[i % len(types)]) for i, name in enumerate(anatomy.blocks)]
+        outer = tuple(_signature(anatomy, name) for name in (*anatomy.prelude, *anatomy.epilogue))
+        signature = type(anatomy.model), repr(vars(config)), outer, tuple(dict.fromkeys(blocks))
+        return cls(signature, kernels, tuple(map(blocks.index, blocks)), [anatomy])
+
 
 def trace(anatomy: Anatomy, kernels: Kernels) -> Trace:
-    config = anatomy.model.config
-    layer_types = getattr(config.get_text_config(), "layer_types", None) or [None]
-    blocks = [(_signature(anatomy, name), layer_types[i % len(layer_types)]) for i, name in enumerate(anatomy.blocks)]
-    outer = tuple(_signature(anatomy, name) for name in (*anatomy.prelude, *anatomy.epilogue))
-    signature = type(anatomy.model), repr(vars(config)), outer, tuple(dict.fromkeys(blocks))
-    return _trace(_Subject(signature, kernels, tuple(map(blocks.index, blocks)), [anatomy]))
+    return _trace(Subject.of(anatomy, kernels))
 
 
 def _signature(anatomy: Anatomy, name: str) -> tuple[object, ...]:
@@ -95,14 +99,12 @@ def _signature(anatomy: Anatomy, name: str) -> tuple[object, ...]:
 
 
 @lru_cache(maxsize=256)
-def _trace(subject: _Subject) -> Trace:
+def _trace(subject: Subject) -> Trace:
     anatomy = subject.anatomy.pop()
     config = anatomy.model.config.get_text_config()
-    sizes = {size for weight in anatomy.model.parameters() for size in weight.shape}
-    primes = [n for n in (TRACED_WIDTH, 61, 53, 67, 47, 71, 43, 73, 41) if all(size % n for size in sizes if size)]
-    rows, (width, keys) = primes[-1], sorted(primes[:2])
+    rows, width, keys = primes_for(anatomy)
     chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 0
-    run = partial(_Run, anatomy, subject.kinds, subject.kernels)
+    run = partial(Run, anatomy, subject.kinds, subject.kernels)
     # The caller's generator must not move: some models draw from it on the host, to drop blocks.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         try:
@@ -125,23 +127,35 @@ def _trace(subject: _Subject) -> Trace:
     return replace(_side_by_side(plain, with_cache, in_place), scan_tokens=max(chunk, width))
 
 
+def primes_for(anatomy: Anatomy) -> tuple[int, int, int]:
+    """The rows, width and keys to trace."""
+    sizes = {size for weight in anatomy.model.parameters() for size in weight.shape}
+    primes = [n for n in (TRACED_WIDTH, 61, 53, 67, 47, 71, 43, 73, 41) if all(size % n for size in sizes if size)]
+    return primes[-1], min(primes[:2]), max(primes[:2])
+
+
+def in_form(by_term: np.ndarray, form: int) -> np.ndarray:
+    return by_term[..., form * TERMS : (form + 1) * TERMS]
+
+
+def apart(forms: Sequence[np.ndarray]) -> np.ndarray:
+    """[moment, term], from the moments of each form of attention."""
+    paddings = (((0, 0), (i * TERMS, (len(forms) - 1 - i) * TERMS)) for i in range(len(forms)))
+    return np.concatenate([np.pad(x, each) for x, each in zip(forms, paddings, strict=True)])
+
+
 def _side_by_side(*forms: Trace) -> Trace:
     def beside(name: str) -> np.ndarray:
         return np.concatenate([getattr(each, name) for each in forms], -1)
-
-    def apart(name: str) -> np.ndarray:
-        """Each form has its own moments."""
-        paddings = (((0, 0), (i * TERMS, (len(forms) - 1 - i) * TERMS)) for i in range(len(forms)))
-        return np.concatenate([np.pad(getattr(x, name), each) for x, each in zip(forms, paddings, strict=True)])
 
     masked = forms[MASKED]
     return Trace(
         work=beside("work"),
         saved=beside("saved"),
         passed=beside("passed"),
-        embedding=apart("embedding"),
-        running=apart("running"),
-        recomputing=apart("recomputing"),
+        embedding=apart([each.embedding for each in forms]),
+        running=apart([each.running for each in forms]),
+        recomputing=apart([each.recomputing for each in forms]),
         keys_values=np.concatenate([forms[form].keys_values for form in (IN_PLACE, MASKED, IN_PLACE)], -1),
         saves_output=forms[PLAIN].saves_output,
         takes_cache=masked.takes_cache,
@@ -149,7 +163,7 @@ def _side_by_side(*forms: Trace) -> Trace:
     )
 
 
-class _TracedCache(StageCache):
+class TracedCache(StageCache):
     """Makes up what earlier tokens left, and holds what each block leaves.
 
     A recurrent layer is given no state: it then makes one of zeros, which costs the same.
@@ -172,7 +186,7 @@ class _TracedCache(StageCache):
         return like.new_empty(len(like), 1, like.shape[2])
 
 
-class _Run:
+class Run:
     """One forward and backward. Here the parts are numbered as they run, with repeated blocks left out."""
 
     def __init__(self, anatomy: Anatomy, kinds: Sequence[int], kernels: Kernels, meter: Meter) -> None:
@@ -210,7 +224,8 @@ class _Run:
         return output
 
     def _next_part(self, output: Tensor) -> None:
-        output.register_hook(lambda _, meter=self._meter, part=self._meter.part: setattr(meter, "part", part))
+        if torch.is_grad_enabled():
+            output.register_hook(lambda _, meter=self._meter, part=self._meter.part: setattr(meter, "part", part))
         self._outputs.append(weakref.ref(output.untyped_storage()))
         self._meter.part += 1
 
@@ -233,9 +248,15 @@ class _Run:
         except Reached as reached:
             return cast(Tensor, reached.value)
 
+    def without_graph(self, stage_cache: StageCache | None) -> np.ndarray:
+        """[moment, term] of the forward alone, which the caller runs under `no_grad`."""
+        with self._meter, FusedAttention(self._meter, self._kernels):
+            self._forward(stage_cache)
+        return _possible_peaks([np.array(levels) for levels in self._meter.levels.values()])
+
     def trace(self, in_place: InPlace | None = None) -> Trace:
         meter, count = self._meter, self._parts[-1] + 1
-        stage_cache = _TracedCache(meter, in_place) if meter.primes[2] > meter.primes[1] else None
+        stage_cache = TracedCache(meter, in_place) if meter.primes[2] > meter.primes[1] else None
         keys_values = np.zeros((3, count, TERMS))
         seeds = torch.empty(meter.primes[0], dtype=torch.long, device="meta")
         dropout = KeyedDropout(DropoutKeys(seeds, lambda x, _device: x, meter.primes[1]))
@@ -262,7 +283,7 @@ class _Run:
         )
 
 
-def _take_keys_values(stage_cache: _TracedCache, count: int) -> np.ndarray:
+def _take_keys_values(stage_cache: TracedCache, count: int) -> np.ndarray:
     result, meter = np.zeros((3, count, TERMS)), stage_cache.meter
     if not stage_cache.own:
         raise ValueError("the model ignores its cache")
