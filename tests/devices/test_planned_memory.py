@@ -202,7 +202,7 @@ def test_generate_is_planned_on_interleaved_stages(devices):
 
 def test_offloading_leaves_room_for_the_cache(devices):
     model = small_model("llama", num_hidden_layers=12, intermediate_size=512)
-    step = {"stages": list(devices[:2]), "batch_size": 8, "seq_len": 60, "new_tokens": 6}
+    step = {"stages": list(devices[:2]), "batch_size": 8, "seq_len": 60, "new_tokens": 6, "micro_batch_size": 1}
     budgets = {stage.device: stage.peak_bytes - 800_000 for stage in make_plan(model, **step).stages}
     plan = assert_generation_predicted(model, 1.5, max_memory=budgets, offload="cpu", **step)
     assert all(stage.visiting and stage.peak_bytes <= stage.budget_bytes for stage in plan.stages)

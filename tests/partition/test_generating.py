@@ -19,7 +19,7 @@ def cache_bytes(plan):
         ({}, 16 * 512),
         ({"prompt_length": 20}, 20 + 16 * 512),
         ({"prefix_len": 400, "group_size": 8}, 2 * 400 + 16 * 112),
-        ({"prefix_len": 512, "group_size": 8}, 2 * 512),
+        ({"prefix_len": 512, "group_size": 8}, 2 * 511 + 16),  # Each row has its last token for itself.
     ],
 )
 def test_the_cache_has_each_distinct_token_once(sharing, context_tokens):
@@ -31,7 +31,7 @@ def test_rows_that_are_not_laid_out_count_too():
     step = {"batch_size": 16384, "seq_len": 8, "prefix_len": 8, "group_size": 16, "new_tokens": 3}
     plan = make_plan(GQA, max_memory=GPUS, **step)
     assert "scaled up" in plan.notes[-1]
-    assert cache_bytes(plan) == (1024 * 8 + 16384 * 2) * TOKEN_BYTES
+    assert cache_bytes(plan) == (1024 * 7 + 16384 * 3) * TOKEN_BYTES
 
 
 def test_the_cache_moves_the_cuts_and_can_refuse_the_step():
@@ -62,7 +62,7 @@ def test_a_frozen_model_is_not_refused_for_a_backward(prompt_length, cause):
 
 def test_training_that_is_asked_for_must_fit():
     with pytest.raises(ValueError, match="does not fit"):
-        make_plan(GQA, max_memory=GPUS, trainable=True, new_tokens=64)
+        make_plan(GQA, max_memory=dict.fromkeys(GPUS, "12GiB"), trainable=True, new_tokens=64)
 
 
 def test_a_model_that_was_never_frozen_keeps_its_step_of_generation():

@@ -30,9 +30,7 @@ from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Step
 from shardpipe.partition.planning.tracing import MASKED, in_form
 from shardpipe.partition.planning.waves import ActivationPolicy, in_one_wave, in_waves
 
-# For each entry of [rows, vocabulary]. The head's stage has the contexts' logits, a step's, and a group's of lines.
-# The loop has its own copy, the last step's scores, and what sampling with `top_p` sorts and sums, all in fp32.
-_HEAD_COPIES, _LOOP_BYTES = 3, 44
+_LOOP_BYTES = 44  # For each logit: the loop's copy, the last step's scores, and what `top_p` sorts and sums, in fp32.
 _MOVED_COPIES = 2  # Of one block's state, while its keys and then its values are joined and sorted into the cache.
 
 
@@ -118,9 +116,10 @@ class Generation:
         if self._has_cache:  # What later micro-batches read is among what all of them keep.
             workload = replace(workload, is_read=np.zeros_like(workload.is_read))
         computing = memory.peaks(workload, program, start, copies, rows).device + in_transit
-        resting, (at_head, in_loop) = memory.resting_bytes(workload, copies, rows), self._logits_bytes(options)
+        resting, (logits, in_loop) = memory.resting_bytes(workload, copies, rows), self._logits_bytes(options)
+        computing += logits  # A micro-batch's, before they join the contexts' logits, which stay to the end.
         if not self._has_cache:
-            return Figures(np.zeros_like(resting), np.maximum(computing, resting + in_loop) + at_head)
+            return Figures(np.zeros_like(resting), np.maximum(computing, resting + in_loop) + logits)
 
         def total(by_part: np.ndarray) -> np.ndarray:
             return options.total(by_part @ options.owns)
@@ -136,14 +135,14 @@ class Generation:
         # A block's own state is copied when it grows or lines end. What they share is too, unless read in place.
         copied = self._own if trace.in_place else np.maximum(self._own, self._by_token * rows * self._keys)
         running = (trace.step @ terms_of(rows, 1, self._keys)).max() + largest(copied)
-        stepping = total(self._grown) + running + in_loop
-        peak = np.maximum(computing + total(kept), resting + np.maximum(filling, stepping)) + at_head
+        stepping = total(self._grown) + running + 2 * logits + in_loop
+        peak = np.maximum(computing + total(kept), resting + np.maximum(filling, stepping)) + logits
         return Figures(total(self._grown), peak)
 
     def _logits_bytes(self, options: Options) -> tuple[np.ndarray, float]:
-        """At the head and in transformers' loop, which runs on the first stage, or on every rank."""
+        """One copy at the head; and all that transformers' loop holds, on the first stage or on every rank."""
         costs = self._costs
         entries = self._step.batch_size * (costs.head.vocab if costs.head else 0)
         runs_loop = options.is_first_stage or not costs.machine.is_one_process
-        at_head = options.total(options.is_last) * entries * _HEAD_COPIES * costs.dtype.itemsize
+        at_head = options.total(options.is_last) * entries * costs.dtype.itemsize
         return at_head, entries * _LOOP_BYTES * runs_loop
