@@ -174,35 +174,35 @@ SHARED = {"batch_size": 16, "seq_len": 120, "prefix_len": 100, "group_size": 8, 
 REPEATED = {"batch_size": 32, "seq_len": 120, "prefix_len": 120, "group_size": 16, "new_tokens": 20}
 
 
-def assert_generation_predicted(model, most, **options):
+def assert_generation_predicted(model, **options):
     plan, caches, peaks = planned_and_generated(model, **options)
     assert [stage.cache_bytes for stage in plan.stages] == caches
     for stage, peak in zip(plan.stages, peaks, strict=True):
-        assert peak <= stage.peak_bytes <= most * peak
+        assert peak <= stage.peak_bytes <= 1.5 * peak
     return plan
 
 
-@pytest.mark.parametrize(("model_type", "most"), [("llama", 1.5), ("deepseek_v3", 1.5), ("qwen3_5_text", 1.9)])
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "qwen3_5_text"])
 @pytest.mark.parametrize("step", [UNSHARED, SHARED, REPEATED], ids=["unshared", "shared", "repeated"])
-def test_the_cache_of_generate_is_exact_and_its_peak_never_under(devices, model_type, most, step):
-    assert_generation_predicted(small_model(model_type), most, stages=list(devices[:2]), **step)
+def test_the_cache_of_generate_is_exact_and_its_peak_never_under(devices, model_type, step):
+    assert_generation_predicted(small_model(model_type), stages=list(devices[:2]), **step)
 
 
 def test_generate_is_planned_beside_an_optimizer_after_a_prompt_and_for_one_token(devices):
     options = {"stages": list(devices[:2]), "batch_size": 32, "seq_len": 24, "labels_per_row": 1}
-    assert_generation_predicted(small_model("llama", trained=True), 1.5, **options, new_tokens=40)
-    assert_generation_predicted(small_model("llama"), 1.5, **options, prompt_length=30, new_tokens=40)
-    assert_generation_predicted(small_model("llama"), 1.5, **options, new_tokens=1)
+    assert_generation_predicted(small_model("llama", trained=True), **options, new_tokens=40)
+    assert_generation_predicted(small_model("llama"), **options, prompt_length=30, new_tokens=40)
+    assert_generation_predicted(small_model("llama"), **options, new_tokens=1)
 
 
 def test_generate_is_planned_on_interleaved_stages(devices):
     options = {"stages": list(devices[:2]), "virtual_stages": 2}
-    assert assert_generation_predicted(small_model("llama"), 1.5, **options, **SHARED).virtual_stages == 2
+    assert assert_generation_predicted(small_model("llama"), **options, **SHARED).virtual_stages == 2
 
 
 def test_offloading_leaves_room_for_the_cache(devices):
     model = small_model("llama", num_hidden_layers=12, intermediate_size=512)
     step = {"stages": list(devices[:2]), "batch_size": 8, "seq_len": 60, "new_tokens": 6, "micro_batch_size": 1}
     budgets = {stage.device: stage.peak_bytes - 800_000 for stage in make_plan(model, **step).stages}
-    plan = assert_generation_predicted(model, 1.5, max_memory=budgets, offload="cpu", **step)
+    plan = assert_generation_predicted(model, max_memory=budgets, offload="cpu", **step)
     assert all(stage.visiting and stage.peak_bytes <= stage.budget_bytes for stage in plan.stages)

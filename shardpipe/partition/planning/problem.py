@@ -56,7 +56,7 @@ class Problem:
     machine: Machine
     notes: tuple[str, ...] = ()
     virtual_stages: int | None = 1  # For each stage. With None, as many as simulate clearly fastest.
-    may_train: bool = True  # Otherwise a step with new tokens is `generate` alone.
+    may_train: bool = True  # If not, the step must have new tokens, and is `generate` alone.
 
     @cached_property
     def costs(self) -> Costs:
@@ -175,7 +175,8 @@ class Problem:
         return generation.placed(placement, generation.layout(forecast, placement, self.micro_batch_size))
 
     def _peak_bytes(self, forecast: Forecast, placement: Placement, layout: Layout) -> np.ndarray:
-        return np.maximum(forecast.peak_bytes(self.demand, layout), self.generation_figures(placement).peak)
+        generating = self.generation_figures(placement).peak
+        return np.maximum(generating, forecast.peak_bytes(self.demand, layout)) if self.may_train else generating
 
     def _excess_bytes(self, forecast: Forecast, placement: Placement, layout: Layout) -> dict[torch.device, int]:
         """For each device that would pass its budget in either call, by how much."""
@@ -254,8 +255,8 @@ class Problem:
     def _plan_of(self, forecast: Forecast, placement: Placement, layout: Layout) -> tuple[float, Plan]:
         """The step's simulated time, and the plan."""
         demand, blocks = self.demand, placement.blocks
-        weights, (caches, peaks) = forecast.weight_bytes, self.generation_figures(placement)
-        peaks = np.maximum(peaks, forecast.peak_bytes(demand, layout))
+        weights, caches = forecast.weight_bytes, self.generation_figures(placement).cache
+        peaks = self._peak_bytes(forecast, placement, layout)
         seconds, busy = forecast.outcome(demand, layout)
         stages = tuple(
             StagePlan(
