@@ -66,7 +66,7 @@ def patching(context, tokens, cut, repeats):
         with wrapped.trace(false.expand(tokens, -1), **options):
             wrapped.transformer.h[block].output = patched(wrapped.transformer.h[block].output, block)
             logits = wrapped.lm_head.output.save()
-        return logits
+        return logits  # noqa: RET504 (nnsight runs the block, and hands out what is assigned in it)
 
     def ours():
         with ExitStack() as stack:

@@ -4,6 +4,7 @@ python -m benchmarks.gpu_checks
 """
 
 import math
+import random
 import tempfile
 import traceback
 from functools import partial
@@ -23,8 +24,10 @@ from benchmarks.hardware import accelerators, describe, virtual_option
 from shardpipe import FastPaths, ShardedModel
 from shardpipe.kernels.masked_attention import attention_off_cudnn, off_cudnn, prefers_cudnn
 from shardpipe.kernels.prefix_attention import joined, prefix_attention
+from tests import forests
 from tests.autotuned import AddOneOnHost, Tuning
 from tests.borrowed_names import missing_names
+from tests.generating import WITH_LOGITS
 from tests.kernels.test_prefix_attention import CASES, assert_matches_twin
 from tests.oracle import assert_close, make_batch, make_prompt, rows_alone
 from tests.quantizing import checkpoint
@@ -124,6 +127,19 @@ def prefix_in_place_speed(stages):
     return f"{prefix:,} + {lines} x {width} tokens: {times}; in place ran {', '.join(kernels)}"
 
 
+def generation_in_place(stages):
+    """Ragged rows after shared nodes need the kernel that takes a bias, and the others flash."""
+    rng, options = random.Random(0), WITH_LOGITS | {"logits_processor": [lambda _, x: torch.zeros_like(x)]}
+    batch = forests.padded(rng, forests.grown_rows(rng, [(1, 30), (2, range(17, 25)), (3, range(1, 9))]), side="left")
+    for model_type in ("llama", "gemma3_text"):
+        unsplit = tiny_model(model_type, head_dim=64)
+        expected = torch.stack(unsplit.generate(**batch, **options).logits)
+        sharded = ShardedModel(unsplit.bfloat16(), stages=stages)
+        assert (found := sharded._runner.assembly.probes.decoding) == (None, True, True), found
+        assert_close(torch.stack(sharded.generate(**batch, **options).logits), expected, HALF_TOLERANCE, model_type)
+    return "dense and windowed steps read shared keys in place"
+
+
 def mxfp4_without_waiting(stages):
     with tempfile.TemporaryDirectory() as folder:
         _, unpacked = checkpoint(folder, "mxfp4")
@@ -210,6 +226,7 @@ CHECKS = {
     "A step's masked attention stays off cuDNN": masked_step,
     "Attention reads a prefix in place": prefix_in_place,
     "Its time beside the masked form's": prefix_in_place_speed,
+    "Generation reads shared keys in place": generation_in_place,
     "MXFP4 experts": mxfp4_without_waiting,
     **{f"{name} passes the probes in bf16": partial(real_model_in_bf16, name) for name in REAL_MODELS},
     "Two threads launch one autotuned kernel": autotuned_kernel,

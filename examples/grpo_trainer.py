@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer` on a sharded model, which samples, scores and learns with each context computed once. Needs trl."""
+"""TRL's `GRPOTrainer` on a sharded model, which samples and learns with each context computed once. Needs trl."""
 
 import tempfile
 

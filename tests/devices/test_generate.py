@@ -100,4 +100,4 @@ def test_a_tree_of_rows_with_groups_in_flight(devices, groups):
         sharded, unsplit = four_stages("gemma3_text", devices)
         with sharded.profile() as profile:
             assert_rows_generate_alone(sharded, unsplit, batch)
-    assert str(profile.timeline[0][-1].action) == f"B{groups - 1}"
+    assert str(profile.timeline[0][-1].action) == f"F{groups - 1}"

@@ -10,7 +10,7 @@ import torch
 from tokenizers import processors
 
 from shardpipe import ShardedModel, search_prompt
-from shardpipe.prompts import search_loss
+from shardpipe.prompts import fixed_context, search_loss
 from shardpipe.prompts.data.examples import Example, as_examples, builtin_task, replies
 from shardpipe.prompts.encoding import Encoded, Encoder
 from shardpipe.prompts.label_scores import extensions, label_scores
@@ -137,6 +137,23 @@ def test_the_gradient_is_that_of_the_scored_rows_wherever_the_prompt_stands(mode
     with frozen(model):
         assert_close(loss.gradient(ids, examples), embeds.grad)
         assert loss.marks([ids], examples)[0].loss == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("labels", [LABELS, []], ids=["labels", "free"])
+def test_a_system_prompt_is_computed_once_for_the_whole_search(model, labels):
+    encoder = Encoder(chat_tokenizer(), Layout("user", chat=True, system="The soup and the toast. " * 3))
+    examples, found = list(replies(as_examples([messages("Toast", "food"), messages("She sang", "music")]))), []
+    for least in (8, math.inf):
+        loss, prompts = loss_for(model, encoder, examples, labels)
+        ids = prompts.ids_of("The soup")
+        with frozen(model), mock.patch.object(fixed_context, "_LEAST_TOKENS", least):
+            loss.gradient(ids, examples)
+            with model.profile() as profile:
+                found.append((loss.gradient(ids, examples), loss.marks([ids], examples)[0].loss, profile))
+    (gradient, value, kept), (expected_gradient, expected_value, whole) = found
+    assert_close(gradient, expected_gradient)
+    assert value == pytest.approx(expected_value, rel=1e-5)
+    assert kept.tokens_computed <= whole.tokens_computed - 2 * 15
 
 
 def test_a_label_that_starts_others_keeps_only_what_does_not_go_on_to_them():

@@ -121,8 +121,11 @@ def _needs_whole_rows(runner: LanguageRunner, start: Start, rows: TokenRows, rea
 def _on_tree(
     runner: LanguageRunner, start: Start, asked: Generation, rows: TokenRows, progress: Progress, *, keeps_state: bool
 ) -> Output:
+    keywords = asked.keywords
+    if not rows.batch.real[:, -1].all():  # transformers would warn that the results are wrong.
+        keywords = keywords | {"attention_mask": torch.ones(rows.batch.shape, dtype=torch.long)}
     with closing(TreeStep(runner, start, rows, progress, keeps_state=keeps_state and start.config.use_cache)) as step:
-        output = Loop(runner, start, progress, drops_ended_rows=True).run(step, whole_rows, asked.ids, asked.keywords)
+        output = Loop(runner, start, progress, drops_ended_rows=True).run(step, whole_rows, asked.ids, keywords)
     return _with_late_cache(runner, start, rows, output, step.new)
 
 

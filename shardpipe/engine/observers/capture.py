@@ -66,7 +66,7 @@ class Collected(Mapping[str, Tensor]):
         counts = self._counts.get(name)
         if counts is None or not counts.any():
             return False
-        return self._like is None or len(np.unique(counts[(self._like._counts[name] > 0) > self.unselected])) == 1
+        return self._like is None or len(np.unique(counts[(self._like._counts[name] > 0) > self.unselected])) <= 1
 
     def __getitem__(self, name: str) -> Tensor:
         if not self._has(name):
@@ -109,6 +109,14 @@ class Capture(Observer, Mapping[str, Tensor]):
     def forget(self) -> None:
         self._values, self.grads = Collected(), Collected()
         self._steps: list[Collected] = []
+
+    def summable(self, has_backward: bool) -> list[Tensor]:
+        """All that it holds, for replicas to sum. One with no token in `where` has no gradients, and gives zeros."""
+        for name in self.keys() - self.grads.keys() if self.options.grad and has_backward else ():
+            if self.where is not None and self[name].is_floating_point():
+                self.grads.expect(name)
+                self.grads.add(name, np.arange(len(self[name])), torch.zeros_like(self[name]))
+        return [*self.values(), *(self.grads[name] for name in self if name in self.grads)]
 
     def forget_step(self) -> None:
         del self._steps[-1:]

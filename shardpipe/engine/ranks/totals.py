@@ -46,7 +46,8 @@ class Totals:
             weights = set(assembly.anatomy.model.parameters())
             self._leaves["known"] = outcome.gradients.known_to_all(outcome.inputs, replicated, weights)
             self._closed_over = outcome.gradients.closed_over(weights | set(self._leaves["known"]))
-        captured = [x for each in captures if communicator.replicas > 1 for x in (*each.values(), *each.grads.values())]
+        has_backward = outcome.gradients is not None
+        captured = [x for each in captures if communicator.replicas > 1 for x in each.summable(has_backward)]
         for x in captured if is_spare else ():
             x.zero_()
         self._along_dp = [*captured, *self._closed_over.values()]
@@ -89,7 +90,8 @@ def _check_can_be_summed(communicator: Communicator, notes: Sequence[TotalsNote]
         if any(notes[rank]["along_dp"] != notes[peers[0]]["along_dp"] for rank in peers):
             raise RankError(
                 f"the replicas of stage {stage} captured, or closed over, different tensors, so these cannot be "
-                "summed: use the same captures, interventions and `loss_fn` on every rank."
+                "summed: use the same captures, interventions and `loss_fn` on every rank, and pass a tensor that only "
+                "some rows use through `model.replicate`."
             )
     for (one, a), (other, b) in combinations(enumerate(communicator.grid[0]), 2):
         if any(each in notes[b]["closed_over"] for each in notes[a]["closed_over"]):

@@ -1,6 +1,7 @@
 """TRL's trainers call the backbone, and apply the head themselves."""
 
 import copy
+import re
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from shardpipe import ShardedModel
 from tests.adapted import CONFIGS, adapted_pair, tied_llama, with_noise
 from tests.oracle import assert_close, make_batch
+from tests.run_example import SMALL, run_example
 from tests.tiny_models import VOCAB, tiny_model
 
 
@@ -136,3 +138,20 @@ def test_a_copy_made_after_training_runs_its_own_weights(client, stages, use_cac
     with torch.no_grad():
         sharded.get_base_model().model.norm.weight.mul_(2)
     assert_close(reference(**batch, use_cache=use_cache).loss, unsplit(**batch).loss)
+
+
+def test_grpo_samples_each_groups_context_once(train, stages):
+    sharded = ShardedModel(tied_llama(), stages=stages)
+    with sharded.profile() as profile:
+        train("GRPO", sharded, {"beta": 0.0, "num_generations": 4})
+    assert "steps of `generate`; " in str(profile)
+    assert "direct path" not in str(profile)
+    assert profile.tokens_computed < 0.5 * profile.tokens_given
+
+
+def test_the_example_of_grpo_trainer_shares_its_contexts(client):
+    client("trl")
+    output = run_example("grpo_trainer", SMALL, "--stages", "cpu,cpu", "--steps", "1", "--tokens", "2")
+    computed, given = (int(x.replace(",", "")) for x in re.findall(r"([\d,]+) (?:tokens|given)", output))
+    assert "step 1: reward" in output
+    assert computed < given / 4
