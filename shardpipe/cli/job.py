@@ -93,6 +93,7 @@ def load(
         check(tokenizer)
     model = ShardedModel.from_pretrained(
         name,
+        auto_class=transformers.AutoModelForCausalLM,
         mesh=mesh,
         step=step,
         micro_batch_size=flags["micro_batch_size"],

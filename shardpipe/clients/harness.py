@@ -25,6 +25,8 @@ def as_lm_eval(
     """
     if not hasattr(model, "forward_backward"):
         raise TypeError(f"{type(model).__name__} is not sharded: pass ShardedModel(model, stages=...).")
+    if not model.can_generate():
+        raise TypeError(f"{model.__class__.__name__} predicts no tokens: the harness needs a causal LM.")
     if find_spec("lm_eval") is None:
         raise ImportError("`as_lm_eval` needs lm-evaluation-harness: pip install 'shardpipe[lm-eval]'.")
     from shardpipe.clients.harness_model import ShardedLM, check_keywords

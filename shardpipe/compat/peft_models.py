@@ -56,7 +56,10 @@ def calling_wrapper(model: nn.Module) -> "PeftModel | None":
 
 
 class ThroughPeft:
-    """A method that can tell when it was looked up through a PEFT model. It is then `adapt(that model, method)`."""
+    """A method that can tell when it was looked up through a PEFT model. It is then `adapt(that model, method)`.
+
+    To `get_submodule`, by which PEFT finds layers, it gives way to a child of its name, such as a classifier's `score`.
+    """
 
     def __init__(self, method: Method, adapt: "Callable[[PeftModel, Method], Method]") -> None:
         self._method, self._adapt = method, adapt
@@ -68,8 +71,11 @@ class ThroughPeft:
         method = self._method.__get__(model, owner)
         # The only trace of the PEFT model is its `__getattr__` on the stack, with its tuner's in between.
         frame: FrameType | None = sys._getframe(2)  # Past the decorator.
+        wrapper = None
         while frame is not None and frame.f_code.co_name == "__getattr__":
-            if is_peft(wrapper := frame.f_locals.get("self")):
-                return self._adapt(wrapper, method)
+            if wrapper is None and is_peft(caller := frame.f_locals.get("self")):
+                wrapper = caller
             frame = frame.f_back
-        return method
+        if model is not None and frame is not None and frame.f_code is nn.Module.get_submodule.__code__:
+            return getattr(model.module, self._method.__name__, method)
+        return method if wrapper is None else self._adapt(wrapper, method)

@@ -31,6 +31,7 @@ from shardpipe.partition.probing.narrow import NoNarrowModel, narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.own_code import is_stock
 from shardpipe.partition.probing.own_loss import has_own_loss_function
+from shardpipe.partition.probing.own_output import OwnPooling
 from shardpipe.partition.probing.probes import Probes
 from shardpipe.partition.probing.special_ids import special_ids
 from shardpipe.partition.probing.train_mode import TrainMode
@@ -96,7 +97,7 @@ class Assembly:
         _wire(self.placement, self.ties, self._prefetchers, found.home, self._controls, self.anatomy)
         refuse_backward(model, self.probes.no_backward)
         self._rates = [(vars(module), name) for module in model.modules() for name in random_settings(module)]
-        own_function = "it has its own `loss_function`" if has_own_loss_function(model) else None
+        own_function = "it has its own `loss_function`" if has_own_loss_function(model, self.anatomy.task) else None
         self.loss_objection = own_function or self.probes.loss_objection
         named = special_ids(self.anatomy)
         self.odd_ids = np.array([i for name in self.probes.odd_id_fields for i in named.get(name, ())], dtype=np.int64)
@@ -115,7 +116,7 @@ class Assembly:
         return _probed(anatomy, self.placement, self.ties, self._prefetchers)
 
     def _probe_narrow(self) -> tuple[Probes, torch.device | None]:
-        narrow = find_anatomy(narrow_model(self.anatomy.model.config, self.anatomy.dtype))
+        narrow = find_anatomy(narrow_model(self.anatomy.model.config, self.anatomy.dtype, self.anatomy.task))
         placement = self.placement.by_virtual_stage
         probes, home = _probed(narrow, placement, _placed(narrow.model, narrow, placement), Prefetchers(placement, ()))
         probes.wiring = probes.wiring_for(self.anatomy)
@@ -249,7 +250,7 @@ def _probed(
         try:
             connect = partial(_wire, placement, ties, prefetchers, home, Controls())
             probes = Probes(anatomy, placement.by_virtual_stage, connect, arrive)
-        except (torch.OutOfMemoryError, OSError):
+        except (torch.OutOfMemoryError, OSError, OwnPooling):
             raise
         except Exception as error:
             if home is not None or len(set(placement.devices)) == 1:

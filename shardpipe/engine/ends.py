@@ -12,6 +12,7 @@ from shardpipe.engine.ranks.mesh_group import MeshGroup
 from shardpipe.engine.runtime.frames import Execution, Frame, current_frame
 from shardpipe.engine.runtime.ties import Ties
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.model.tasks import Task
 
 
 def embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | None) -> Tensor:
@@ -53,6 +54,8 @@ def _embed(runner: LanguageRunner, ids: Tensor, output_device: torch.device | No
 
 def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: torch.device | None) -> Tensor:
     assembly = runner.current()
+    if assembly.anatomy.task is Task.BACKBONE:
+        raise TypeError("a backbone has no head, so it gives no logits: load the model with its head.")
     if assembly.probes.stage_objection is not None:
         raise ValueError(f"this model's head cannot be run on its own: {assembly.probes.stage_objection}.")
     for name in assembly.anatomy.epilogue if norm else [assembly.anatomy.head or ""]:
@@ -74,9 +77,7 @@ def unembed(runner: LanguageRunner, hidden: Tensor, norm: bool, output_device: t
     x = x.reshape(*before, -1, 1, *(after if len(shape) > 1 else x.shape[-1:]))
     with _on_stage(assembly.ties, last):
         normed = assembly.model_after_blocks()(x) if norm else x
-        logits = assembly.model_after_blocks(after_head=True)(
-            assembly.anatomy.module(assembly.anatomy.head or "")(normed)
-        )
+        logits = assembly.model_after_blocks(after_head=True)(assembly.anatomy.head_module(normed))
     return arrive(logits.view(*tokens, -1), device)
 
 

@@ -107,7 +107,7 @@ def _watching(runtime: Runtime, rows: TokenRows) -> Watching:
         gradients=bool(captures_in(anywhere)),
         interventions=any(isinstance(each, Intervention) for each in anywhere),
         parts_rows=len(anywhere) < len(by_row),
-        head=not watched.isdisjoint(anatomy.module(anatomy.head or "").modules()) or has_changing_mode(),
+        head=not watched.isdisjoint(anatomy.head_module.modules()) or has_changing_mode(),
     )
 
 

@@ -1,4 +1,4 @@
-"""The parts of a step for a transformers causal LM, and keeping up with the changes that users make to it."""
+"""The parts of a step for a causal transformers model, and keeping up with the changes that users make to it."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from shardpipe.engine.call import Call
 from shardpipe.engine.facts import facts_of_language_model, with_trials
 from shardpipe.engine.fast_paths import DirectPathWarning, FastPaths
 from shardpipe.engine.inputs.batch import Batch
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows, as_for_tokens
 from shardpipe.engine.inputs.past import Past
 from shardpipe.engine.inputs.reading import as_tensors, check_kept_tokens, read_batch
 from shardpipe.engine.inputs.token_rows import TokenRows
@@ -44,6 +45,7 @@ from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.stage import Stage, StageModel
 from shardpipe.partition.model.state import ModelState
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.planning.plan import Plan
 from shardpipe.partition.planning.sizing import Sizer
 from shardpipe.partition.rules import PIPELINE
@@ -78,7 +80,8 @@ class LanguageRunner(Runner[TokenRows]):
         assert isinstance(given, Tensor)
         device = self.output_device(call.output_device, given)
         has_dropout = self.assembly.train_mode(self.state.training).dropout
-        return TokenRows(call, self.assembly, batch, device, has_dropout=has_dropout)
+        kind = ClassifiedRows if self.assembly.anatomy.task is Task.CLASSIFIER and call.backbone is None else TokenRows
+        return kind(call, self.assembly, batch, device, has_dropout=has_dropout)
 
     def decide(self, rows: TokenRows, needs: Needs) -> Decision:
         decision = decide(facts_of_language_model(self, rows, needs))
@@ -128,7 +131,12 @@ class LanguageRunner(Runner[TokenRows]):
             "prompt_embeds": self.prompt_for(inputs.get("prompt_embeds")),
             "prefix": self.past_for(inputs.get("prefix")),
         }
-        inputs = inputs | soft
+        inputs = (as_for_tokens(inputs) if anatomy.task is Task.CLASSIFIER else inputs) | soft
+        if anatomy.task is Task.BACKBONE and inputs.get("labels") is not None:
+            raise TypeError(
+                "a backbone has no head, and so no loss for `labels`: pass a `loss_fn` that reads "
+                "`out.last_hidden_state`."
+            )
         if inputs.get("labels_are_shifted") is None:
             inputs["labels_are_shifted"] = self.assembly.probes.takes_shifted_labels
         batch = read_batch(replace(anatomy, keywords=known), **inputs)

@@ -33,12 +33,14 @@ from shardpipe.engine.readouts.losses import LossOutput
 from shardpipe.engine.runners import (
     AnyRunner,
     check_copyable,
+    of_causal_lm,
     of_language_model,
     run_for_losses,
     run_for_output,
     takes_prefix_of,
 )
 from shardpipe.partition.model.placement import Device, Stages
+from shardpipe.partition.model.tasks import AutoClass
 from shardpipe.partition.planning.plan import MaxMemory, Plan, StepFields
 from shardpipe.partition.weights.loading import Loading
 
@@ -62,7 +64,7 @@ class ShardedModel(InspectableModel):
     The last five arguments are also attributes that you can set. An attribute that it lacks is the wrapped model's.
 
     Args:
-        model: A transformers causal LM, or a PEFT model over one. It is moved in place.
+        model: A causal LM, its sequence classifier or backbone, or a PEFT model over one. It is moved in place.
         stages: A list of devices, a list of (device, blocks) pairs, or a `Plan`. By default the planner chooses.
             Without `model`, a list of (device, module) pairs, which are chained.
         max_memory: The planner's budget: one size such as "24GiB", or a dict by device.
@@ -126,6 +128,7 @@ class ShardedModel(InspectableModel):
         trainable: bool | str | Iterable[str] = False,
         peft_config: "PeftConfig | None" = None,
         vision: bool = False,
+        auto_class: AutoClass | None = None,
         mesh: DeviceMesh | None = None,
         stages: Stages | Plan | None = None,
         max_memory: MaxMemory | None = None,
@@ -146,6 +149,8 @@ class ShardedModel(InspectableModel):
             trainable: What is not frozen: True, or patterns of module names. With an adapter, True is its weights.
             peft_config: Add a new adapter, and train only that.
             vision: Load the vision tower also where transformers has a class for the text alone, as for Qwen3.5.
+            auto_class: `AutoModelForCausalLM`, `AutoModelForSequenceClassification` or `AutoModel`. By default an
+                adapter's `task_type` chooses, or else the class that was saved.
             mesh: A `DeviceMesh` named ("dp", "pp") or ("pp",). Each rank is one stage, and loads only its weights.
             offload: As for `ShardedModel`, or "disk": such blocks wait in the checkpoint's files.
             stages, max_memory, step, virtual_stages: As for `ShardedModel`.
@@ -155,7 +160,8 @@ class ShardedModel(InspectableModel):
         planning = building.planning(
             stages, max_memory, step, micro_batch_size, recompute, output_device, offload, virtual_stages
         )
-        loading = cast(Loading, {"trainable": trainable, "peft_config": peft_config, "vision": vision, **hf_kwargs})
+        own = {"trainable": trainable, "peft_config": peft_config, "vision": vision, "auto_class": auto_class}
+        loading = cast(Loading, own | hf_kwargs)
         runner = building.load(name_or_path, mesh, planning, loading, fast_paths)
         sharded = cls.__new__(cls)
         sharded._adopt(runner, micro_batch_size, recompute, output_device, return_logits)
@@ -182,7 +188,8 @@ class ShardedModel(InspectableModel):
     ) -> ModelOutput | Value:
         """`logits`, and with labels `loss`, `row_losses` and `token_losses`, on one connected autograd graph.
 
-        Tensors may be on any device. Hand-built stages give the last one's output.
+        Tensors may be on any device. Hand-built stages give the last one's output. A classifier's `logits` are
+        `[rows, labels]`, and its `labels` are by row. A backbone gives `last_hidden_state`.
 
         Args:
             input_ids: `[rows, tokens]`. For hand-built stages, a tensor or a tuple of them, with rows on axis 0.
@@ -287,7 +294,7 @@ class ShardedModel(InspectableModel):
         keywords = as_tensors(generate_keywords(input_ids, hf_generate_args, hf_generate_kwargs))
         call = self._call({"prompt_at": prompt_at, "prompt_index": prompt_index, "prefix": prefix}, "generate")
         asked = Generation(keywords.pop("input_ids"), prompt_embeds, row_seeds, call, keywords)
-        return generate(of_language_model(self._runner), asked)
+        return generate(of_causal_lm(self._runner), asked)
 
     def prefill(self, input_ids: Tensor) -> Prefix:
         """Compute a context once, and keep its state on the stages, for `prefix=` in any number of later calls.

@@ -7,12 +7,17 @@ from transformers.utils import ModelOutput
 
 from shardpipe.engine.call import Call, Value
 from shardpipe.engine.hand_built import HandBuiltRunner
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows
+from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.interop.adapters import adds_tokens, has_own_prompt
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.readouts.loss_fn import LanguageLossFn, LossFn
 from shardpipe.engine.readouts.losses import LossOutput, TokenLosses
 from shardpipe.engine.readouts.model_output import output_readout
+from shardpipe.engine.readouts.own_loss import check_row_labels
+from shardpipe.engine.readouts.readout import Readout
 from shardpipe.engine.readouts.stage_output import StageOutput
+from shardpipe.partition.model.tasks import Task
 
 AnyRunner = LanguageRunner | HandBuiltRunner
 
@@ -31,12 +36,26 @@ def run_for_output(runner: AnyRunner, call: Call) -> ModelOutput | Value:
 def run_for_losses(runner: AnyRunner, call: Call) -> LossOutput:
     if isinstance(runner, HandBuiltRunner):
         return runner.run(call, LossFn)
-    return runner.run(call, TokenLosses if call.loss_fn is None else LanguageLossFn)
+    return runner.run(call, partial(_loss_readout, runner))
+
+
+def _loss_readout(runner: LanguageRunner, rows: TokenRows) -> Readout[LossOutput]:
+    if isinstance(rows, ClassifiedRows) and rows.labels is not None:
+        check_row_labels(runner.model, rows)
+        return LanguageLossFn(rows, rows.labels)
+    return TokenLosses(rows) if rows.call.loss_fn is None else LanguageLossFn(rows)
 
 
 def of_language_model(runner: AnyRunner) -> LanguageRunner:
     if isinstance(runner, HandBuiltRunner):
         raise TypeError("this needs a transformers causal LM, and these stages are hand-built.")
+    return runner
+
+
+def of_causal_lm(runner: AnyRunner) -> LanguageRunner:
+    runner = of_language_model(runner)
+    if (task := runner.assembly.anatomy.task) is not Task.LM:
+        raise TypeError(f"this model is a {task.noun}, which predicts no tokens: only a causal LM can generate.")
     return runner
 
 

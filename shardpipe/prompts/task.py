@@ -49,6 +49,8 @@ class Task:
         batch_size: int,
         seed: int,
     ) -> None:
+        if not model.can_generate():
+            raise TypeError(f"{model.__class__.__name__} predicts no tokens: prompts are found only for a causal LM.")
         encoder.check_turns(examples + held_out)
         self.model = model
         self.encoder = encoder

@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.calls import Run, set_wrapper, unwrapped, wrapper_of
 from shardpipe.partition.model.anatomy import Anatomy, keywords_of
-from shardpipe.partition.probing.output_sites import LAST_STATE
+from shardpipe.partition.model.tasks import LAST_STATE
 
 Arguments = dict[str, object]
 # Given a module, its name if it is a backbone, and a reader of the call's arguments: the call's output, or None if the

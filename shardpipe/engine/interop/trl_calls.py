@@ -26,7 +26,7 @@ def call_for_trl(
     """Its results go where those of `model(...)` do. TRL would fail on them on the head's device."""
     anatomy = runner.assembly.anatomy
     check_captures(runner.controls.observers(), whole_model_for="a loss")
-    runner.controls.refuse_unwatched(anatomy.module(anatomy.head or ""))  # TRL uses its weight, and never calls it.
+    runner.controls.refuse_unwatched(anatomy.head_module)  # TRL uses its weight, and never calls it.
     given = {name: x for name, x in arguments.items() if x is not None}
     device = runner.output_device(device, cast(Tensor, given.get("input_ids", given.get("inputs_embeds"))))
     if skipped := _columns_to_skip(runner, given):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows
 from shardpipe.engine.inputs.documents import (
     as_transformers_packs,
     document_keywords,
@@ -17,6 +18,7 @@ from shardpipe.engine.inputs.documents import (
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.jobs.job import executing
 from shardpipe.engine.jobs.own_forward import OwnForward, row_groups
+from shardpipe.engine.jobs.pooling import Pooling
 from shardpipe.engine.observers.early_stop import EarlyStop, find_stop
 from shardpipe.engine.ranks.group import Outcome
 from shardpipe.engine.readouts.head import Head
@@ -29,7 +31,7 @@ from shardpipe.engine.runtime.joiner import Placing
 from shardpipe.engine.runtime.runtime import Runtime
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.decision import Decision
-from shardpipe.partition.probing.output_sites import LAST_STATE
+from shardpipe.partition.model.tasks import LAST_STATE
 from shardpipe.partition.rules import row_statistic
 
 _Result = tuple[ModelOutput | None, Tensor, np.ndarray]  # The model's output, its states, and each position's slot.
@@ -42,7 +44,7 @@ class DirectJob:
         """`model` is the wrapped one, or the one under a PEFT prompt."""
         assembly, batch, call = rows.assembly, rows.batch, rows.call
         self._runtime, self._rows, self._stop = runtime, rows, find_stop(assembly, call)
-        self._field = "logits" if call.backbone is None else LAST_STATE
+        self._field = assembly.anatomy.task.field if call.backbone is None else LAST_STATE
         if decision.facts.own_loss:
             batch = with_own_loss(batch, call.num_items_in_batch, assembly.probes.takes_shifted_labels)
         leak = leak_between_documents(assembly, batch) if batch.has_documents else None
@@ -81,7 +83,9 @@ class DirectJob:
         runtime, rows, assembly = self._runtime, self._rows, self._rows.assembly
         last, roots = assembly.last_stage, Roots()
         readout.start({last: assembly.devices[last]}, runtime.group.weight)
-        with executing(runtime, rows, assembly.ties, None, gradients, [EarlyStop(assembly, self._stop)]) as execution:
+        pooling = [Pooling(rows, is_whole=self._groups is None)] if isinstance(rows, ClassifiedRows) else []
+        observers = [EarlyStop(assembly, self._stop), *pooling]
+        with executing(runtime, rows, assembly.ties, None, gradients, observers) as execution:
             with runtime.explained():
                 if self._stop is not None:
                     self._until_stop(execution)
@@ -103,6 +107,8 @@ class DirectJob:
         rows, width = self._rows, self._rows.batch.splice.mask.shape[1]
         output = self._forward.whole(execution, self._last_columns(needs))
         states = arrive(output[self._field], rows.assembly.devices[-1])
+        if isinstance(rows, ClassifiedRows):
+            return output, states, rows.at_scored(rows.owners)
         columns = rows.spliced - (width - states.shape[1])
         return output, states.flatten(0, 1), rows.places(np.where(rows.is_token, columns, -1), states.shape[1])
 
@@ -122,7 +128,8 @@ class DirectJob:
             states = arrive(self._run_group(execution, group)[self._field], rows.assembly.devices[-1])
             row, position = np.nonzero(is_needed[group])
             table[group[row], position] = sum(map(len, parts)) + np.arange(len(row))
-            parts.append(states[upload(np.stack([row, position]), states.device).unbind()])
+            index = np.stack([row] if isinstance(rows, ClassifiedRows) else [row, position])
+            parts.append(states[upload(index, states.device).unbind()])
         return None, torch.cat(parts), table
 
     def _run_group(self, execution: Execution, group: np.ndarray) -> ModelOutput:

@@ -44,7 +44,7 @@ class ModelHead(Head):
     """The model's head, for one pipelined job."""
 
     def __init__(self, assembly: Assembly, execution: Execution, decision: Decision) -> None:
-        self._assembly, self._module = assembly, assembly.anatomy.module(assembly.anatomy.head or "")
+        self._assembly, self._module = assembly, assembly.anatomy.head_module
         self._execution, self._triton = execution, decision.allows("triton")
         self._runs_whole = head_runs_whole(assembly, decision)
         self._form = assembly.probes.head_form if decision.allows("fused_head") else None

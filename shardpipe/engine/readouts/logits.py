@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.readouts.readout import Needs, Piece, Readout, distinct
@@ -13,10 +14,14 @@ from shardpipe.engine.runtime.joiner import Joiner
 
 
 class KeptColumns:
-    """`logits_to_keep`. A column that it names twice is computed once."""
+    """`logits_to_keep`, or where a classifier scores each row. A column that it names twice is computed once."""
 
     def __init__(self, rows: TokenRows) -> None:
         batch = rows.batch
+        self._repeats: np.ndarray | None = None
+        if isinstance(rows, ClassifiedRows):  # The position may be in a soft prompt, and so have no column.
+            self.width, self.places = 1, rows.at_scored(rows.owners)
+            return
         kept = batch.kept_by_row[:, distinct(batch.kept)[0]] if batch.kept.ndim == 1 else batch.kept
         self.width = kept.shape[1]
         index = np.full(batch.shape, -1)

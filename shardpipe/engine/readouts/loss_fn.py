@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 
 from shardpipe.compat.lazy_output import LazyOutput
 from shardpipe.compat.pytrees import tree_map_only
+from shardpipe.engine.inputs.classified_rows import RowLabels
 from shardpipe.engine.inputs.rows import Rows
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.readouts.logits import KeptColumns
@@ -25,16 +26,20 @@ from shardpipe.engine.runtime.joiner import Joiner, PendingRows
 from shardpipe.engine.runtime.switches import users_code
 from shardpipe.engine.runtime.transfer import arrive
 from shardpipe.partition.layout.demand import loss_fn_tokens
+from shardpipe.partition.model.tasks import Task
 
 
 class LossFn(LossReadout):
     """Hand-built stages use it as it is: each of their pieces is whole rows, and `out` is the last stage's output."""
 
-    def __init__(self, rows: Rows, dtype: torch.dtype = torch.float64) -> None:
-        if rows.call.loss_fn is None:
+    def __init__(self, rows: Rows, dtype: torch.dtype = torch.float64, labels: RowLabels | None = None) -> None:
+        """A classifier's `labels` take the place of the caller's function."""
+        loss_fn = rows.call.loss_fn if labels is None else lambda out, some: labels.losses(out.logits, some)
+        if loss_fn is None:
             raise ValueError("hand-built stages have no built-in loss: pass a `loss_fn`.")
-        super().__init__(rows, (rows.count,), np.ones(rows.count, dtype=np.int64), dtype)
-        self._loss_fn: Callable[..., object] = rows.call.loss_fn
+        counts = np.ones(rows.count, dtype=np.int64) if labels is None else labels.counts
+        super().__init__(rows, (rows.count,), counts, dtype)
+        self._loss_fn: Callable[..., object] = loss_fn
 
     def read(self, piece: Piece) -> Roots:
         for rows, out in self.outputs(piece):
@@ -72,8 +77,9 @@ class _Held:
 class LanguageLossFn(LossFn):
     """`out` has logits and token losses, each computed only if it is read."""
 
-    def __init__(self, rows: TokenRows) -> None:
-        super().__init__(rows, rows.assembly.anatomy.dtype)
+    def __init__(self, rows: TokenRows, labels: RowLabels | None = None) -> None:
+        super().__init__(rows, rows.assembly.anatomy.dtype, labels)
+        self._rows = rows
         self._owners, self._groups, self._kept = rows.owners, rows.groups, KeptColumns(rows)
         self._labels = None if rows.batch.labels is None else Labels(rows, rows.batch.labels)
         self._pending = PendingRows[_Held](np.bincount(rows.owners), rows.groups)
@@ -92,7 +98,7 @@ class LanguageLossFn(LossFn):
     def _at_once(self, held: _Held, rows: np.ndarray) -> tuple[np.ndarray, ModelOutput]:
         """With whatever else the model's own output has, and the rows of a group next to each other."""
         own, device = cast(ModelOutput | None, held.piece.output), held.piece.states.device
-        out = model_output(own, device, None, self._logits(rows, [held]), self._token_losses(rows, [held]))
+        out = model_output(self._rows, own, device, None, self._logits(rows, [held]), self._token_losses(rows, [held]))
         if self._groups is None:
             return rows, out
         rows = np.argsort(self._groups, kind="stable")
@@ -105,7 +111,9 @@ class LanguageLossFn(LossFn):
         out.token_losses = token_losses
         return rows, out
 
-    def _lazily(self, rows: np.ndarray, held: list[_Held]) -> LazyOutput:
+    def _lazily(self, rows: np.ndarray, held: list[_Held]) -> ModelOutput:
+        if self._rows.assembly.anatomy.task is not Task.LM:  # Its result is small, and `loss_fn` has no other to read.
+            return model_output(self._rows, None, held[0].piece.states.device, None, self._logits(rows, held), None)
         in_our_modes = _present_modes(held[0].piece.states.device)
         logits, token_losses = partial(self._logits, rows, held), partial(self._token_losses, rows, held)
         out = LazyOutput.of(in_our_modes(logits), in_our_modes(token_losses))

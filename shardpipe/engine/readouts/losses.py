@@ -26,8 +26,9 @@ class LossOutput:
     Attributes:
         loss: The mean over labelled tokens, or with a `loss_fn` over rows.
         row_losses: `[rows]`: each row's sum, or what `loss_fn` returned.
-        row_counts: `[rows]`: each row's labelled tokens, or 1 with a `loss_fn`.
-        token_losses: `[rows, tokens]`, in the columns of `labels` and 0 where ignored. None with a `loss_fn`.
+        row_counts: `[rows]`: each row's labelled tokens, a classifier's labels, or 1 with a `loss_fn`.
+        token_losses: `[rows, tokens]`, in the columns of `labels` and 0 where ignored. None with a `loss_fn`,
+            and for a classifier.
     """
 
     loss: Tensor

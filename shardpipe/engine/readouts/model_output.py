@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
 
 from shardpipe.compat.late_cache import LateCache
 from shardpipe.engine.inputs.batch import IGNORED, Batch
 from shardpipe.engine.inputs.caches import cache_in
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.observers.early_stop import find_stop
 from shardpipe.engine.observers.hidden_states import Fields, HiddenStates, as_fields, from_fields
@@ -21,7 +22,7 @@ from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.readouts.head import Head
 from shardpipe.engine.readouts.logits import Logits
 from shardpipe.engine.readouts.losses import Labels, divisor_of
-from shardpipe.engine.readouts.own_loss import model_output, whole_loss
+from shardpipe.engine.readouts.own_loss import check_row_labels, model_output, whole_loss
 from shardpipe.engine.readouts.readout import Needs, Piece, Readout
 from shardpipe.engine.readouts.rerun import Rerun
 from shardpipe.engine.readouts.state_gradients import Results, with_ancestry
@@ -32,7 +33,8 @@ from shardpipe.engine.runtime.frames import LoopRows
 from shardpipe.engine.runtime.gradients import together
 from shardpipe.engine.runtime.joiner import Joiner, Placing
 from shardpipe.partition.model.anatomy import CACHE_NAMES
-from shardpipe.partition.probing.output_sites import LAST_STATE, OutputSites
+from shardpipe.partition.model.tasks import LAST_STATE
+from shardpipe.partition.probing.output_sites import OutputSites
 
 
 def output_readout(runner: Runner[TokenRows], rows: TokenRows) -> Readout[ModelOutput]:
@@ -106,7 +108,12 @@ class _ModelOutput(_Output):
 
     def __init__(self, runner: Runner[TokenRows], rows: TokenRows) -> None:
         labels = rows.batch.labels
-        self._divisor = divisor_of(rows.call, np.ones(1) if labels is None else labels != IGNORED)
+        counts = np.ones(1) if labels is None else labels != IGNORED
+        self._by_row = rows.labels if isinstance(rows, ClassifiedRows) else None
+        if isinstance(rows, ClassifiedRows) and rows.labels is not None:
+            check_row_labels(runner.model, rows)
+            counts = rows.labels.counts
+        self._divisor = divisor_of(rows.call, counts)
         super().__init__(runner, rows)
         self.needs = self._parts.needs
 
@@ -117,16 +124,19 @@ class _ModelOutput(_Output):
         own, logits, losses = self._parts.result(group)
         device = self._rows.output_device
         fields, logits, losses = self._on_one_graph(logits, losses, device)
-        own = CausalLMOutputWithPast(**fields) if fields else own
+        own = self._rows.assembly.probes.output_type(**fields) if fields else own
         if self._rows.batch.splice.lead and own is not None and own.get("hidden_states"):
             own.hidden_states = tuple(map(self._rows.batch.splice.without_lead, own.hidden_states))
         if self._parts.from_logits is not None and logits is not None:
             losses = self._losses_of(logits, self._parts.from_logits) + (0 if losses is None else losses)
-        if losses is None:
-            return model_output(own, device, None, logits, None)
-        row_losses = losses.sum(1)
+        if self._by_row is not None and logits is not None:
+            row_losses = self._by_row.losses(logits[:, 0])
+        elif losses is not None:
+            row_losses = losses.sum(1)
+        else:
+            return model_output(self._rows, own, device, None, logits, None)
         loss = whole_loss(self._rows.assembly.anatomy.model, own, row_losses.sum() / self._divisor)
-        return model_output(own, device, loss, logits, losses, row_losses)
+        return model_output(self._rows, own, device, loss, logits, losses, row_losses)
 
     def _losses_of(self, logits: Tensor, labels: np.ndarray) -> Tensor:
         """The joined logits are one more piece."""
@@ -153,9 +163,10 @@ class _BackboneOutput(_Output):
             kind, fields = BaseModelOutputWithPast if own is None else type(own), {**(own or {}), LAST_STATE: last}
         else:
             kind, (fields, _, _) = self._hidden.found.kind, self._on_one_graph(None, None, None)
-        if fields.get("router_logits"):  # TRL adds their loss to one that it computes beside the head's weight.
-            head = anatomy.module(anatomy.head or "")
-            fields["router_logits"] = moved(fields["router_logits"], next(head.parameters()).device)
+        if (
+            fields.get("router_logits") and anatomy.head
+        ):  # TRL adds their loss to one that it computes beside the head's weight.
+            fields["router_logits"] = moved(fields["router_logits"], next(anatomy.head_module.parameters()).device)
         config = vars(anatomy.module(rows.call.backbone or "")).get("config", anatomy.model.config).get_text_config()
         cache_name = next((field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES), None)
         is_unsaid = rows.call.inputs.get("use_cache") is None and not rows.batch.uses_cache
@@ -170,7 +181,7 @@ class _NoOutput(Readout[ModelOutput]):
     """For `capture(stop=True)`. If the model cannot stop before its head, that is what is captured."""
 
     def __init__(self, rows: TokenRows) -> None:
-        self._kind = CausalLMOutputWithPast if rows.call.backbone is None else BaseModelOutputWithPast
+        self._kind = rows.assembly.probes.output_type if rows.call.backbone is None else BaseModelOutputWithPast
         self.needs = Needs() if find_stop(rows.assembly, rows.call) else Logits(rows).needs
 
     def read(self, piece: Piece) -> Roots:

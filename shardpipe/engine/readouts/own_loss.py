@@ -5,27 +5,44 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from shardpipe.compat.calls import has_forward_hooks
 from shardpipe.engine.inputs.batch import IGNORED, Batch
+from shardpipe.engine.inputs.classified_rows import ClassifiedRows
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.interop.adapters import adapter_loss_objection
 from shardpipe.engine.runtime.block_wrapper import moved
 from shardpipe.engine.runtime.transfer import arrive
+from shardpipe.partition.model.tasks import Task
 
 
 def own_loss_reason(model: nn.Module, rows: TokenRows) -> str | None:
     """Why this call's loss must come from the model's forward."""
     if rows.batch.labels is None or rows.call.loss_fn is not None:
         return None
+    return _loss_objection(model, rows)
+
+
+def check_row_labels(model: nn.Module, rows: ClassifiedRows) -> None:
+    """A classifier's loss is always computed here, from its logits."""
+    if rows.call.loss_fn is not None:
+        raise ValueError("a classifier takes `labels` or a `loss_fn`, not both: index your labels by its `rows`.")
+    if reason := _loss_objection(model, rows):
+        raise ValueError(
+            f"this classifier's loss is unknown, because {reason}: leave out `labels`, and compute the loss from the "
+            "logits or in a `loss_fn`."
+        )
+
+
+def _loss_objection(model: nn.Module, rows: TokenRows) -> str | None:
     if has_forward_hooks(model) or has_forward_hooks(rows.assembly.anatomy.model):
         return "the whole model, which spans the stages, has a hook that may change it"
     return rows.assembly.loss_objection or adapter_loss_objection(model)
 
 
 def model_output(
+    rows: TokenRows,
     own: ModelOutput | None,
     device: torch.device,
     loss: Tensor | None,
@@ -33,9 +50,15 @@ def model_output(
     token_losses: Tensor | None,
     row_losses: Tensor | None = None,
 ) -> ModelOutput:
-    """The losses by row and token are attributes and not items: tools take every item but the loss for a prediction."""
+    """The losses by row and token are attributes and not items: tools take every item but the loss for a prediction.
+
+    `logits` are [rows, kept columns, ...]. A classifier keeps one column, and a backbone's are its last hidden state.
+    """
+    task = rows.assembly.anatomy.task
+    results = {task.field: logits[:, 0] if task is Task.CLASSIFIER and logits is not None else logits}
+    results |= {} if task is Task.BACKBONE else {"loss": loss}
     extras = {} if own is None else {name: moved(value, device) for name, value in own.items()}
-    output = (CausalLMOutputWithPast if own is None else type(own))(**extras | {"loss": loss, "logits": logits})
+    output = (rows.assembly.probes.output_type if own is None else type(own))(**extras | results)
     output.row_losses, output.token_losses = row_losses, token_losses
     return output
 

@@ -1,4 +1,4 @@
-"""The parts of a transformers causal LM: its blocks, what runs before them, and what runs after."""
+"""The parts of a causal transformers model: its blocks, what runs before them, and what runs after."""
 
 import inspect
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,12 @@ from transformers import PreTrainedModel
 from shardpipe.compat.copies import Part, StandIn, twin, with_parts
 from shardpipe.compat.vision import image_token
 from shardpipe.partition.model.rope import rope_limit
+from shardpipe.partition.model.tasks import Task, task_of
 
 CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _OTHER_MEDIA = ("vision", "visual", "audio", "image", "projector")
+SCORE_NAMES = ("score", "classifier")
 _TRACED_IDS = (3, 1, 2)  # Not consecutive, so that they cannot be taken for positions.
 
 
@@ -33,13 +36,14 @@ class Anatomy:
     """Module names are those of `model`. Finding them reads no weights, so `model` may be on `meta`."""
 
     model: PreTrainedModel  # Without any PEFT wrapper.
+    task: Task
     block_list: str
     blocks: tuple[str, ...]
     prelude: tuple[str, ...]  # With the first stage.
     towers: tuple[str, ...]  # Those of the prelude that only images or sound go through.
     epilogue: tuple[str, ...]  # With the last stage.
     embedding: str
-    head: str | None
+    head: str | None  # A classifier's is the layer that scores each token. A backbone has none.
     width: int  # Of `inputs_embeds`.
     vocab_size: int
     max_positions: int | None  # Rows in a table of positions, if the model has one.
@@ -74,14 +78,36 @@ class Anatomy:
         return next(self.module(self.embedding).parameters()).dtype
 
     @property
+    def head_module(self) -> nn.Module:
+        return nn.Identity() if self.head is None else self.module(self.head)
+
+    @property
     def is_head_the_embedding(self) -> bool:
         """Then the first stage has all that the head needs."""
-        head = self.module(self.head or "")
+        head = self.head_module
         is_plain = type(head) is nn.Linear and head.bias is None
         return is_plain and any(weight is head.weight for weight in self.module(self.embedding).parameters())
 
     def module(self, name: str) -> nn.Module:
         return self.model.get_submodule(name)
+
+    def by_token(self, model: nn.Module, **inputs: object) -> Tensor:
+        """What probes compare: a language model's logits, and otherwise the last hidden state.
+
+        `model` is this one, or a copy with the same head. A classifier's few scores could hide a fault.
+        """
+        if self.task is not Task.CLASSIFIER:
+            return getattr(model(**inputs, **logits_only(self.model)), self.task.field)
+
+        def stop(_head: nn.Module, args: tuple[Tensor, ...], _scores: object) -> None:
+            raise Reached(args[0])
+
+        try:
+            with self.head_module.register_forward_hook(stop):
+                model(**inputs, **logits_only(self.model))
+        except Reached as reached:
+            return cast(Tensor, reached.value)
+        raise ValueError(f"its forward does not call `{self.head}`")
 
 
 def extra_outputs(model: PreTrainedModel) -> list[str]:
@@ -103,15 +129,14 @@ def base_model(model: nn.Module) -> PreTrainedModel:
             f"{type(model).__name__} is not a transformers causal LM or a PEFT model over one. "
             "Give other models as hand-built stages: ShardedModel(stages=[(device, module), ...])."
         )
-    if base.config.is_encoder_decoder or not base.can_generate():
-        raise ValueError(f"{type(base).__name__} is not a causal LM: load the model with AutoModelForCausalLM.")
     return base
 
 
 def find_anatomy(model: nn.Module) -> Anatomy:
     base = base_model(model)
+    task = task_of(base)
     names = {module: name for name, module in reversed(list(base.named_modules()))}
-    embedding, head = names.get(base.get_input_embeddings()), names.get(base.get_output_embeddings())
+    embedding, head = names.get(base.get_input_embeddings()), names.get(_find_head(base, task))
     if embedding is None:
         raise ValueError(f"{type(base).__name__} cannot be split: it has no single table of token embeddings.")
     block_list = _find_block_list(base)
@@ -126,6 +151,7 @@ def find_anatomy(model: nn.Module) -> Anatomy:
     prelude.sort(key=lambda name: name != embedding)  # A tied weight lives with the first part that has it.
     return Anatomy(
         model=base,
+        task=task,
         block_list=block_list,
         blocks=blocks,
         prelude=tuple(prelude),
@@ -148,6 +174,18 @@ def keywords_of(module: nn.Module) -> frozenset[str]:
     own, *inherited = (frozenset(inspect.signature(forward).parameters) for forward in forwards)
     caches = next((found for names in (own, *inherited) if (found := names.intersection(CACHE_NAMES))), ())
     return own.union(caches) - {"self", "kwargs"}
+
+
+def _find_head(model: PreTrainedModel, task: Task) -> nn.Module:
+    """An identity, which is no part of the model, if it has none."""
+    if task is not Task.CLASSIFIER:
+        return (model.get_output_embeddings() if task is Task.LM else None) or nn.Identity()
+    for name in (name for name in SCORE_NAMES if name in model._modules):
+        return model.get_submodule(name)
+    raise ValueError(
+        f"{type(model).__name__} cannot be split: it has no `score` layer. Shard its `base_model`, and apply the head "
+        "to that one's `last_hidden_state`."
+    )
 
 
 def _find_block_list(model: PreTrainedModel) -> str:

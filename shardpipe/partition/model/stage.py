@@ -22,6 +22,7 @@ from shardpipe.partition.model.masks import Pack, masking
 from shardpipe.partition.model.replay import Replay
 from shardpipe.partition.model.rope import reset_rope
 from shardpipe.partition.model.stage_cache import StageCache
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.model.wiring import Arguments, Carried, Wiring, arguments_of, unflattened
 
 Move = Callable[[Tensor, torch.device], Tensor]
@@ -117,6 +118,8 @@ class StageModel:
     def after_blocks(
         cls, anatomy: Anatomy, wiring: Wiring, device: torch.device, move: Move, *, after_head: bool = False
     ) -> Callable[..., Tensor]:
+        if after_head and anatomy.task is not Task.LM:  # Only a classifier's pooling follows, which readouts do.
+            return lambda x, stage_cache=None: x
         count = len(anatomy.blocks)
         stage_model = cls(anatomy, wiring, range(count, count), device, move, after_head=after_head)
         return lambda x, stage_cache=None: stage_model((x,), stage_cache)[0]
@@ -199,7 +202,7 @@ class StageModel:
         passage.given, passage.received = [x], unflattened(passage.entering, iter(inputs[1:]))
         try:
             with nullcontext() if masks is None else masking(self._around_blocks, masks.mask):
-                return (self._model.forward(**kwargs).logits,)
+                return (getattr(self._model.forward(**kwargs), self._anatomy.task.field),)
         except Reached:
             return (*passage.hidden, *(with_data(x) for _, tensors in sorted(passage.sent.items()) for x in tensors))
         finally:

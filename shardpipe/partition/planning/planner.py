@@ -10,6 +10,7 @@ import torch
 
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Stages, check_present
+from shardpipe.partition.model.tasks import AutoClass
 from shardpipe.partition.planning.budgets import check_free, check_host, default_budget, read_devices
 from shardpipe.partition.planning.forecast import Store
 from shardpipe.partition.planning.machine import Gpu, Machine
@@ -50,6 +51,7 @@ def make_plan(
     micro_batch_size: int | None = None,
     virtual_stages: int | None = None,
     vision: bool = False,
+    auto_class: AutoClass | None = None,
     offload: str | None = None,
     quantization_config: "QuantizationConfigMixin | dict[str, object] | None" = None,
     peft_config: "PeftConfig | None" = None,
@@ -75,7 +77,7 @@ def make_plan(
         dtype: The weights' dtype. By default the model's or the config's.
         trainable: True, or patterns of module names. A PEFT model's adapters count as trained if their flags say so.
         recompute, micro_batch_size, virtual_stages: As for `ShardedModel`.
-        vision, offload, quantization_config, peft_config: As for `ShardedModel.from_pretrained`.
+        vision, auto_class, offload, quantization_config, peft_config: As for `ShardedModel.from_pretrained`.
         **hf_kwargs: For transformers' `from_pretrained`, with a name or a folder.
     """
     optimizer = optimizer and optimizer.lower()
@@ -84,7 +86,7 @@ def make_plan(
     offload = read_offload(offload, stages)
     check_adapter(peft_config, trainable is not False)
     outline = outline_of(
-        model, _as_dtype(dtype), vision, hf_kwargs, Wishes(quantization_config, trainable, peft_config)
+        model, _as_dtype(dtype), vision, auto_class, hf_kwargs, Wishes(quantization_config, trainable, peft_config)
     )
     anatomy = find_anatomy(outline)
     devices, blocks, budgets, host_budget = read_devices(anatomy, stages, max_memory, offload)

@@ -21,6 +21,7 @@ from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.masks import takes_masks
 from shardpipe.partition.model.placement import Placement, dealt
 from shardpipe.partition.model.stage_cache import least_width
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.planning.candidates import best_layout, fixed_layout, layouts
 from shardpipe.partition.planning.costs import Costs, Mode, Options, Workload
 from shardpipe.partition.planning.cuts import best_cuts
@@ -57,6 +58,12 @@ class Problem:
     notes: tuple[str, ...] = ()
     virtual_stages: int | None = 1  # For each stage. With None, as many as simulate clearly fastest.
     may_train: bool = True  # Otherwise a step with new tokens is `generate` alone.
+
+    def __post_init__(self) -> None:
+        if self.step.new_tokens and self.anatomy.task is not Task.LM:
+            raise ValueError(
+                f"this model is a {self.anatomy.task.noun}, which cannot generate: leave out `new_tokens`."
+            )
 
     @cached_property
     def costs(self) -> Costs:

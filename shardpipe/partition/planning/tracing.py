@@ -244,7 +244,9 @@ class Run:
         around_blocks = (self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
         try:
             with nullcontext() if use is None else masking(around_blocks, use.mask):
-                return self._model.forward(input_ids=ids, use_cache=bool(cache), **cache).logits
+                return getattr(
+                    self._model.forward(input_ids=ids, use_cache=bool(cache), **cache), self._anatomy.task.field
+                )
         except Reached as reached:
             return cast(Tensor, reached.value)
 

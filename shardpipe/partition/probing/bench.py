@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.model.anatomy import Anatomy, logits_only
+from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.masks import Pack
 from shardpipe.partition.model.placement import Placement
 from shardpipe.partition.model.stage import Move, StageModel
 from shardpipe.partition.model.stage_cache import StageCache
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.model.wiring import Wiring
 
 # The longer row has a length that no count of heads is likely to equal. The shorter starts as it does.
@@ -45,19 +46,19 @@ class Bench:
         return self.anatomy.module(self.anatomy.embedding)(ids)
 
     def whole(self, **inputs: object) -> Tensor:
-        return self.anatomy.model(**inputs, **logits_only(self.anatomy.model)).logits
+        return self.anatomy.by_token(self.anatomy.model, **inputs)
 
     def alone(self, *rows: Sequence[int]) -> list[Tensor]:
         return [self.whole(input_ids=self.ids(row))[0] for row in rows]
 
     def soft(self, ids: Tensor, embeds: Tensor, model: nn.Module | None = None) -> Tensor:
         """The whole model, or a copy of it, given `embeds` in the way that stages give them."""
-        anatomy, keywords = self.anatomy, logits_only(self.anatomy.model)
+        anatomy = self.anatomy
         model = model or anatomy.model
         if not self.wiring.needs_ids:
-            return model(inputs_embeds=embeds, **keywords).logits
+            return anatomy.by_token(model, inputs_embeds=embeds)
         embedding = StandIn(anatomy.module(anatomy.embedding), lambda *_args, **_kwargs: embeds)
-        return with_parts(model, {anatomy.embedding: embedding})(input_ids=ids, **keywords).logits
+        return anatomy.by_token(with_parts(model, {anatomy.embedding: embedding}), input_ids=ids)
 
     def stage_models(self, *, replays: bool = False) -> list[StageModel]:
         stages = ((blocks, self.placement.devices[stage]) for stage, blocks in self.placement.virtual_stages)
@@ -89,12 +90,18 @@ class Bench:
             if self.wiring.takes_ids(stage == 0):
                 given["input_ids"] = move(ids, device)
             passed = stage_model([move(x, device) for x in passed], caches[stage] if caches else None, pack, **given)
-        assert anatomy.head is not None
+        if anatomy.task is not Task.LM:
+            return passed[0]
         after_head = StageModel.after_blocks(anatomy, self.wiring, devices[-1], move, after_head=True)
-        return after_head(anatomy.module(anatomy.head)(passed[0]))
+        return after_head(anatomy.head_module(passed[0]))
+
+    def comparable(self, x: Tensor) -> Tensor:
+        """A shift of all logits means nothing, unlike one of a hidden state."""
+        x = x.detach().cpu().float()
+        return x.log_softmax(-1).clamp(min=-1e4) if self.anatomy.task is Task.LM else x
 
     def agree(self, logits: Tensor, expected: Tensor) -> bool:
-        actual, wanted = (x.detach().cpu().float().log_softmax(-1).clamp(min=-1e4) for x in (logits, expected))
+        actual, wanted = self.comparable(logits), self.comparable(expected)
         spread = (wanted - wanted.mean(-1, keepdim=True)).norm()
         # Logits are rounded at their own size, and GPT-2's lie near -100.
         grid = torch.finfo(self.anatomy.dtype).eps / 2 * expected.cpu().float().clamp(min=-1e4).norm()

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.stage import Move, StageModel
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.own_code import is_stock
 
@@ -24,7 +25,9 @@ class HeadForm:
 
 def find_head_form(anatomy: Anatomy, wiring: Wiring, device: torch.device, move: Move) -> HeadForm | None:
     """Feed a tiny value, a huge one and a ramp through what follows the head. None if the head cannot be fused."""
-    head = anatomy.module(anatomy.head or "")
+    head = anatomy.head_module
+    if anatomy.task is not Task.LM:
+        return None
     if type(head) is not nn.Linear or type(head.weight) is not nn.Parameter or "forward" in vars(head):
         return None
     ramp = torch.linspace(-100, 100, head.out_features, dtype=torch.float32, device="cpu")

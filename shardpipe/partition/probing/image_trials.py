@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from shardpipe.compat.vision import PIXELS, has_image_positions, image_features, image_positions, image_token
-from shardpipe.partition.model.anatomy import logits_only
 from shardpipe.partition.model.stage_cache import StageCache, State
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing.bench import COMMON, LONG, PAD, Bench
@@ -62,9 +61,8 @@ class ImageTrial:
         anatomy, ids = self._bench.anatomy, self._ids[:, : self._length]
         inputs = {"input_ids": ids, **{name: x[:, : self._length] for name, x in self._types.items()}}
         with_images, without = Watch(anatomy), Watch(anatomy)
-        keywords = logits_only(anatomy.model)
-        self._expected = with_images.run(lambda model: model(**inputs, **self._images, **keywords).logits)[0]
-        without.run(lambda model: model(input_ids=self._bench.ids(LONG), **keywords).logits)
+        self._expected = with_images.run(lambda model: anatomy.by_token(model, **inputs, **self._images))[0]
+        without.run(lambda model: anatomy.by_token(model, input_ids=self._bench.ids(LONG)))
         found.wiring = with_addends(self._bench.wiring, with_images.added - without.added)
         self._bench = replace(self._bench, wiring=found.wiring)
         if self._images and has_image_positions(anatomy.model):

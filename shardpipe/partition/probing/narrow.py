@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import is_flash_attention_requested
 
-from shardpipe.compat.vision import auto_class
+from shardpipe.partition.model.tasks import Task
 
 _VOCAB, _HIDDEN, _HEADS = 32, 64, 4
 _MAX_BYTES = 2**29
@@ -33,14 +33,14 @@ class NoNarrowModel(ValueError):
     """Only across ranks does this reach the user: elsewhere the real model can be probed."""
 
 
-def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32, task: Task = Task.LM) -> PreTrainedModel:
     """On the CPU and in eval mode. A config gives the same weights in every process.
 
     It is in fp32, where small faults show, unless its attention is flash's, which runs only in the large one's `dtype`.
     """
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            return _build(config, dtype if is_flash_attention_requested(config) else torch.float32)
+            return _build(config, dtype if is_flash_attention_requested(config) else torch.float32, task)
     except Exception as error:
         raise NoNarrowModel(
             f"a {config.model_type} model cannot be split across ranks, because no small copy of it can be made to "
@@ -48,12 +48,12 @@ def narrow_model(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -
         ) from error
 
 
-def _build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _build(config: PreTrainedConfig, dtype: torch.dtype, task: Task) -> PreTrainedModel:
     def build(device: str) -> PreTrainedModel:
         narrow = type(config).from_dict(_shrunk(config.to_dict()))
         narrow._attn_implementation = config._attn_implementation
         with torch.device(device):
-            return auto_class(config, vision=True).from_config(narrow, dtype=dtype, trust_remote_code=False).eval()
+            return task.auto_class(config, vision=True).from_config(narrow, dtype=dtype, trust_remote_code=False).eval()
 
     if build("meta").get_memory_footprint() > _MAX_BYTES:
         raise ValueError("some of its sizes have names that are not known here")

@@ -12,9 +12,9 @@ from transformers.utils import ModelOutput
 
 from shardpipe.partition.model.anatomy import logits_only
 from shardpipe.partition.model.sites import Site, hook_at
+from shardpipe.partition.model.tasks import LAST_STATE, Task
 from shardpipe.partition.probing.bench import LONG, Bench
 
-LAST_STATE = "last_hidden_state"
 _Seen = dict[Site, list[tuple[Tensor, Tensor]]]  # Each time that it fired: the tensor, and a copy of it.
 
 
@@ -77,7 +77,10 @@ def _traced(bench: Bench, module: nn.Module, **inputs: object) -> tuple[ModelOut
             hooks.enter_context(hook_at(site, anatomy.module(part), partial(note, site)))
             for name, each in anatomy.module(part).named_modules(prefix=part):
                 hooks.enter_context(each.register_forward_hook(partial(note_outputs, name)))
-        return module(**logits_only(anatomy.model) | inputs), seen
+        output = module(**logits_only(anatomy.model) | inputs)
+    if anatomy.task is Task.BACKBONE:  # What the last stage gives is the input of a head that it does not have.
+        note(Site("", is_input=True), output[LAST_STATE])
+    return output, seen
 
 
 def _is_the_models_own(bench: Bench, backbone: nn.Module, state: Tensor, seen: _Seen, whole: _Seen) -> bool:

@@ -10,22 +10,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import ForCausalLMLoss, ForSequenceClassificationLoss
 from transformers.utils import ModelOutput
 
 from shardpipe.compat.pretrained import is_from_transformers, loss_function_of, set_loss_function
 from shardpipe.compat.trl_forward import patched_forward
 from shardpipe.partition.model.anatomy import keywords_of, logits_only
+from shardpipe.partition.model.tasks import Task
 
 _TOLERANCE = 1e-5  # Both losses come from the same logits, so only the order of one sum differs.
 _IGNORED = -100
 
 
-def has_own_loss_function(model: PreTrainedModel) -> bool:
+def has_own_loss_function(model: PreTrainedModel, task: Task) -> bool:
     """No trial could clear one: it may weigh only some tokens differently."""
     if type(model).loss_function is not PreTrainedModel.loss_function:
         return True
-    return loss_function_of(model) is not ForCausalLMLoss
+    return loss_function_of(model) is not (ForCausalLMLoss if task is Task.LM else ForSequenceClassificationLoss)
+
+
+def own_forward_objection(model: PreTrainedModel) -> str | None:
+    is_called_as_usual = type(model).__call__ is nn.Module.__call__ and patched_forward(model) is None
+    if is_called_as_usual and is_from_transformers(type(model).forward):
+        return None
+    return "its forward is not transformers' own, and may compute another loss"
 
 
 def takes_shifted_labels(model: PreTrainedModel, ids: Tensor, labels: Tensor) -> bool:
@@ -42,15 +50,14 @@ def takes_shifted_labels(model: PreTrainedModel, ids: Tensor, labels: Tensor) ->
 def try_loss(model: PreTrainedModel, ids: Tensor, labels: Tensor, are_shifted: bool) -> str | None:
     """`model` is a twin, which this changes, and `ids` is one row. `labels` are on the logits' device."""
     model.training = True  # Only the outermost module, where a term may be added in training alone.
-    is_called_as_usual = type(model).__call__ is nn.Module.__call__ and patched_forward(model) is None
-    if not (is_called_as_usual and is_from_transformers(type(model).forward)):
+    if objection := own_forward_objection(model):
         try:
             loss = getattr(model(input_ids=ids, labels=labels, **logits_only(model)), "loss", None)
         except TypeError:
             if "labels" in keywords_of(model):
                 raise
             return None
-        return None if loss is None else "its forward is not transformers' own, and may compute another loss"
+        return None if loss is None else objection
     output = _stock_output(model, model, ids, labels)
     if output is None:
         return None

@@ -26,6 +26,7 @@ from shardpipe.partition.model.rope import reset_rope
 from shardpipe.partition.model.stage import Move
 from shardpipe.partition.model.stage_cache import Entry, Held, least_width
 from shardpipe.partition.model.state import changed_settings, read_settings
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
 from shardpipe.partition.probing.bench import HALF_TOLERANCE, LONG, PAD, SHORT, Bench
@@ -37,7 +38,8 @@ from shardpipe.partition.probing.narrow import narrow_model
 from shardpipe.partition.probing.no_backward import find_no_backward
 from shardpipe.partition.probing.output_sites import OutputSites, find_output_sites
 from shardpipe.partition.probing.own_code import is_stock, woken_weights
-from shardpipe.partition.probing.own_loss import takes_shifted_labels, try_loss
+from shardpipe.partition.probing.own_loss import own_forward_objection, takes_shifted_labels, try_loss
+from shardpipe.partition.probing.own_output import find_output_type
 from shardpipe.partition.probing.rounding import kernels_may_use_tf32, steadiest_first_id, torch_uses_tf32
 from shardpipe.partition.probing.sharing import picked_tokens, try_in_place, try_pack, try_sharing
 from shardpipe.partition.probing.special_ids import fields_of_odd_ids
@@ -74,6 +76,7 @@ class Probes:
         self._first_id = 0
         self._choose_precision()
         with self._bench() as bench:
+            self.output_type = find_output_type(bench)
             self._first_id = steadiest_first_id(bench)
         with self._bench() as bench, TopK() as among_long:
             before = read_settings(bench.anatomy.model, ())
@@ -96,9 +99,11 @@ class Probes:
             objects_to = partial(_attempt, own_forward.try_special_ids, bench)
             self.odd_id_fields = set() if self.stage_objection else fields_of_odd_ids(bench.anatomy, objects_to)
             self.training_objection = None if is_stock(model) else _attempt(own_forward.try_training, bench, long[0])
-            row = own_forward.labelled_row(bench, self.logits_device)
-            self.takes_shifted_labels = takes_shifted_labels(model, *row)
-            self.loss_objection = _attempt(try_loss, model, *row, self.takes_shifted_labels)
+            self.takes_shifted_labels, self.loss_objection = False, own_forward_objection(model)
+            if anatomy.task is Task.LM:
+                row = own_forward.labelled_row(bench, self.logits_device)
+                self.takes_shifted_labels = takes_shifted_labels(model, *row)
+                self.loss_objection = _attempt(try_loss, model, *row, self.takes_shifted_labels)
         if self._precise is not None:
             self.stage_objection = self.stage_objection or self._precise.stage_objection
             self.sharing_objection = self.sharing_objection or self._precise.sharing_objection
@@ -303,7 +308,7 @@ class Probes:
 
 
 def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probes | None:
-    probes = narrow_probes(anatomy.model.config, placement.blocks, move)
+    probes = narrow_probes(anatomy.model.config, anatomy.task, placement.blocks, move)
     return probes if probes is not None and probes.anatomy.blocks == anatomy.blocks else None
 
 
@@ -311,33 +316,36 @@ def _precise_probes(anatomy: Anatomy, placement: Placement, move: Move) -> Probe
 class _Config:
     kind: type
     fields: str
+    task: Task
     config: PreTrainedConfig = field(compare=False)
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "_Config":
         config = anatomy.model.config
-        return cls(type(config), repr(vars(config)), config)
+        return cls(type(config), repr(vars(config)), anatomy.task, config)
 
 
 @lru_cache(maxsize=256)
 def _narrow_model_packs(key: _Config, keys: int) -> bool | None:
-    probes = narrow_probes(key.config, None, Tensor.to)
+    probes = narrow_probes(key.config, key.task, None, Tensor.to)
     return None if probes is None else probes.packs(keys)
 
 
 @lru_cache(maxsize=256)
 def _narrow_model_picks(key: _Config) -> int:
     with outside_dispatch_modes():
-        probes = narrow_probes(key.config, None, Tensor.to)
+        probes = narrow_probes(key.config, key.task, None, Tensor.to)
         return 0 if probes is None else probes.picked_tokens()
 
 
-def narrow_probes(config: PreTrainedConfig, blocks: tuple[Sequence[int], ...] | None, move: Move) -> Probes | None:
+def narrow_probes(
+    config: PreTrainedConfig, task: Task, blocks: tuple[Sequence[int], ...] | None, move: Move
+) -> Probes | None:
     if config._attn_implementation not in ("eager", "sdpa"):  # The others run only in half precision.
         return None
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            narrow = find_anatomy(narrow_model(config))
+            narrow = find_anatomy(narrow_model(config, task=task))
     except ValueError:  # The type cannot be shrunk.
         return None
     blocks = blocks or (range(len(narrow.blocks)),)

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.model.anatomy import logits_only
 from shardpipe.partition.probing.bench import LONG, PAD, SHORT, Bench
 
 # Common pieces of words. Many tokenizers begin with a thousand or more control, byte and unused tokens.
@@ -36,8 +35,7 @@ def steadiest_first_id(bench: Bench) -> int:
         return x * (1 + torch.finfo(x.dtype).eps * bench.move(signs, x.device).to(x.dtype))
 
     models = anatomy.model, with_parts(anatomy.model, {anatomy.embedding: StandIn(embedding, nudged)})
-    logits = (model(input_ids=ids, **logits_only(anatomy.model)).logits for model in models)
-    plain, moved = (x.cpu().float().log_softmax(-1).clamp(min=-1e4) for x in logits)
+    plain, moved = (bench.comparable(anatomy.by_token(model, input_ids=ids)) for model in models)
     errors = (moved - plain).std(-1) / plain.std(-1)  # [rows, tokens]
     return _FIRST_IDS[int(errors.view(len(_FIRST_IDS), -1).amax(1).argmin())]
 

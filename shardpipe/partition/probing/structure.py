@@ -9,9 +9,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from shardpipe.compat.copies import StandIn, with_parts
-from shardpipe.partition.model.anatomy import Anatomy, logits_only
+from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.sites import Site, hook_at
 from shardpipe.partition.model.stage import hidden_of
+from shardpipe.partition.model.tasks import Task
 
 
 class Moment(NamedTuple):
@@ -41,11 +42,11 @@ def trace_structure(anatomy: Anatomy, ids: Tensor) -> tuple[Structure, Tensor]:
             for name, module in anatomy.module(part).named_modules(prefix=part):
                 for site in (Site(name, is_input=True), Site(name)):
                     hooks.enter_context(hook_at(site, module, partial(tracer.saw, part, site, module)))
-        logits = model(input_ids=ids, **logits_only(model)).logits
+        logits = anatomy.by_token(model, input_ids=ids)
     structure = tracer.structure
     if tracer.order != list(range(len(blocks))):
         structure.objections.insert(0, "its blocks do not run once each, in order")
-    if Site(anatomy.head or "") not in structure.token_shaped:
+    if anatomy.task is not Task.BACKBONE and Site(anatomy.head or "") not in structure.token_shaped:
         structure.objections.append("its logits do not come from one output layer")
     in_parts = {weight for part in anatomy.parts for weight in anatomy.module(part).parameters()}
     for name, weight in anatomy.model.named_parameters():

@@ -1,4 +1,4 @@
-"""Refusing a checkpoint or an adapter that was made for another task than predicting the next token.
+"""The task that a checkpoint is loaded for, and refusing one that was made for another.
 
 Its backbone would load, and with a tied embedding nothing would be missing. Only its own head would be lost.
 """
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from shardpipe.partition.model.tasks import CLASSIFIER_SUFFIX, Task, task_of_auto_class
+
 if TYPE_CHECKING:
     from peft import PeftConfig
 
@@ -18,14 +20,26 @@ _TASK = re.compile(r".+For([A-Z]\w*)")  # transformers names a class <Model>For<
 _PREDICTS_TOKENS = re.compile(r"LM|Generation|2Text|2Seq|TextToText|PreTraining")
 _NAMES_A_HEAD = re.compile("Classifi|Reward|ValueHead|DoubleHeads")  # for classes that are named otherwise
 _OF_A_NETWORK = re.compile(r"attn|attention|embed|\.\d+(\.\w+){3}")  # The last is a layer inside a numbered block.
-_REMEDY = "Other heads are not supported. To use it without its head, load it with AutoModelForCausalLM and shard that."
+_REMEDY = (
+    "Only the heads of causal LMs and of sequence classifiers are supported. "
+    "To use it without its head, pass `auto_class=AutoModel`."
+)
 
 
-def check_architecture(name: str, config: PreTrainedConfig) -> None:
-    for architecture in config.architectures or ():
-        task = _TASK.fullmatch(architecture)
-        if (task and not _PREDICTS_TOKENS.search(task[1])) or _NAMES_A_HEAD.search(architecture):
-            raise ValueError(f"{name!r} is a {architecture}, not a causal LM. {_REMEDY}")
+def choose_task(name: str, config: PreTrainedConfig, auto_class: object, task_type: str | None) -> Task:
+    """By the caller's `auto_class`, or else an adapter's `task_type`, or else the class that was saved."""
+    architectures = config.architectures or ()
+    is_classifier = any(each.endswith(CLASSIFIER_SUFFIX) for each in architectures)
+    asked = _task_named(task_type) if auto_class is None else task_of_auto_class(auto_class)
+    task = asked or (Task.CLASSIFIER if is_classifier else Task.LM)
+    if task is Task.BACKBONE or (task is Task.CLASSIFIER and is_classifier):
+        return task
+    for architecture in architectures:
+        saved = _TASK.fullmatch(architecture)
+        if (saved and not _PREDICTS_TOKENS.search(saved[1])) or _NAMES_A_HEAD.search(architecture):
+            remedy = "It scores rows, and predicts no tokens." if is_classifier else _REMEDY
+            raise ValueError(f"{name!r} is a {architecture}, not a {task.noun}. {remedy}")
+    return task
 
 
 def check_unused(name: str, shapes: Mapping[str, Sequence[int]], model: PreTrainedModel) -> None:
@@ -60,10 +74,22 @@ def _is_head(shapes: Mapping[str, Sequence[int]], config: PreTrainedConfig) -> b
     return bool(results and inputs & widths) or 1 in inputs | outputs  # GPT-2's layers are stored transposed.
 
 
-def check_task(peft_config: "PeftConfig") -> None:
-    task = getattr(peft_config.task_type, "value", peft_config.task_type)
-    if task not in (None, "CAUSAL_LM"):
+def adapter_task(peft_config: "PeftConfig | None") -> str | None:
+    task = None if peft_config is None else peft_config.task_type
+    return getattr(task, "value", task)
+
+
+def check_task(peft_config: "PeftConfig", task: Task) -> None:
+    named = _task_named(adapter_task(peft_config))
+    if named not in (None, task):
         raise ValueError(
-            f"the adapter's `task_type` is {task}, but only causal LMs are supported, so its results would be logits "
-            'over the vocabulary: use an adapter with `task_type="CAUSAL_LM"`.'
+            f"the adapter's `task_type` is {adapter_task(peft_config)}, but the model is a {task.noun}: use an adapter "
+            f'with `task_type="{task.value}"`, or load the model for the adapter\'s task.'
         )
+
+
+def _task_named(task_type: str | None) -> Task | None:
+    known = [task.value for task in Task]
+    if task_type is not None and task_type not in known:
+        raise ValueError(f"the adapter's `task_type` is {task_type}, but only {', '.join(known)} are supported.")
+    return None if task_type is None else Task(task_type)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardpipe.compat.quantizers import is_quantized
-from shardpipe.compat.vision import auto_class
 from shardpipe.partition.model.anatomy import Anatomy, find_anatomy
 from shardpipe.partition.model.placement import Placement
+from shardpipe.partition.model.tasks import AutoClass
+from shardpipe.partition.weights.heads import check_task
 from shardpipe.partition.weights.offloaded import HOST
 from shardpipe.partition.weights.outlines import (
     Trainable,
@@ -27,7 +28,7 @@ from shardpipe.partition.weights.outlines import (
 )
 from shardpipe.partition.weights.quantized_formats import Quantization
 from shardpipe.partition.weights.reading import IN_FILE, Move, read_model, stored_dtype
-from shardpipe.partition.weights.saved_adapters import adapter_config, load_adapter, with_adapter
+from shardpipe.partition.weights.saved_adapters import adapter_config, load_adapter, saved_label_count, with_adapter
 from shardpipe.partition.weights.sources import Source, find_source
 from shardpipe.partition.weights.steps import LoadingSteps
 
@@ -43,12 +44,8 @@ class Loading(TypedDict, total=False):
     trainable: Trainable
     peft_config: "PeftConfig | None"
     vision: bool
+    auto_class: AutoClass | None
     dtype: object
-
-
-def load_config(name_or_path: str | os.PathLike[str], **hf_kwargs: object) -> PreTrainedConfig:
-    """The config of a causal LM, or of a PEFT adapter's base model. No weights are read."""
-    return find_source(name_or_path, **hf_kwargs).config
 
 
 def load_model(
@@ -66,7 +63,11 @@ def load_model(
 
     With `only_stage`, the parameters of other stages' parts stay on `meta`, unless they are tied to this stage's.
     """
-    source = find_source(name_or_path, **hf_kwargs)
+    source = find_source(name_or_path, peft_config=peft_config, **hf_kwargs)
+    if peft_config is not None:
+        check_task(peft_config, source.task)
+    if labels := saved_label_count(source):
+        source.config.num_labels = labels
     check_adapter(peft_config, bool(source.adapter) or trainable is not False)
     trainable = trainable if isinstance(trainable, bool | str) else list(trainable)
     saved_config = adapter_config(source, trainable) if source.adapter else None
@@ -86,7 +87,10 @@ def load_model(
     if only_stage is not None and only_stage not in range(len(placement.devices)):
         raise ValueError(f"there is no stage {only_stage}: the model has {len(placement.devices)} stages.")
 
-    model = _read_onto(source, outline, quantization, _Places.of(anatomy, placement, only_stage), move, offload)
+    with torch.random.fork_rng(devices=[], enabled=only_stage is not None):
+        if only_stage is not None:  # A new head must be the same on every rank, whatever their seeds are.
+            torch.default_generator.manual_seed(0)
+        model = _read_onto(source, outline, quantization, _Places.of(anatomy, placement, only_stage), move, offload)
     if saved_config is not None:
         model = load_adapter(with_adapter(model, saved_config), source, placement.devices[only_stage or 0])
     set_trainable(model, trainable)
@@ -150,7 +154,9 @@ def _read_onto(
     ours = quantization if quantization and quantization.has_our_layers and not source.options["use_kernels"] else None
     absent = {part: outline.get_submodule(part) for part, device in places.devices.items() if device == _META}
     absent = {part: module for part, module in absent.items() if any(map(is_quantized, module.modules()))}
-    steps = LoadingSteps(source, ours, absent, places.offloaded, offload)
+    steps = LoadingSteps(
+        source, ours, absent, places.offloaded, offload, adapter_has_head=bool(saved_label_count(source))
+    )
     read = source if ours is None else _without_quantization(source)
     if quantization is not None and getattr(quantization.config, "dequantize", False):
         read = replace(source, options=source.options | {"quantization_config": quantization.config})
@@ -163,7 +169,7 @@ def _read_onto(
 def _on_meta(source: Source) -> PreTrainedModel:
     with _META:
         config = copy.deepcopy(source.config)
-        return auto_class(config, source.vision).from_config(
+        return source.task.auto_class(config, source.vision).from_config(
             config, trust_remote_code=source.options["trust_remote_code"]
         )
 

@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from shardpipe.compat.peft_models import LanguageModel, train_only_adapters
 from shardpipe.compat.quantizers import has_packed_weight
 from shardpipe.partition.model.patterns import matching_modules
-from shardpipe.partition.weights.heads import check_task
 from shardpipe.partition.weights.quantized_formats import Quantization, find_quantization
 from shardpipe.partition.weights.quantized_layers import Fp8Linear, Packed, reads_weights
 
@@ -30,10 +29,7 @@ class Wishes(NamedTuple):
 
 
 def check_adapter(peft_config: "PeftConfig | None", trains_otherwise: bool) -> None:
-    if peft_config is None:
-        return
-    check_task(peft_config)
-    if trains_otherwise:
+    if peft_config is not None and trains_otherwise:
         raise ValueError(
             "`peft_config` adds a new adapter and trains only that: give a base model, and no `trainable`."
         )

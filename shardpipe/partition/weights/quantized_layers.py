@@ -13,6 +13,8 @@ from shardpipe.compat.transforms import needs_plain_ops
 from shardpipe.compat.unpacking import expert_gate, unpack_fp8, unpack_layer
 from shardpipe.kernels.mxfp4 import unpack_mxfp4
 from shardpipe.kernels.packed_linear import packed_grouped_linear, packed_linear
+from shardpipe.partition.model.anatomy import base_model
+from shardpipe.partition.model.tasks import task_of
 from shardpipe.partition.weights.heads import check_task
 
 _MXFP4_BLOCK = 32  # Values that share a scale. Two lie in a byte.
@@ -165,7 +167,7 @@ def check_adapters(model: nn.Module) -> None:
     is_on_fp8 = any(isinstance(layer._modules.get("base_layer"), Fp8Linear) for layer in model.modules())
     holders = (vars(part).get(name, {}) for part in model.modules() for name in ("peft_config", "_peft_config"))
     for config in (config for holder in holders for config in (holder or {}).values()):
-        check_task(config)
+        check_task(config, task_of(base_model(model)))
         if is_on_fp8 and reads_weights(config):
             raise ValueError(
                 f"this {type(config).__name__} may read a weight that is packed as FP8: use plain LoRA, "

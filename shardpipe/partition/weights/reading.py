@@ -21,7 +21,8 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from shardpipe.compat.pretrained import drop_ignored_keys, load_with
-from shardpipe.partition.model.anatomy import Reached
+from shardpipe.partition.model.anatomy import SCORE_NAMES, Reached
+from shardpipe.partition.model.tasks import Task
 from shardpipe.partition.weights.heads import check_unused
 from shardpipe.partition.weights.mapped import MappedFile
 from shardpipe.partition.weights.sources import Source, clear_hub_errors
@@ -119,6 +120,8 @@ class Steps(Protocol):
 
     def after_weights(self, model: PreTrainedModel, report: "LoadStateDictInfo") -> None: ...
 
+    def new_weights(self, names: set[str]) -> None: ...
+
 
 def read_model(
     model_class: type[PreTrainedModel],
@@ -153,7 +156,12 @@ def read_model(
         files.drop_pages()
         faults = copy.copy(report)
         drop_ignored_keys(model, faults)
-        check_unused(source.name, _shapes_of(faults.unexpected_keys, stored), model)
+        if source.task is not Task.BACKBONE:  # Then no head is wanted.
+            check_unused(source.name, _shapes_of(faults.unexpected_keys, stored), model)
+        if source.task is Task.CLASSIFIER:  # transformers initialises the head.
+            new = {key for key in faults.missing_keys if key.partition(".")[0] in SCORE_NAMES}
+            faults.missing_keys = faults.missing_keys - new
+            steps.new_weights(new)
         _check_complete(model, source.name, faults)
         return report, offloaded
 
@@ -203,7 +211,7 @@ def _check_complete(model: PreTrainedModel, name: str, report: "LoadStateDictInf
         more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
         raise ValueError(
             f"{name!r} lacks weights that {type(model).__name__} needs: {', '.join(missing[:8])}{more}. "
-            "Load a checkpoint of the whole causal LM."
+            "Load a checkpoint of the whole model, or one without a head with `auto_class=AutoModel`."
         )
     if report.mismatched_keys:
         key, found, wanted = min(report.mismatched_keys)

@@ -1,4 +1,4 @@
-"""What a Hub name or a folder holds: a causal LM's config, and perhaps a PEFT adapter over that model."""
+"""What a Hub name or a folder holds: a causal model's config, and perhaps a PEFT adapter over that model."""
 
 import copy
 import json
@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import errors
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from shardpipe.compat.vision import sees_images
-from shardpipe.partition.weights.heads import check_architecture
+from shardpipe.partition.model.tasks import Task, is_causal
+from shardpipe.partition.weights.heads import adapter_task, choose_task
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 _HUB_KEYWORDS = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"}
 _WEIGHT_KEYWORDS = {"variant", "use_safetensors", "weights_only", "key_mapping", "generation_config", "use_kernels"}
@@ -42,6 +47,7 @@ class Source:
     adapter: str | None
     adapter_options: dict[str, object]
     vision: bool  # The vision tower is wanted, also where the text has a class of its own.
+    task: Task
 
 
 @contextmanager
@@ -61,16 +67,23 @@ def find_file(name: str, file: str, hub: dict[str, object]) -> str | None:
     return cached_file(name, file, **hub, **{f"_raise_exceptions_for_{kind}": False for kind in kinds})
 
 
-def find_source(name_or_path: str | os.PathLike[str], *, vision: object = False, **hf_kwargs: object) -> Source:
-    name, adapter = os.path.expanduser(name_or_path), None
+def find_source(
+    name_or_path: str | os.PathLike[str],
+    *,
+    vision: object = False,
+    auto_class: object = None,
+    peft_config: "PeftConfig | None" = None,
+    **hf_kwargs: object,
+) -> Source:
+    name, adapter, task_type = os.path.expanduser(name_or_path), None, adapter_task(peft_config)
     hub = adapter_hub = {key: hf_kwargs.pop(key) for key in _HUB_KEYWORDS & set(hf_kwargs)}
     with clear_hub_errors(name):
         adapter_file = find_file(name, "adapter_config.json", hub)
     if adapter_file is not None:
-        adapter = name
+        adapter, settings = name, json.loads(Path(adapter_file).read_bytes())
+        task_type = settings.get("task_type")
         # As in transformers, an adapter that was saved beside a model belongs to that model.
         if not (os.path.isdir(name) and Path(adapter_file).with_name("config.json").exists()):
-            settings = json.loads(Path(adapter_file).read_bytes())
             name = settings.get("base_model_name_or_path")
             hub = {**hub, "revision": settings.get("revision"), "subfolder": ""}
             if not name:
@@ -81,9 +94,9 @@ def find_source(name_or_path: str | os.PathLike[str], *, vision: object = False,
     with clear_hub_errors(name):
         config = _read_config(name, hub, options["trust_remote_code"], hf_kwargs)
     _check_causal(name, config)
-    check_architecture(name, config)
+    task = choose_task(name, config, auto_class, task_type)
     check_vision(config, bool(vision))
-    return Source(name, config, options, adapter, adapter_hub, bool(vision))
+    return Source(name, config, options, adapter, adapter_hub, bool(vision), task)
 
 
 def _read_config(
@@ -126,11 +139,7 @@ def check_vision(config: PreTrainedConfig, vision: bool) -> None:
 
 
 def _check_causal(name: str, config: PreTrainedConfig) -> None:
-    """BERT and BART have a causal class too, which would load their weights and predict nonsense."""
-    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
-    if not (has_class or sees_images(config)) or is_encoder or config.is_encoder_decoder:
+    if not is_causal(config):
         raise ValueError(
             f"{name!r} is a {config.model_type} model, not a causal LM: "
             "name a model that predicts the next token, such as GPT-2 or Llama."

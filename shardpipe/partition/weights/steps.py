@@ -29,6 +29,7 @@ class LoadingSteps:
     absent: Mapping[str, nn.Module]  # Other ranks' quantized parts, as outlines. A quantizer cannot load onto `meta`.
     offloaded: Sequence[str]
     offload: str | None
+    adapter_has_head: bool
     _quantizer: "HfQuantizer | None" = None
     _written_bytes: int = 0
     _sent: set[str] = dataclasses.field(default_factory=set)
@@ -56,6 +57,14 @@ class LoadingSteps:
         report.unexpected_keys -= {
             key for key in report.unexpected_keys if any(name in f"{model.base_model_prefix}.{key}" for name in inside)
         }
+
+    def new_weights(self, names: set[str]) -> None:
+        if names and not self.adapter_has_head:
+            warnings.warn(
+                f"{self.source.name!r} has no {', '.join(sorted(names))}, so the head is new and random: train it "
+                'before you use its scores, with `trainable` or an adapter whose `task_type` is "SEQ_CLS".',
+                stacklevel=2,
+            )
 
     def finish(self, model: PreTrainedModel) -> None:
         for name, outline in self.absent.items():
