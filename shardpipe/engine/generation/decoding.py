@@ -63,7 +63,7 @@ class DecodingWork:
     def finish(self, stage: int, index: int, outputs: tuple[Tensor, ...]) -> Roots:
         anatomy, lines = self._assembly.anatomy, self.groups[index]
         with self._frame(stage, lines).entered():
-            logits = self._after_head(anatomy.module(anatomy.head or "")(outputs[0]))
+            logits = self._after_head(anatomy.head_module(outputs[0]))
         self._logits = self._logits or Joiner((len(self._ids),))
         self._logits.adopt(self.loop_rows[lines.lines], logits[:, 0], np.arange(len(logits)))
         return []

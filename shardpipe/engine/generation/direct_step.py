@@ -138,7 +138,7 @@ class DirectStep:
     def _is_head_observed(self) -> bool:
         anatomy = self._runner.assembly.anatomy
         observed = (module for each in self._progress.acting for module in each.modules(self._runner.model).values())
-        return not set(observed).isdisjoint(anatomy.module(anatomy.head or "").modules())
+        return not set(observed).isdisjoint(anatomy.head_module.modules())
 
 
 def own_prepare(anatomy: Anatomy, prompt_length: int = 0) -> Callable[..., Inputs]:

@@ -17,7 +17,7 @@ from shardpipe.partition.model.sites import Site
 
 
 def whole_model_for(call: Call, batch: Batch) -> str | None:
-    if batch.labels is not None or not call.keeps_graph:
+    if call.inputs.get("labels") is not None or not call.keeps_graph:
         return "a loss"
     if batch.uses_cache:
         return "a cache"
