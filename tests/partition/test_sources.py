@@ -8,9 +8,14 @@ import torch
 import transformers
 from huggingface_hub.utils import _http
 
-from shardpipe.partition.weights.loading import load_config
+from shardpipe.partition.weights.sources import find_source
 from tests.partition.checkpoints import assert_same_model, load
 from tests.tiny_models import tiny_config, tiny_model
+
+
+def load_config(name, **options):
+    return find_source(name, **options).config
+
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx
 

@@ -120,6 +120,10 @@ def test_interleaved_stages(run, shape):
     run(model_scenarios.interleaved, "deep", shape)
 
 
+def test_a_reward_model_with_a_new_head(run, tmp_path):
+    run(model_scenarios.reward_model, "mistral", (2, 2), tmp_path)
+
+
 def test_what_cannot_span_ranks_names_the_alternative(run):
     run(scenarios.what_cannot_work, "gpt2", (2,))
 

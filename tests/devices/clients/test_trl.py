@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from shardpipe import ShardedModel
 from tests.adapted import CONFIGS, adapted_pair, tied_llama, with_noise
+from tests.classifiers import tiny_classifier
 from tests.oracle import assert_close, make_batch
 from tests.tiny_models import VOCAB, tiny_model
 
@@ -22,6 +23,7 @@ PROMPTS = [words(*range(first, first + 20 + first)) for first in (3, 5, 7, 9)]
 ROWS = {
     "SFT": [{"prompt": PROMPTS[0], "completion": words(*range(50, 52 + i))} for i in range(8)],
     "DPO": [{"prompt": prompt, "chosen": words(60, 61), "rejected": words(70, 71, 72)} for prompt in PROMPTS * 2],
+    "Reward": [{"prompt": each, "chosen": words(60, 61), "rejected": words(70, 71, 72)} for each in PROMPTS * 2],
     "GRPO": [{"prompt": prompt} for prompt in PROMPTS],
 }
 
@@ -33,13 +35,15 @@ def train(client, on_devices, tmp_path):
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w2")
 
-    def run(kind, model, config=None, **given):
-        """Each step's loss and gradient norm."""
+    def run(kind, model, config=None, logged=("loss", "grad_norm"), **given):
+        """What each step logs."""
         settings = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.1, "optim": "sgd"}
         settings |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
         if kind == "GRPO":  # Two updates from the same samples, the second with a ratio and a distance that count.
             settings |= {"num_generations": 2, "max_completion_length": 4, "num_iterations": 2, "beta": 0.1}
-            given["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
+            given.setdefault("reward_funcs", lambda completion_ids, **_: [float(sum(x) % 7) for x in completion_ids])
+            if isinstance(given["reward_funcs"], torch.nn.Module):
+                given["reward_processing_classes"] = tokenizer
         args = on_devices(getattr(trl, f"{kind}Config"))(output_dir=tmp_path, bf16=False, **settings | (config or {}))
         args._n_gpu = 1
         rows = datasets.Dataset.from_list(ROWS[kind])
@@ -48,7 +52,7 @@ def train(client, on_devices, tmp_path):
             model, args=args, train_dataset=rows, processing_class=tokenizer, **given
         )
         trainer.train()
-        return torch.tensor([[step["loss"], step["grad_norm"]] for step in trainer.state.log_history[:2]])
+        return torch.tensor([[step[name] for name in logged] for step in trainer.state.log_history[:2]])
 
     return run
 
@@ -95,6 +99,31 @@ def test_sft_on_packed_rows_is_pipelined(train, stages, model_type, config):
     with sharded.profile() as profile:
         torch.testing.assert_close(train("SFT", sharded, config), expected, rtol=1e-4, atol=1e-6)
     assert "direct path" not in str(profile)
+    assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_reward_trainer_gives_the_unsplit_models_losses_pipelined(train, stages, has_adapter):
+    def given():
+        return {"peft_config": peft.LoraConfig(task_type="SEQ_CLS", r=2)} if has_adapter else {}
+
+    expected = train("Reward", tiny_classifier("llama", num_labels=1), **given())
+    sharded = ShardedModel(tiny_classifier("llama", num_labels=1), stages=stages)
+    with sharded.profile() as profile:
+        torch.testing.assert_close(train("Reward", sharded, **given()), expected, rtol=1e-4, atol=1e-6)
+    assert expected[:, 1].all()
+    assert all(profile.timeline)
+    assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
+
+
+def test_grpo_takes_a_sharded_reward_model(train, stages):
+    options = {"config": {"num_iterations": 1, "beta": 0}, "logged": ("reward", "reward_std", "grad_norm")}
+    expected = train("GRPO", tied_llama(), reward_funcs=tiny_classifier("llama", num_labels=1), **options)
+    sharded = ShardedModel(tiny_classifier("llama", num_labels=1), stages=stages)
+    with sharded.profile() as profile:
+        steps = train("GRPO", tied_llama(), reward_funcs=sharded, **options)
+    torch.testing.assert_close(steps, expected, rtol=1e-4, atol=1e-6)
+    assert expected.all()
     assert 0 < profile.tokens_computed < 0.8 * profile.tokens_given
 
 
