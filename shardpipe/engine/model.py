@@ -321,7 +321,7 @@ class ShardedModel(InspectableModel):
         )
 
     def _serve(self, module: nn.Module, backbone: str | None, arguments: Callable[[], Arguments]) -> ModelOutput | None:
-        return serve_inner_call(of_language_model(self._runner), self._call, module, backbone, arguments)
+        return serve_inner_call(self, of_language_model(self._runner), self._call, module, backbone, arguments)
 
     def __repr__(self) -> str:
         return f"ShardedModel({self.module!r})" + ("" if self.plan is None else f"\n{self.plan}")

@@ -75,16 +75,18 @@ def test_the_loss_follows_the_problem_type(model_type, config, labels):
     assert_classifies(shard(unsplit), unsplit, ragged(), labels)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
-def test_a_pairs_context_is_computed_once(model_type):
-    unsplit, (batch, groups) = tiny_classifier(model_type, num_labels=1), pairs("left")
-    sharded, scores = shard(unsplit), scores_alone(unsplit, **batch)
-    expected = -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean()
-    expected.backward()
-    with sharded.profile() as profile:
-        assert_close(sharded.forward_backward(**batch, loss_fn=pairwise, groups=groups).loss, expected)
+@pytest.mark.parametrize(("model_type", "length"), [("llama", 40), ("gemma3_text", 40), ("qwen3_next", 128)])
+def test_a_pairs_context_is_computed_once(model_type, length):
+    (settings, dtype, context), (batch, groups) = precise(model_type), pairs("left", context=length)
+    unsplit = tiny_classifier(model_type, num_labels=1, max_position_embeddings=256, **settings).to(dtype)
+    with context:
+        sharded, scores = shard(unsplit), scores_alone(unsplit, **batch)
+        expected = -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean()
+        expected.backward()
+        with sharded.profile() as profile:
+            assert_close(sharded.forward_backward(**batch, loss_fn=pairwise, groups=groups).loss, expected)
     assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
-    assert profile.tokens_computed <= 1.2 * (batch["attention_mask"].sum() - 3 * 40)
+    assert profile.tokens_computed <= 1.2 * (batch["attention_mask"].sum() - 3 * length)
 
 
 @pytest.mark.parametrize("is_direct", [False, True], ids=["pipelined", "direct"])
@@ -157,7 +159,11 @@ def test_a_backbone_on_the_direct_path():
 def test_offloaded_blocks(tmp_path):
     classifier = tiny_classifier("llama", **DEEP)
     classifier.model.layers.requires_grad_(False)
-    options = {"step": {"batch_size": 5, "seq_len": 12}, "recompute": True, "trainable": ["embed_tokens", "norm", "score"]}
+    options = {
+        "step": {"batch_size": 5, "seq_len": 12},
+        "recompute": True,
+        "trainable": ["embed_tokens", "norm", "score"],
+    }
     assert_classifies(from_disk(tmp_path, classifier, ["cpu"] * 2, 0.8, **options), classifier, ragged(), CLASSES)
     options |= {"auto_class": transformers.AutoModel, "trainable": ["embed_tokens", "norm"]}
     assert_gives_states(from_disk(tmp_path, classifier, ["cpu"] * 2, 0.8, **options), classifier.model, ragged())
@@ -184,6 +190,21 @@ def test_an_adapter_is_trained_saved_and_loaded(tmp_path, order):
     trained = ({name for name, x in each.named_parameters() if x.requires_grad} for each in (loaded, unsplit))
     assert next(trained) == next(trained)
     assert_close(scores_alone(sharded.merge_and_unload(), **batch), loaded(**batch).logits)
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_pefts_prompts_and_prefixes(kind):
+    def adapted(model):
+        return peft.get_peft_model(model, kind(task_type="SEQ_CLS", num_virtual_tokens=3)).eval()
+
+    unsplit, later = adapted(tiny_classifier("llama")), adapted(shard(tiny_classifier("llama")))
+    later.load_state_dict(unsplit.state_dict())
+    expected = scores_alone(unsplit, **ragged())
+    assert_close(shard(unsplit)(**ragged()).logits, expected)
+    assert_close(later.score(**ragged(), loss_fn=lambda out, _: out.logits[:, 0]).row_losses, expected[:, 0])
+    is_refused = kind is peft.PrefixTuningConfig
+    with pytest.raises(ValueError, match="add the adapter before sharding") if is_refused else nullcontext():
+        assert_close(later(**ragged()).logits, expected)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import cast
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from shardpipe.compat.peft_models import calling_wrapper
 from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.caches import cache_in
 from shardpipe.engine.inputs.documents import documents_error
@@ -15,9 +16,11 @@ from shardpipe.engine.interop.adapters import adds_tokens, forward_objection
 from shardpipe.engine.interop.backbones import Arguments, odd_argument
 from shardpipe.engine.language_model import LanguageRunner
 from shardpipe.engine.readouts.model_output import output_readout
+from shardpipe.partition.model.tasks import Task
 
 
 def serve_inner_call(
+    sharded: nn.Module,
     runner: LanguageRunner,
     make_call: Callable[[Arguments], Call],
     module: nn.Module,
@@ -28,6 +31,12 @@ def serve_inner_call(
     is_observed = bool(runner.controls.observers())
     if (runner.is_nested or backbone is None) and not is_observed:
         return None
+    is_classifiers = backbone is not None and runner.assembly.anatomy.task is Task.CLASSIFIER
+    if is_classifiers and not runner.is_nested and adds_tokens(calling_wrapper(sharded)):
+        raise ValueError(
+            "PEFT's prefix tuning would go around this classifier's forward, and pool in another way: "
+            "add the adapter before sharding."
+        )
     is_under_peft = backbone is None and module is not runner.model
     if is_under_peft and (adds_tokens(runner.model) or forward_objection(runner.model)):
         return None  # `model(...)` would do the part of PEFT's wrapper as well.
