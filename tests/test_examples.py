@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from shardpipe import Prefix
+from tests.generating import DIRECT
 from tests.oracle import assert_close
 from tests.run_example import SMALL, run_example
 from tests.tiny_models import randomized, tiny_model
@@ -94,6 +95,7 @@ def test_grpo(untrained):
     assert numbers(r"(\d+)% computed", output)[0] < 40
 
 
+@DIRECT
 def test_image_gradient(tmp_path):
     """tests/engine/test_images.py has the real weights."""
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from shardpipe import FastPaths
 from shardpipe.partition.decision import decide
-from shardpipe.partition.rules import PADDING, PIPELINE, RULES, SHARING, SWITCHED_OFF, Facts, Watching
+from shardpipe.partition.facts import Facts, Watching
+from shardpipe.partition.rules import PADDING, PIPELINE, RULES, SHARING, SWITCHED_OFF
 
 PAGE = Path(__file__).parents[1] / "docs" / "fast-paths.md"
 LIST = re.compile(r"(?<=<!-- rules -->\n).*?(?=<!-- end of rules -->)", re.DOTALL)

@@ -19,8 +19,8 @@ from shardpipe.engine.observers.marks import is_by_row, keeps_to_where
 from shardpipe.engine.readouts.own_loss import own_loss_reason
 from shardpipe.engine.readouts.readout import Needs
 from shardpipe.engine.runtime.runtime import Runtime
+from shardpipe.partition.facts import Facts, Watching
 from shardpipe.partition.model.anatomy import keywords_of
-from shardpipe.partition.rules import Facts, Watching
 
 
 def facts_of_call(runtime: Runtime, rows: Rows, transform: str | None) -> Facts:

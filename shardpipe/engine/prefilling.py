@@ -38,7 +38,7 @@ def prefill(runner: LanguageRunner, call: Call, given: object) -> Prefix:
     last = embed(runner, ids[0, -1:], None)
     with torch.inference_mode(False):
         past = Past(state, ids.shape[1] - 1, last.clone(), int(ids[0, -1]))
-        return Prefix(past, Provenance.of(runner.assembly.anatomy), is_whole=not runner.group.spans_processes)
+        return Prefix._of(past, Provenance.of(runner.assembly.anatomy), is_whole=not runner.group.spans_processes)
 
 
 def _readout(runner: LanguageRunner, rows: TokenRows) -> NextLogits:

@@ -25,17 +25,30 @@ class Prefix(nn.Module):
     `len(prefix)` is its number of tokens.
     """
 
-    def __init__(self, past: Past, provenance: Provenance, *, is_whole: bool = True) -> None:
-        super().__init__()
+    last: nn.Parameter  # The embedding of its last token.
+    _entries: list[Entry]
+    _length: int
+    _last_id: int
+    _provenance: Provenance
+    _is_whole: bool
+
+    def __init__(self) -> None:
+        raise TypeError("a Prefix comes from `model.prefill` or `Prefix.from_pretrained`.")
+
+    @classmethod
+    def _of(cls, past: Past, provenance: Provenance, *, is_whole: bool = True) -> "Prefix":
         assert past.last is not None
-        self._entries, self._length, self._last_id = list(past.state), past.length, past.last_id
-        self._provenance, self._is_whole = provenance, is_whole
-        self.last = nn.Parameter(past.last, requires_grad=False)
+        prefix = cls.__new__(cls)
+        nn.Module.__init__(prefix)
+        prefix._entries, prefix._length, prefix._last_id = list(past.state), past.length, past.last_id
+        prefix._provenance, prefix._is_whole = provenance, is_whole
+        prefix.last = nn.Parameter(past.last, requires_grad=False)
         for entry, x in past.state.items():
             if x.is_floating_point():
-                self.register_parameter(_name_of(entry), nn.Parameter(x, requires_grad=False))
+                prefix.register_parameter(_name_of(entry), nn.Parameter(x, requires_grad=False))
             else:
-                self.register_buffer(_name_of(entry), x)
+                prefix.register_buffer(_name_of(entry), x)
+        return prefix
 
     def __len__(self) -> int:
         return self._length + 1
@@ -90,7 +103,7 @@ class Prefix(nn.Module):
                 metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if (metadata.get("format"), metadata.get("version")) != (FORMAT, str(VERSION)):
                 raise ValueError(f'it is not a "{FORMAT}" of version {VERSION}')
-            return cls(*_read(json.loads(metadata["fields"]), tensors))
+            return cls._of(*_read(json.loads(metadata["fields"]), tensors))
         except (SafetensorError, ValueError, KeyError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise ValueError(f"{path} cannot be read as a prefix: {cause}. Save it again.") from error

@@ -86,7 +86,7 @@ class Runner(Runtime, ABC, Generic[_Rows]):
         """`run`, inside `calling`. A step that turns out to need a slower way leaves no trace, and starts again."""
         while True:
             try:
-                with letting_go(), self.group.stepping():
+                with self.group.stepping():
                     if not call.is_nested:
                         self.refresh()
                     with self._gradients(call) as gradients:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardpipe.partition.rules import PIPELINE, RULES, SWITCHED_OFF, Facts
+from shardpipe.partition.facts import Facts
+from shardpipe.partition.rules import PIPELINE, RULES, SWITCHED_OFF
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pytest
 
 from shardpipe import ShardedModel
 from tests import layouts
+from tests.generating import DIRECT
 from tests.oracle import assert_exact, cut, make_batch, make_prompt, sharded_pair
 from tests.planned_step import allocated, peaks_during
 from tests.tiny_models import forks_state, skip_if_absent
@@ -25,6 +26,7 @@ def test_state_and_carried_values_stay_in_order(devices, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl", "llava", "smolvlm"])
+@DIRECT
 def test_images_on_the_host_get_their_gradient_there_and_generate(devices, model_type):
     unsplit = vision_model(model_type)
     sharded = ShardedModel(copy.deepcopy(unsplit), stages=cut(devices, 1, 2, 3))

@@ -22,8 +22,8 @@ def test_the_logger_and_the_profile_tell_the_path_the_layout_and_each_decline(ca
             sharded.forward_backward(**batch, micro_batch_size=1)
         with pytest.warns(DirectPathWarning):
             sharded.score(**batch, output_hidden_states=True)
-        sharded.generate(batch["input_ids"], max_new_tokens=1)
-    pipelined, _, direct, generated = (record.getMessage() for record in caplog.records if record.name == "shardpipe")
+        sharded.generate(batch["input_ids"][:1], max_new_tokens=3, min_new_tokens=3)
+    pipelined, _, direct, _, steps = (record.getMessage() for record in caplog.records if record.name == "shardpipe")
     assert pipelined.splitlines() == [
         "pipelined; 3 micro-batches of up to 1 x 10, 1 shared start, limited by the host; "
         "22 tokens computed for 34 given",
@@ -31,9 +31,9 @@ def test_the_logger_and_the_profile_tell_the_path_the_layout_and_each_decline(ca
         "  no replay: it is switched off",
     ]
     assert direct == "direct path, because `output_hidden_states` is set"
-    assert generated.startswith("direct path, because")
-    assert (profile.tokens_computed, profile.tokens_given) == (44, 68)
-    for text in ("44 tokens computed for 68 given", f"The last of 2 such calls: {pipelined}", f"1 call: {direct}"):
+    assert steps == "steps of `generate`; 2 tokens computed for 2 given"
+    assert (profile.tokens_computed, profile.tokens_given) == (44 + 11, 68 + 11)
+    for text in ("55 tokens computed for 79 given", f"The last of 2 such calls: {pipelined}", f"1 call: {direct}"):
         assert text in str(profile)
 
 

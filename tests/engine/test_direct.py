@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from shardpipe import DirectPathWarning, ShardedModel, SlowPathWarning
 from shardpipe.engine.inputs.caches import cache_in
+from tests.generating import DIRECT
 from tests.oracle import (
     assert_close,
     assert_exact,
@@ -130,6 +131,7 @@ def test_an_adapter_for_each_row_stays_with_its_row(added):
         assert_close(sharded(**batch).logits, unsplit(**batch).logits * batch["attention_mask"][..., None])
 
 
+@DIRECT
 def test_generation_with_guidance():
     sharded, unsplit = sharded_pair("llama")
     ids, options = make_batch((5,))["input_ids"], {"guidance_scale": 3.0, "max_new_tokens": 4, "do_sample": False}

@@ -12,6 +12,7 @@ from shardpipe import DirectPathWarning, ShardedModel, make_plan
 from tests import layouts
 from tests.cases import each_value
 from tests.forests import count_tokens, distinct_tokens, total
+from tests.generating import DIRECT
 from tests.oracle import assert_close, assert_exact, cut, make_prompt
 from tests.tiny_models import skip_if_absent
 from tests.vision import IMAGE, MIXED, TYPES, Conversations, text, vision_config, vision_model
@@ -105,6 +106,7 @@ def test_a_model_that_numbers_its_images_through_the_batch_gives_each_row_its_ow
 
 @each_type
 @pytest.mark.parametrize("prompt_at", [None, 0, 3])
+@DIRECT
 def test_generate_gives_each_row_its_own_logits(model_type, prompt_at):
     sharded, unsplit, _ = models(model_type)
     rows, steps = Conversations(unsplit, MIXED[:3], "left", needs_gradient=False), 3
@@ -119,6 +121,7 @@ def test_generate_gives_each_row_its_own_logits(model_type, prompt_at):
 
 @pytest.mark.parametrize("parts", [MIXED[:3], [[text(0, 5)], [text(1, 2)]]])
 @torch.no_grad()
+@DIRECT
 def test_a_cache_keeps_the_positions_that_its_images_moved_through_other_calls(parts):
     sharded, unsplit, _ = models("qwen3_vl")
 
@@ -138,6 +141,7 @@ def test_a_cache_keeps_the_positions_that_its_images_moved_through_other_calls(p
 
 
 @one_of_each_form
+@DIRECT
 def test_image_tokens_that_do_not_match_the_images_name_the_row(model_type):
     sharded, unsplit, _ = models(model_type)
     rows = Conversations(unsplit, MIXED)
@@ -201,6 +205,7 @@ def test_a_checkpoint_with_a_class_for_its_text_loads_that_and_says_how_to_get_t
         make_plan(vision_config("llava").text_config, vision=True)
 
 
+@DIRECT
 def test_smolvlm_gives_the_unsplit_loss_image_gradient_and_next_token():
     from PIL import Image
 
@@ -231,6 +236,7 @@ def test_patterns_pass_over_the_tower():
         sharded.capture("mlp", "fc1")
 
 
+@DIRECT
 def test_a_processor_s_arrays_go_in_and_generate_asks_for_left_padding():
     sharded, unsplit, _ = models("qwen3_vl")
     rows = Conversations(unsplit, MIXED[:2], needs_gradient=False)
@@ -240,6 +246,7 @@ def test_a_processor_s_arrays_go_in_and_generate_asks_for_left_padding():
         sharded.generate(**rows.batch, max_new_tokens=1)
 
 
+@DIRECT
 def test_a_video_keeps_its_positions_under_a_prompt():
     sharded, unsplit, _ = models("qwen3_5")
     rows, prompt = Conversations(unsplit, MIXED[:2], "left", needs_gradient=False), make_prompt(unsplit)

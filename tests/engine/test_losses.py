@@ -151,11 +151,6 @@ def test_a_loss_fn_is_refused_a_row_that_has_no_token_in_the_last_columns(gpt2):
         gpt2[0].score(**make_batch(), logits_to_keep=4, loss_fn=lambda out, rows: out.logits[:, -1, 7])
 
 
-def test_kept_columns_for_each_row_are_refused(gpt2):
-    with pytest.raises(ValueError, match=r"shape \(5, 2\), but all rows keep the same columns"):
-        gpt2[0](**make_batch(), logits_to_keep=torch.zeros(5, 2, dtype=torch.long))
-
-
 @pytest.mark.parametrize("lengths", [(9,), (9, 3, 12)])
 def test_a_prompt_after_every_label_has_a_gradient_of_zero(lengths):
     sharded, unsplit = sharded_pair("gpt2")

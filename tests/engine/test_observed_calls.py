@@ -9,6 +9,7 @@ import torch
 
 from shardpipe import SlowPathWarning
 from tests.adapted import adapted_pair
+from tests.generating import DIRECT
 from tests.looking import hook_count
 from tests.meddling import PATIENCE
 from tests.oracle import assert_close, make_batch, sharded_pair
@@ -94,6 +95,7 @@ def test_a_context_opened_inside_a_call_reaches_only_the_calls_made_in_it():
 
 
 @pytest.mark.parametrize("how", ["forward", "generate"])
+@DIRECT
 def test_hidden_states_show_an_intervention_every_time(how):
     sharded, unsplit = sharded_pair("llama")
 

@@ -99,8 +99,8 @@ def test_sharding_twice_around_an_adapter_is_refused():
         ShardedModel(wrapped, stages=["cpu", "cpu"])
 
 
-def test_prefix_tuning_is_refused():
-    config = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+def test_a_prompt_for_each_task_is_refused():
+    config = peft.MultitaskPromptTuningConfig(num_virtual_tokens=3, num_tasks=2, task_type="CAUSAL_LM")
     with pytest.raises(ValueError, match="use prompt tuning"):
         ShardedModel(peft.get_peft_model(tiny_model("gpt2"), config), stages=["cpu", "cpu"])
     outer = peft.get_peft_model(ShardedModel(tiny_model("gpt2"), stages=["cpu", "cpu"]), config)

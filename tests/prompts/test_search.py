@@ -141,7 +141,7 @@ def test_the_gradient_is_that_of_the_scored_rows_wherever_the_prompt_stands(mode
 
 @pytest.mark.parametrize("labels", [LABELS, []], ids=["labels", "free"])
 def test_a_system_prompt_is_computed_once_for_the_whole_search(model, labels):
-    encoder = Encoder(chat_tokenizer(), Layout("user", chat=True, system="The soup and the toast. " * 3))
+    encoder = Encoder(chat_tokenizer(), Layout("before-text", chat=True, system="The soup and the toast. " * 3))
     examples, found = list(replies(as_examples([messages("Toast", "food"), messages("She sang", "music")]))), []
     for least in (8, math.inf):
         loss, prompts = loss_for(model, encoder, examples, labels)

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
 from shardpipe.compat.pretrained import read_generation_config
-from shardpipe.compat.vision import is_for_images
+from shardpipe.compat.vision import PIXELS, is_for_images
 from shardpipe.engine.assembly import Assembly
 from shardpipe.engine.call import Call
 from shardpipe.engine.inputs.batch import Batch, restarts
@@ -91,6 +91,7 @@ class Start:
             *(["guidance_scale"] if config.guidance_scale not in (None, 1) else []),
         ]
         modes = [] if self.mode in _ONE_TOKEN_A_STEP else [self.mode.value.replace("_", " ")]
+        names.sort(key=lambda name: name != PIXELS)  # It says more than the inputs that come with it.
         return [*(f"`{name}`" for name in names), *modes]
 
 

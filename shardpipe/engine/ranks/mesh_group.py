@@ -24,11 +24,12 @@ from shardpipe.engine.runtime.clipping import gradient_norms
 from shardpipe.engine.runtime.executor import rank_virtual_links
 from shardpipe.engine.runtime.prefetcher import Prefetchers
 from shardpipe.partition.decision import Decision, decide
+from shardpipe.partition.facts import Watching
 from shardpipe.partition.layout.micro_batch import Layout, MicroBatch
 from shardpipe.partition.layout.tree import Forest
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.placement import Placement
-from shardpipe.partition.rules import PIPELINE, Watching
+from shardpipe.partition.rules import PIPELINE
 
 _Note = TypeVar("_Note")
 

@@ -16,7 +16,7 @@ from shardpipe.engine.observers.controls import Controls
 from shardpipe.engine.observers.observer import Observers
 from shardpipe.engine.ranks.group import RankGroup
 from shardpipe.engine.runtime.errors import explain
-from shardpipe.engine.runtime.executor import StageWork, run_program
+from shardpipe.engine.runtime.executor import StageWork, Working, run_program
 from shardpipe.engine.runtime.profile import Profile
 from shardpipe.engine.runtime.report import LOGGER, Report
 from shardpipe.engine.runtime.switches import check_unswitched, users_code, watching_switches
@@ -93,7 +93,8 @@ class Runtime:
         else:
             programs = programs_for(owners, work.layout, is_offloaded=self.is_offloaded)
             threads = [([stage], programs[stage]) for stage in stages]
-        working = partial(_working, tuple(self.profiles), dict.fromkeys(in_turn, threading.Lock()))
+        working: Working = partial(_working, tuple(self.profiles), dict.fromkeys(in_turn, threading.Lock()))
+        working = partial(_on_own_device, self.devices, working) if is_inline else working
 
         def cancel() -> None:
             execution.cancelled.set()
@@ -165,4 +166,15 @@ def _profiled(
     with turn, ExitStack() as stack:
         for profile in profiles:
             stack.enter_context(profile.span(stage, action))
+        yield
+
+
+@contextmanager
+def _on_own_device(devices: Sequence[torch.device], working: Working, stage: int, action: Action) -> Iterator[None]:
+    """In the caller's thread. Some kernels run on the current device, whichever their tensors are on."""
+    device = devices[stage]
+    with (
+        nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),
+        working(stage, action),
+    ):
         yield

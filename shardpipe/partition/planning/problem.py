@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shardpipe.partition.decision import Decision, decide
+from shardpipe.partition.facts import Facts
 from shardpipe.partition.layout.demand import Demand
 from shardpipe.partition.layout.micro_batch import Layout
 from shardpipe.partition.layout.schedule import schedule_for
@@ -32,7 +33,7 @@ from shardpipe.partition.planning.memory import Memory
 from shardpipe.partition.planning.notes import caveats
 from shardpipe.partition.planning.plan import OPTIMIZER_COPIES, Plan, StagePlan, Step
 from shardpipe.partition.planning.timing import Clock
-from shardpipe.partition.rules import PADDING, PIPELINE, Facts
+from shardpipe.partition.rules import PADDING, PIPELINE
 
 LEAST_STEP = Step(batch_size=1, seq_len=4)
 _WEIGHED_MICRO_BATCHES = 128  # A pipeline is in its steady state long before.

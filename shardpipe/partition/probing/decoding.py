@@ -1,5 +1,8 @@
 """The trial of `generate` on the tree: two steps for two lines that share a start, beside the model's own forward."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +26,17 @@ class Decoding(NamedTuple):
     in_place: bool = False
 
 
-def try_decoding(bench: Bench, *, mixes_lengths: bool, in_place: bool) -> str | None:
+def find_decoding(
+    tried: Callable[[Callable[[Bench], str | None]], str | None], *, may_mix: bool, may_read_in_place: bool
+) -> Decoding:
+    """The first way that passes, from the fastest on. `tried` runs a trial, and gives its objection."""
+    for mixes_lengths, in_place in dict.fromkeys(product((may_mix, False), (may_read_in_place, False))):
+        if (objection := tried(partial(_try_steps, mixes_lengths=mixes_lengths, in_place=in_place))) is None:
+            return Decoding(None, mixes_lengths, in_place)
+    return Decoding(objection)
+
+
+def _try_steps(bench: Bench, *, mixes_lengths: bool, in_place: bool) -> str | None:
     rows = LONG, (*SHORT, *PAD, *PAD) if mixes_lengths else (*LONG[:COMMON], *LONG[: COMMON - 1 : -1])
     lengths = tuple(len(row) - _STEPS for row in rows)
     layout = CacheLayout.of(Tree(lengths, (0, COMMON)), pads=False, saving=0)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import product
 from typing import TypeVar
 
 import torch
@@ -31,7 +30,7 @@ from shardpipe.partition.model.wiring import Wiring
 from shardpipe.partition.probing import own_forward
 from shardpipe.partition.probing.bench import HALF_TOLERANCE, LONG, PAD, SHORT, Bench
 from shardpipe.partition.probing.carried import Watch, find_carried
-from shardpipe.partition.probing.decoding import Decoding, try_decoding, try_own_loop
+from shardpipe.partition.probing.decoding import Decoding, find_decoding, try_own_loop
 from shardpipe.partition.probing.head_form import HeadForm, find_head_form
 from shardpipe.partition.probing.image_trials import ImageFindings, ImageSize, ImageTrial, measure_image
 from shardpipe.partition.probing.narrow import narrow_model
@@ -174,8 +173,7 @@ class Probes:
 
     @cached_property
     def _tried_in_place(self) -> str | None:
-        with outside_dispatch_modes(), self._bench() as bench:
-            objection = self.sharing_objection or _attempt(try_in_place, bench)
+        objection = self.sharing_objection or self._tried(try_in_place)
         return objection or (None if self._precise is None else self._precise.in_place_objection)
 
     @cached_property
@@ -186,18 +184,17 @@ class Probes:
             return Decoding(objection)
         may_mix = precise.mixes_lengths and self.may_pad and not self._picks_tokens
         may_read_in_place = precise.in_place and self.in_place_objection is None
-        for mixes_lengths, in_place in dict.fromkeys(product((may_mix, False), (may_read_in_place, False))):
-            with outside_dispatch_modes(), self._bench() as bench:
-                objection = _attempt(partial(try_decoding, bench, mixes_lengths=mixes_lengths, in_place=in_place))
-            if objection is None:
-                return Decoding(None, mixes_lengths, in_place)
-        return Decoding(objection)
+        return find_decoding(self._tried, may_mix=may_mix, may_read_in_place=may_read_in_place)
 
     @cached_property
     def own_loop_objection(self) -> str | None:
         """To generating with the model's forward alone."""
+        return self._tried(try_own_loop)
+
+    def _tried(self, trial: Callable[..., _Result], *args: object) -> _Result | str:
+        """During a call, whose modes, such as a count of operations, must not see it."""
         with outside_dispatch_modes(), self._bench() as bench:
-            return _attempt(try_own_loop, bench)
+            return _attempt(trial, bench, *args)
 
     def keeps_rows_apart(self, padding: str) -> bool:
         """Whether the model's own forward gives each row's own result, with "no", "right", "left" or "inner" padding.
@@ -247,13 +244,11 @@ class Probes:
     def output_sites(self, backbone: str | None, keywords: Mapping[str, object]) -> OutputSites | str:
         key = repr((backbone, sorted(keywords.items())))
         if key not in self._output_sites:
-            with outside_dispatch_modes(), self._bench() as bench:
-                self._output_sites[key] = _attempt(find_output_sites, bench, backbone, keywords)
+            self._output_sites[key] = self._tried(find_output_sites, backbone, keywords)
         return self._output_sites[key]
 
     def measure(self, image: Mapping[str, Tensor]) -> ImageSize | str:
-        with outside_dispatch_modes(), self._bench() as bench:
-            return _attempt(measure_image, bench, image)
+        return self._tried(measure_image, image)
 
     def train_mode(self) -> TrainMode:
         """With each module in its present mode."""

@@ -5,11 +5,12 @@ import sys
 from torch import Tensor
 
 from shardpipe.partition.decision import decide
+from shardpipe.partition.facts import Facts
 from shardpipe.partition.model.anatomy import base_model
 from shardpipe.partition.model.tasks import AutoClass, Task, task_of
 from shardpipe.partition.planning.outline import Plannable, outline_of
 from shardpipe.partition.probing.probes import narrow_probes
-from shardpipe.partition.rules import PIPELINE, Facts
+from shardpipe.partition.rules import PIPELINE
 
 _TOLD = {
     "overlap": "overlap",
