@@ -176,9 +176,12 @@ def test_an_offload_that_cannot_work_is_refused(options, message):
 
 
 @pytest.mark.parametrize(("stages", "share"), [(["cpu"], 0.7), (["cpu", "cpu"], 0.95)])
-def test_ten_times_the_rows_take_ten_times_the_waves(tmp_path, stages, share):
+def test_ten_times_the_rows_take_ten_times_the_work(tmp_path, stages, share):
     unsplit = deep_model()
     sharded, prompt = from_disk(tmp_path, unsplit, stages, share), make_prompt(unsplit, 8)
     few, many = (layout_of(sharded, **make_batch((16,) * rows), prompt_embeds=prompt) for rows in (64, 640))
-    assert 1 < few.waves <= 12 and many.waves <= 12 * few.waves
+    sizer = sharded._runner.sizer
+    seconds = [sizer._forecast(d, x.recompute, False).outcome(d, x).seconds for (d, *_), x in sizer._layouts.items()]
+    assert 1 < few.waves <= 12 and many.wave >= few.wave - 1
+    assert seconds[1] <= 11 * seconds[0]  # Simulated, with the loads of every wave.
     assert len(many.micro_batches) <= 15 * len(few.micro_batches)
