@@ -21,7 +21,7 @@ def digits(completions, **_):
 
 
 @example("distilbert/distilgpt2")
-@click.option("--steps", default=16)
+@click.option("--steps", default=8)
 @click.option("--tokens", default=8, help="In each sample.")
 def main(name, stages, steps, tokens):
     model = ShardedModel.from_pretrained(name, stages=stages, step={"labels_per_row": 1})

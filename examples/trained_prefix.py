@@ -33,7 +33,8 @@ def main(name, stages, length, steps, out):
     torch.manual_seed(0)
     model = ShardedModel.from_pretrained(name, stages=stages)
     tokenizer = AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>", padding_side="left")
-    ids = tokenizer("".join(f"{start}{end}." for start, end in FACTS.items()), return_tensors="pt").input_ids[0]
+    text = "".join(f"{start}{end}." for start, end in FACTS.items()) + "\n\nOnce more:"  # Or a small model moves on.
+    ids = tokenizer(text, return_tensors="pt").input_ids[0]
     document, prefix = model.prefill(ids), model.prefill(ids[:length]).float().requires_grad_()
     questions = tokenizer(list(FACTS), padding=True, return_tensors="pt")
     answers = torch.tensor([tokenizer.encode(end)[0] for end in FACTS.values()])
