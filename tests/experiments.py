@@ -31,12 +31,14 @@ class Experiment:
     captured: tuple | None = None  # A module's name and `where`.
     context: torch.Tensor | None = None  # The ids of a prefix.
     leaves: dict = field(default_factory=dict)
+    has_embeds: bool = False
 
 
 def random_experiment(seed, blocks, has_prefix=True):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     rows = forests.grown_rows(rng, [(1, range(2, 14)), (range(1, 4), range(8)), (range(1, 3), range(5))])
     rows = [row for row in rows for _ in range(rng.choice((1, 1, 4)))]
+    rows = rows[:1] if seed % 7 == 6 else rows
     batch = forests.padded(rng, rows, side=rng.choice((None, "left", "right")))
     real, count = batch["attention_mask"].bool(), len(rows)
     batch["labels"] = batch["input_ids"]
@@ -72,6 +74,7 @@ def random_experiment(seed, blocks, has_prefix=True):
         found.context = torch.randint(3, 100, (rng.choice((1, 2, 9)),), generator=generator)
     if rng.random() < 0.5:
         batch["logits_to_keep"] = torch.randint(real.shape[1], (count, 3), generator=generator)
+    found.has_embeds = rng.random() < 0.2
     return found
 
 
@@ -149,6 +152,8 @@ def assert_as_with_hooks(sharded, unsplit, experiment, ways=("forward", "forward
     logits, losses, values, grads = alone(unsplit, experiment)
     gradients = take_gradients(unsplit, **experiment.leaves)
     batch = experiment.batch | ({} if experiment.context is None else {"prefix": sharded.prefill(experiment.context)})
+    if experiment.has_embeds and not any(weight.requires_grad for weight in unsplit.parameters()):
+        batch["inputs_embeds"] = unsplit.get_input_embeddings()(batch.pop("input_ids"))
     for way in ways:
         with ExitStack() as stack, torch.set_grad_enabled(way != "no_grad"):
             acts = opened(sharded, experiment, stack)

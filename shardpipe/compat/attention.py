@@ -59,7 +59,10 @@ def can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if not query.is_cuda:
         return query.stride(3) == 1
     is_aligned = query.shape[3] % _FLASH_ALIGNMENT == 0
-    return is_aligned and cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, True, True))
+    is_causal = (
+        query.shape[2] == key.shape[2]
+    )  # One new token sees all its keys, and torch refuses to call that causal.
+    return is_aligned and cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, is_causal, True))
 
 
 def flash_forward(

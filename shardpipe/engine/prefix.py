@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from shardpipe.engine.inputs.past import Past
 from shardpipe.partition.model.anatomy import Anatomy
-from shardpipe.partition.model.provenance import Provenance, trained_names
+from shardpipe.partition.model.provenance import Provenance
 from shardpipe.partition.model.stage_cache import Entry, Held
 
 FORMAT, VERSION = "shardpipe prefix", 1
@@ -56,15 +55,11 @@ class Prefix(nn.Module):
     def _for_call(self, anatomy: Anatomy) -> Past:
         """One that is trained is no longer what the model computed, so weights that train beside it may change."""
         if any(x.requires_grad for x in self.parameters()):
-            self._provenance = self._provenance.without(trained_names(anatomy))
-        if change := self._provenance.change_to(Provenance.of(anatomy)):
+            self._provenance.exempt_trained(anatomy)
+        if change := self._provenance.change_in(anatomy):
             raise ValueError(f"`prefix` is stale, because {change}: call `model.prefill` again.")
         state = {entry: getattr(self, _name_of(entry)) for entry in self._entries}
         return Past(state, self._length, self.last, self._last_id)
-
-    def __getstate__(self) -> dict[str, object]:
-        """A copy may be used with a copy of the model, whose weights are other objects."""
-        return vars(self) | {"_provenance": replace(self._provenance, writes={})}
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         """Write `prefix.safetensors`. A failed save leaves an earlier file whole.
@@ -77,11 +72,10 @@ class Prefix(nn.Module):
                 "each rank has only its own stage's part of this prefix: make it in one process to save it."
             )
         tensors = self.state_dict() | {f"weights/{name}": x for name, x in self._provenance.samples.items()}
-        fields = {"length": self._length, "last_id": self._last_id}
-        fields_of_model = {"kind": self._provenance.kind, "adapters": self._provenance.adapters}
-        entries = [(entry.held.name, entry.layer, entry.which) for entry in self._entries]
-        metadata = {"format": FORMAT, "version": str(VERSION)}
-        metadata["fields"] = json.dumps({**fields, **fields_of_model, "entries": entries})
+        made, entries = self._provenance, [(entry.held.name, entry.layer, entry.which) for entry in self._entries]
+        model = [made.kind, made.dtype, made.adapters, sorted(made.exempt)]
+        fields = {"length": self._length, "last_id": self._last_id, "model": model, "entries": entries}
+        metadata = {"format": FORMAT, "version": str(VERSION), "fields": json.dumps(fields)}
         Path(directory).mkdir(parents=True, exist_ok=True)
         draft = Path(directory, f"{_FILE}.partial")
         try:
@@ -115,15 +109,10 @@ def _name_of(entry: Entry) -> str:
 
 def _read(fields: dict[str, object], tensors: dict[str, Tensor]) -> tuple[Past, Provenance]:
     match fields:
-        case {
-            "length": int(length),
-            "last_id": int(last),
-            "kind": str(kind),
-            "adapters": str(adapters),
-            "entries": list(rows),
-        }:
+        case {"length": int(length), "last_id": int(last), "model": list(model), "entries": list(rows)}:
+            kind, dtype, adapters, exempt = model
             entries = [Entry(Held[held], layer, which) for held, layer, which in rows]
             samples = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
             state = {entry: tensors[_name_of(entry)] for entry in entries}
-            return Past(state, length, tensors["last"], last), Provenance(kind, adapters, samples, {})
+            return Past(state, length, tensors["last"], last), Provenance(kind, dtype, adapters, samples, set(exempt))
     raise ValueError("its fields are damaged")

@@ -112,7 +112,8 @@ class Runner(Runtime, ABC, Generic[_Rows]):
         with self.group.gradients_type() as gradients:
             gradients.set_aside(self.model.parameters())
             yield gradients
-            if not gradients.has_run:
+            selects_nothing = any(each.where is not None and not each.where.any() for each in call.observers)
+            if not gradients.has_run and not selects_nothing:
                 raise RuntimeError(
                     "nothing in this call needs a gradient: pass a prompt or `inputs_embeds` that requires one, make "
                     "some weights trainable, or use `score`."

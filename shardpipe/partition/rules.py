@@ -254,7 +254,8 @@ RULES = (
         "share_prefix token_chunks skip_backward",
         lambda f: f.watching.interventions,
         "`intervene` must be given whole rows, and may change each differently",
-        remedy="Pass `where`, or `by_row=False`",
+        "`intervene` has neither `where` nor `by_row=False`, or `where` is at the head or a module that runs twice",
+        "Pass one of them",
     ),
     Rule(
         "share_prefix",

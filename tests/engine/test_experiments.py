@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from shardpipe import FastPaths, ShardedModel, SlowPathWarning
+from shardpipe.engine.observers.by_token import check_by_token
+from shardpipe.engine.runtime.restart import NeedsRows
 from tests import forests, layouts
 from tests.experiments import Change, Experiment, assert_as_with_hooks, opened, random_experiment
 from tests.generating import DIRECT, WITH_LOGITS, assert_same_generation
@@ -195,6 +197,66 @@ def test_a_function_that_does_not_treat_each_token_alone_gets_whole_rows(kind, s
     experiment = Experiment(batch, [Change("model.layers.1", change, by_row=False)], leaves={"steer": steer})
     with pytest.warns(SlowPathWarning, match="does not treat each token alone"):
         assert_as_with_hooks(sharded, unsplit, experiment)
+
+
+ZERO = torch.zeros(64)
+NOT_BY_TOKEN = {
+    "all but the first": lambda x, _: torch.cat([x[:, :1], x[:, 1:] + ZERO], 1),
+    "a clamp that seldom acts": lambda x, _: x.index_copy(1, torch.tensor([0]), x[:, :1].clamp(max=1e9)),
+    "a count": lambda x, _: x + ZERO * (torch.arange(x.shape[1]) > 3)[:, None],
+    "the input only": lambda x, _: x + ZERO if x.shape[1] > 1 else x,
+    "an index": lambda x, _: x.index_add(1, torch.tensor([0]), ZERO.expand(len(x), 1, -1)),
+    "the token before": lambda x, _: x + ZERO * x.roll(1, 1),
+    "attention": lambda x, _: x + ZERO * (x @ x.mT @ x),
+    "noise": lambda x, _: x + ZERO * torch.randn_like(x),
+}
+SAE = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 64))
+BY_TOKEN = {
+    "in place": lambda x, _: x.add_(ZERO + 1),
+    "a projection": lambda x, _: x - (x @ (ZERO + 0.1))[..., None] * (ZERO + 0.1),
+    "a norm": lambda x, _: x + x.norm(dim=-1, keepdim=True) * ZERO.expand_as(x),
+    "features": lambda x, _: x.index_fill(2, torch.tensor([3, 5]), 0).softmax(-1),
+    "top k": lambda x, _: torch.zeros_like(x).scatter(-1, x.topk(3).indices, x.topk(3).values),
+    "a network": lambda x, _: SAE(x),
+}
+
+
+@pytest.mark.parametrize("name", NOT_BY_TOKEN | BY_TOKEN)
+def test_the_trial_tells_by_a_functions_operations(name):
+    with pytest.raises(NeedsRows) if name in NOT_BY_TOKEN else nullcontext():
+        check_by_token((NOT_BY_TOKEN | BY_TOKEN)[name], torch.randn(5, 64), 12)
+
+
+def test_the_trial_sends_no_gradient_into_the_users_graph():
+    sharded, (_, batch), norms = frozen("llama")[0], common_start(3, 20), []
+    for by_row in (True, False):
+        steer = torch.ones(64, requires_grad=True)
+        steer.register_hook(lambda grad: norms.append(grad.norm()))
+        with sharded.intervene("layers.0", lambda x, _, steer=steer: x + 0.1 * steer, by_row=by_row):
+            sharded.forward_backward(**batch)
+    assert len(norms) == 2
+    assert_close(*norms)
+
+
+def test_a_where_that_selects_nothing_gives_zeros_and_changes_nothing():
+    sharded, batch = frozen("llama")[0], make_batch()
+    none = torch.zeros_like(batch["labels"]).bool()
+    with sharded.intervene("mlp", lambda x, _: -x, none), sharded.capture("norm", grad=True, where=none) as acts:
+        loss = sharded.forward_backward(**batch).loss
+    assert_close(loss, sharded.score(**batch).loss)
+    for found in (acts, acts.grads):
+        assert torch.equal(found["model.norm"], torch.zeros(5, 12, 64))
+
+
+def test_under_dropout_where_equals_a_function_that_selects():
+    sharded, batch = sharded_pair("gpt2", config={"resid_pdrop": 0.2})[0].train(), make_batch()
+    where, losses = batch["attention_mask"].cumsum(1) == 2, []
+    where &= batch["attention_mask"].bool()
+    selecting = (lambda x, rows: x.where(~where[rows, :, None], -x),)
+    for arguments in (selecting, (lambda x, _: -x, where), (lambda x, _: -x, where, False)):
+        with sharded.intervene("h.1", *arguments):
+            losses.append(sharded.score(**batch, row_seeds=torch.arange(5)).row_losses)
+    assert_close(torch.stack(losses[1:]), losses[0].expand(2, -1))
 
 
 @DIRECT

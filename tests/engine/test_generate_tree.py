@@ -225,6 +225,47 @@ def test_the_returned_cache_has_the_interventions_as_they_were_made():
     assert type(actual) is type(expected)
 
 
+@DIRECT
+@pytest.mark.parametrize("change", ["a fused step", "a vector", "beams"])
+def test_a_returned_cache_that_would_be_wrong_raises(change):
+    sharded, steer = sharded_pair("llama")[0], torch.zeros(64)
+    with sharded.intervene("layers.1", lambda x, _: x + steer):
+        out = sharded.generate(**tree([(2, 5)])[1], **WITH_LOGITS, num_beams=2 if change == "beams" else 1)
+    if change == "a fused step":
+        sharded.forward_backward(out.sequences, labels=out.sequences)
+        torch.optim.AdamW(sharded.parameters(), 0.01, fused=True).step()
+    steer += torch.linspace(-1, 1, 64) * (change == "a vector")
+    with pytest.raises((RuntimeError, ValueError), match=r"other logits|have changed|beam search"):
+        cache_in(out).get_seq_length()
+
+
+@pytest.mark.parametrize("id_columns", [slice(None), slice(-1, None)], ids=["all", "last"])
+def test_ids_beside_embeddings_are_only_the_start_of_the_result(id_columns):
+    (sharded, unsplit), batch = pair("llama"), tree([(2, range(3, 9))])[1]
+    given = batch | {"input_ids": batch["input_ids"][:, id_columns], "inputs_embeds": sharded.embed(batch["input_ids"])}
+    actual, expected = (model.generate(**given, **WITH_LOGITS) for model in (sharded, unsplit))
+    assert_same_generation(actual, expected)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert cache_in(actual).get_seq_length() == cache_in(expected).get_seq_length()
+
+
+def test_a_penalty_after_padded_embeddings_counts_every_new_token():
+    (sharded, unsplit), ids = pair("llama"), torch.tensor([[1, 1, 1, 22, 33], [11, 22, 33, 44, 55]])
+    embeds, options = sharded.embed(ids), SETTINGS | {"repetition_penalty": 1.5}
+    actual = sharded.generate(inputs_embeds=embeds, attention_mask=(ids != 1).long(), **options)
+    assert torch.equal(actual[:1], unsplit.generate(inputs_embeds=embeds[:1, 3:], **options))
+
+
+def test_a_streamer_gets_the_input_as_it_was_padded():
+    sharded, ids = (
+        sharded_pair("llama", fast_paths=FastPaths(tree_cache=False))[0],
+        torch.tensor([[5, 6, 1], [7, 8, 9]]),
+    )
+    sharded.generate(ids, attention_mask=(ids != 1).long(), **SETTINGS, streamer=(streamer := mock.Mock()))
+    assert torch.equal(streamer.put.call_args_list[0].args[0], ids)
+    assert (streamer.put.call_count, streamer.end.call_count) == (7, 1)
+
+
 @pytest.mark.parametrize("error", [None, ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["block", "processor"])
 def test_the_cache_is_freed_however_generation_ends(error, place, lines):

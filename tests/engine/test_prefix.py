@@ -134,6 +134,7 @@ def test_a_damaged_file_is_refused(tmp_path):
 CHANGES = {
     "a step": lambda model: model.get_submodule(model.block_names[0]).mlp.up_proj.weight[-1, -1:].add_(1e-3),
     "through data": lambda model: model.get_submodule(model.block_names[3]).mlp.up_proj.weight.data.mul_(1.001),
+    "a module": lambda model: setattr(model.get_submodule(model.block_names[0]).mlp, "act_fn", torch.nn.ReLU()),
     "another adapter": lambda model: model.add_adapter("other", peft.LoraConfig()) or model.set_adapter("other"),
     "switched off": lambda model: model.base_model.disable_adapter_layers(),
     "merged": lambda model: model.merge_adapter(),
@@ -142,10 +143,14 @@ CHANGES = {
 
 @torch.no_grad()
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_stale_prefix_raises(change):
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_stale_prefix_raises(change, is_loaded, tmp_path):
     adapted = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(init_lora_weights=False)).eval()
     sharded, batch = ShardedModel(adapted, stages=["cpu", "cpu"]), left_padded()
     prefix = sharded.prefill(CONTEXT)
+    if is_loaded:
+        prefix.save_pretrained(tmp_path)
+        prefix = Prefix.from_pretrained(tmp_path)
     with sharded.disable_adapter():  # This leaves no trace.
         sharded(**batch)
     sharded(**batch, prefix=prefix)

@@ -16,8 +16,8 @@ from shardpipe.compat.late_cache import LateCache
 from shardpipe.compat.vision import has_pixels, note_images, recall_images
 from shardpipe.engine.call import Call
 from shardpipe.engine.generation.direct_step import DirectStep, own_prepare
-from shardpipe.engine.generation.late_cache import make_late_cache
-from shardpipe.engine.generation.loop import Loop, whole_rows
+from shardpipe.engine.generation.late_cache import CacheMaker, no_cache_of_beams
+from shardpipe.engine.generation.loop import Loop, StreamingInput, whole_rows
 from shardpipe.engine.generation.progress import Progress
 from shardpipe.engine.generation.start import Generation, Inputs, Start, read_start
 from shardpipe.engine.generation.tree_step import TreeStep
@@ -126,15 +126,17 @@ def _on_tree(
         keywords = keywords | {"attention_mask": torch.ones(rows.batch.shape, dtype=torch.long)}
     with closing(TreeStep(runner, start, rows, progress, keeps_state=keeps_state and start.config.use_cache)) as step:
         output = Loop(runner, start, progress, drops_ended_rows=True).run(step, whole_rows, asked.ids, keywords)
-    return _with_late_cache(runner, start, rows, output, step.new)
+    return _with_late_cache(runner, start, rows, output, progress)
 
 
-def _with_late_cache(runner: LanguageRunner, start: Start, rows: TokenRows, output: Output, new: np.ndarray) -> Output:
+def _with_late_cache(
+    runner: LanguageRunner, start: Start, rows: TokenRows, output: Output, progress: Progress
+) -> Output:
     if isinstance(output, ModelOutput) and start.config.use_cache:
         name = next(name for name in CACHE_NAMES if name in type(output).__dataclass_fields__)
-        if isinstance(output.sequences, Tensor) and start.config.num_beams == 1:  # The loop may have taken steps back.
-            new = new[:, : output.sequences.shape[1] - (0 if rows.batch.ids is None else start.width) - 1]
-        output[name] = LateCache(make_late_cache(runner, rows, new))
+        new = output.sequences[:, start.id_width : -1].cpu().numpy().copy()
+        make = no_cache_of_beams if start.config.num_beams > 1 else CacheMaker(runner, rows, new, progress)
+        output[name] = LateCache(make)
     return output
 
 
@@ -158,11 +160,11 @@ def _on_direct_path(
         note_images(model, cache_in(output if isinstance(output, Mapping) else keywords))
     if shifts is None or rows is None:
         return output
-    sequences, width = getattr(output, "sequences", output), 0 if given.ids is None else start.width
+    sequences = getattr(output, "sequences", output)
     if given.ids is not None:
         ids = upload(given.ids.cpu().numpy(), sequences.device)
-        sequences[:, :width] = ids.repeat_interleave(len(sequences) // len(ids), 0)
-    return _with_late_cache(runner, start, rows, output, sequences[:, width:-1].cpu().numpy())
+        sequences[:, : start.id_width] = ids.repeat_interleave(len(sequences) // len(ids), 0)
+    return _with_late_cache(runner, start, rows, output, progress)
 
 
 def _padded_on_the_left(start: Start, asked: Generation) -> tuple[Generation, np.ndarray]:
@@ -182,7 +184,9 @@ def _padded_on_the_left(start: Start, asked: Generation) -> tuple[Generation, np
     keywords: Inputs = {"attention_mask": torch.from_numpy(start.real[index]).long()}
     if asked.keywords.get("inputs_embeds") is not None:
         keywords["inputs_embeds"] = shifted(asked.keywords["inputs_embeds"])
-    ids = None if asked.ids is None else shifted(asked.ids)
+    ids = shifted(asked.ids) if asked.ids is not None and start.id_width == start.width else asked.ids
+    if asked.ids is not None and asked.keywords.get("streamer") is not None:
+        keywords["streamer"] = StreamingInput(asked.keywords["streamer"], asked.ids.cpu())
     return replace(asked, ids=ids, keywords=asked.keywords | keywords), shifts
 
 

@@ -1,42 +1,71 @@
 """The cache that `generate` returns. The tree's is not transformers' kind, so one is computed if it is used."""
 
-from collections.abc import Callable
-from functools import partial
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from shardpipe.engine.inputs.splice import Splice
+from shardpipe.engine.generation.progress import Progress
 from shardpipe.engine.inputs.token_rows import TokenRows
 from shardpipe.engine.language_model import LanguageRunner
-from shardpipe.engine.readouts.model_output import cache_from
+from shardpipe.engine.readouts.model_output import cache_and_logits_from
 from shardpipe.engine.readouts.rerun import Rerun
 from shardpipe.engine.runtime.frames import LoopRows, upload
+from shardpipe.partition.probing.bench import HALF_TOLERANCE
+from shardpipe.partition.probing.rounding import torch_uses_tf32
 
 _REMEDY = "set `FastPaths(tree_cache=False)`, and pad on the left"
+_TOLERANCE, _TF32_TOLERANCE = 1e-3, 2e-2  # Of the logits' spread. Half precision has the probes' tolerance.
 
 
-def make_late_cache(runner: LanguageRunner, rows: TokenRows, new: np.ndarray) -> Callable[[], Cache]:
-    """For the input `rows`, each repeated as in the loop, and then the tokens `new`."""
-    return partial(_computed, Rerun(runner, rows), dict(rows.call.inputs), rows.batch.splice, new)
+def no_cache_of_beams() -> NoReturn:
+    raise ValueError("the cache of a beam search is not that of the sequences returned: pass those again without it.")
 
 
-def _computed(again: Rerun, inputs: dict[str, object], splice: Splice, new: np.ndarray) -> Cache:
-    real = splice.real
-    rows, width = np.arange(len(new)) * len(real) // len(new), real.shape[1]
-    mask = torch.from_numpy(np.pad(real[rows], ((0, 0), (0, new.shape[1])), constant_values=True)).long()
-    given = {name: x for name in ("input_ids", "inputs_embeds") if isinstance(x := inputs.get(name), Tensor)}
-    given = {name: x[upload(rows, x.device)] for name, x in given.items()} | splice.of_rows(rows).arguments
-    run = partial(cache_from, again, _REMEDY, logits_to_keep=1)
-    cache = run(LoopRows(rows), **given, attention_mask=mask[:, :width])
-    size = 1 if again.has_interventions else max(new.shape[1], 1)  # They were given one token at a time.
-    later = dict.fromkeys(inputs) | {"past_key_values": cache}
-    for i in range(0, new.shape[1], size):
-        tokens = {
-            "input_ids": torch.from_numpy(new[:, i : i + size].copy()),
-            "attention_mask": mask[:, : width + i + size],
-        }
-        run(LoopRows(rows, width + i), **later | tokens)
-    return cache
+class CacheMaker:
+    """For the input `rows`, each repeated as in the loop, and then the tokens `new`. It keeps no model alive."""
+
+    def __init__(self, runner: LanguageRunner, rows: TokenRows, new: np.ndarray, progress: Progress) -> None:
+        self._again, self._names, self._new = Rerun(runner, rows), list(rows.call.inputs), new
+        self._ids, self._embeds, self._splice = rows.batch.ids, rows.batch.embeds, rows.batch.splice
+        self._expected, self._live = progress.last_logits, progress.last_live
+        kind = runner.devices[-1].type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else rows.assembly.anatomy.dtype
+        self._tolerance = HALF_TOLERANCE.get(dtype, _TF32_TOLERANCE if torch_uses_tf32(runner.devices) else _TOLERANCE)
+
+    def __call__(self) -> Cache:
+        new, real = self._new, self._splice.real
+        rows, width = np.arange(len(new)) * len(real) // len(new), real.shape[1]
+        mask = torch.from_numpy(np.pad(real[rows], ((0, 0), (0, new.shape[1])), constant_values=True)).long()
+        given = self._splice.of_rows(rows).arguments | {"attention_mask": mask[:, :width]}
+        if self._ids is None:
+            embeds = cast(Tensor, self._embeds)
+            given["inputs_embeds"] = embeds[upload(rows, embeds.device)]
+        else:
+            given["input_ids"] = torch.from_numpy(self._ids[rows])
+        cache, logits = self._run(LoopRows(rows), **given)
+        size = 1 if self._again.has_interventions else max(new.shape[1], 1)  # They were given one token at a time.
+        for i in range(0, new.shape[1], size):
+            given = {"input_ids": torch.from_numpy(new[:, i : i + size].copy())}
+            given["attention_mask"] = mask[:, : width + i + size]
+            _, logits = self._run(
+                LoopRows(rows, width + i), **dict.fromkeys(self._names) | given, past_key_values=cache
+            )
+        self._check(logits)
+        return cache
+
+    def _run(self, loop: LoopRows, **inputs: object) -> tuple[Cache, Tensor | None]:
+        return cache_and_logits_from(self._again, _REMEDY, loop, logits_to_keep=1, **inputs)
+
+    def _check(self, logits: Tensor | None) -> None:
+        """Not every change leaves a trace: a fused optimizer's step does not, nor a new value in a hook's vector."""
+        assert logits is not None and self._expected is not None
+        found, expected = (x.cpu().float()[self._live].clamp(min=-1e4) for x in (logits[:, -1], self._expected))
+        grid = torch.finfo(logits.dtype).eps * expected.norm()  # Logits are rounded at their own size.
+        if (found - expected).norm() > self._tolerance * (expected - expected.mean(1, keepdim=True)).norm() + grid:
+            raise RuntimeError(
+                "the cache of `generate` is computed when it is first used, but the model, a hook or an intervention "
+                f"now gives other logits: use the cache before you change them, or {_REMEDY}."
+            )

@@ -8,6 +8,7 @@ from functools import partial, wraps
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerationMode, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers.generation.streamers import BaseStreamer
 from transformers.utils import ModelOutput
 
 from shardpipe.compat.copies import shallow_copy
@@ -44,6 +45,22 @@ def whole_rows(input_ids: Tensor, **_others: object) -> Inputs:
     return {"input_ids": input_ids}
 
 
+class StreamingInput(BaseStreamer):
+    """The caller's streamer, which is first given `ids` in place of the loop's."""
+
+    def __init__(self, streamer: BaseStreamer, ids: Tensor) -> None:
+        self._streamer, self._first = streamer, [ids]
+
+    def put(self, value: Tensor) -> None:
+        if self._first:
+            ids = self._first.pop()
+            value = ids.repeat_interleave(len(value) // len(ids), 0)
+        self._streamer.put(value)
+
+    def end(self) -> None:
+        self._streamer.end()
+
+
 @dataclass
 class Loop:
     runner: LanguageRunner
@@ -71,7 +88,9 @@ class Loop:
 
         @wraps(anatomy.model.forward)  # `generate` reads both signatures.
         def forward(*arguments: object, **inputs: object) -> ModelOutput:
-            return step(by_name(anatomy.model.forward, arguments, inputs))
+            output = step(by_name(anatomy.model.forward, arguments, inputs))
+            self.progress.note(output.logits)
+            return output
 
         vars(model).update(
             forward=forward,
@@ -95,7 +114,7 @@ class Loop:
 
     def _criteria(self, make: MakeCriteria, **keywords: object) -> StoppingCriteriaList:
         start = self.start
-        real = start.real if start.batch is not None and start.batch.ids is not None else None
+        real = start.real if start.batch is not None and start.id_width == start.width else None
         criteria = [criterion_without_padding(each, real) for each in make(**keywords)]
         # Beams go on until all are done, and so do other rows if no token ends a text.
         is_plain = start.mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not start.has_own_loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ class Progress:
     is_aside: bool = False
     tokens_given: int = 0  # These two leave out the calls that are reported by themselves.
     tokens_computed: int = 0
+    last_logits: Tensor | None = None  # These two are of the latest forward that made a token.
+    last_live: np.ndarray | slice = field(default_factory=lambda: slice(None))
 
     @property
     def has_ended(self) -> bool:
@@ -39,6 +41,10 @@ class Progress:
     def loop(self, count: int, first_column: int) -> LoopRows:
         """For a forward on `count` rows. Beams and samples repeat each of the caller's."""
         return LoopRows(np.arange(count) * self.row_count // count, first_column, None if self.is_aside else self.ended)
+
+    def note(self, logits: Tensor) -> None:
+        if not self.is_aside and not self.has_ended:
+            self.last_logits, self.last_live = logits[:, -1], slice(None) if self.ended is None else ~self.ended
 
     def count(self, given: int, computed: int) -> None:
         self.tokens_given += given

@@ -44,6 +44,7 @@ class Generation:
 class Start:
     inputs: Inputs  # For a call on the contexts, but for the prompt.
     tokens: Tensor | None  # The ids or the embeddings.
+    id_width: int  # The loop's ids have no columns for `inputs_embeds`, unless ids are given too.
     batch: Batch | None  # None without an input, and with the caller's own cache.
     real: np.ndarray | None  # [rows, columns]: False at padding. It has the columns of a cache too.
     config: GenerationConfig  # With the call's keywords and the model's defaults in it.
@@ -118,7 +119,18 @@ def read_start(assembly: Assembly, asked: Generation, prompt: object, past: Past
     mode = config.get_generation_mode(keywords.get("assistant_model"))
     new_tokens = _new_tokens(anatomy, config, keywords, 0 if tokens is None else tokens.shape[1])
     has_own_loop = bool(keywords.get("custom_generate"))
-    start = Start(inputs, tokens, batch, real, config, mode, model_inputs, new_tokens, has_own_loop)
+    start = Start(
+        inputs,
+        tokens,
+        0 if asked.ids is None else asked.ids.shape[1],
+        batch,
+        real,
+        config,
+        mode,
+        model_inputs,
+        new_tokens,
+        has_own_loop,
+    )
     if config.cache_implementation == "paged":
         raise ValueError('`cache_implementation="paged"` keeps its cache on one device: leave it out.')
     if past is not None and (batch is None or start.needs_plain_loop):

@@ -41,11 +41,10 @@ class TreeStep:
         self._work: DecodingWork | None = None
         self._kept: NextLogits | None = None
         self._vocabulary = 0
-        self._input_width = 0 if rows.batch.ids is None else start.width  # The loop has no ids for `inputs_embeds`.
         self.new = np.empty((0, 0), dtype=np.int64)  # [the loop's rows, steps]: what followed the input.
 
     def __call__(self, inputs: Inputs) -> CausalLMOutputWithPast:
-        earlier, self.new = self.new, inputs["input_ids"][:, self._input_width :].cpu().numpy()
+        earlier, self.new = self.new, inputs["input_ids"][:, self._start.id_width :].cpu().numpy()
         runner, count = self._runner, len(self.new)
         if self._progress.has_ended:
             return CausalLMOutputWithPast(logits=torch.zeros(count, 1, self._vocabulary, device=runner.devices[0]))

@@ -53,7 +53,9 @@ def processors_without_padding(
     make: MakeProcessors, keywords: Mapping[str, object], real: np.ndarray | None
 ) -> LogitsProcessorList:
     """`make(**keywords)`. `real` is False at the input's padding."""
-    processors, width = make(**keywords), cast(int, keywords["input_ids_seq_length"])
+    width = cast(int, keywords["input_ids_seq_length"])
+    # With only `inputs_embeds` the loop has no ids for the padding, and would skip as many of the new tokens.
+    processors = make(**keywords) if width else make(**{**keywords, "model_kwargs": {}})
     if real is None or not 0 < width <= real.shape[1] or real[:, -width:].all():
         return processors
     rows, config = Unpadded(real[:, -width:]), cast(GenerationConfig, keywords["generation_config"])

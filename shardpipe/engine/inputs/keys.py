@@ -37,7 +37,7 @@ def marked(keys: np.ndarray, marks: Sequence[Mark]) -> np.ndarray:
     for tokens, _, is_by_row in marks:
         tokens = tokens[:, : keys.shape[1]] & (keys != 0)
         keys = keys.copy()
-        keys[tokens] = 0 if is_by_row else keys.max() + 1 + np.unique(keys[tokens], return_inverse=True)[1]
+        keys[tokens] = 0 if is_by_row else keys.max(initial=0) + 1 + np.unique(keys[tokens], return_inverse=True)[1]
     return keys
 
 

@@ -1,55 +1,78 @@
-"""Whether a function that treats all rows alike also treats each token alone, as it must where rows share tokens."""
+"""Whether a function that treats all rows alike also treats each token alone, as it must where rows share tokens.
+
+Values alone would not show it: a vector of zeros that is added to the last token changes none, but gets a gradient.
+So its operations are watched, on a row whose length is a prime that no other axis is likely to have.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
+from shardpipe.compat.modes import TorchDispatchMode
+from shardpipe.compat.ops import Op, argument_names
+from shardpipe.compat.pytrees import tree_leaves
 from shardpipe.engine.observers.columns import RowFunction
-from shardpipe.engine.runtime.gradients import is_scaffold, leaves_of, scaffold
 from shardpipe.engine.runtime.restart import NeedsRows
 from shardpipe.engine.runtime.switches import users_code
 
-_ROUNDINGS = 64  # A product of matrices may round otherwise in another shape.
+_LEAST_TOKENS = 101
+_ROUNDINGS, _MOST_ROUNDING = 64, 0.03  # Of a token's size. A product of matrices may round otherwise in another shape.
+_FILLS = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full", "expand")
 
 
+@torch.no_grad()
 def check_by_token(function: RowFunction, tokens: Tensor, width: int) -> None:
-    """It must do the same to `width` tokens as one row, and as that many rows. Otherwise the call starts again.
-
-    Gradients count too: a vector of zeros that is added to only the last token changes no value.
-    """
-    count = max(width, 2)
-    sample = tokens.detach()[torch.arange(count, device=tokens.device) % len(tokens)]
-    # Tokens that repeat would hide a mean over the row.
-    sample = sample * torch.linspace(0.5, 1, count, device=sample.device).view(-1, *[1] * (sample.ndim - 1)).to(sample)
+    """It must do the same to one row of over `width` tokens as to that many rows. Otherwise the call starts again."""
+    primes = (n for n in count(max(width + 1, _LEAST_TOKENS)) if all(n % i for i in range(2, int(n**0.5) + 1)))
+    length = next(n for n in primes if tokens[0].numel() % n)
+    sample = tokens[torch.arange(length, device=tokens.device) % len(tokens)]
+    watches, results = [_Watch(length), _Watch(length)], []
     try:
-        with saved_tensors_hooks(Tensor.detach, lambda x: x):  # Not recomputation's, which count the tensors saved.
-            one_row, many_rows = (_results(function, sample, axis) for axis in (0, 1))
-    except (IndexError, ValueError, RuntimeError) as error:  # On whole rows it raises again, unless this was the cause.
-        raise NeedsRows from error
-    tolerance = min(_ROUNDINGS * torch.finfo(sample.dtype).eps, 0.03) if sample.is_floating_point() else 0
-    if len(one_row) != len(many_rows) or not all(
-        _agree(a, b, tolerance) for a, b in zip(one_row, many_rows, strict=True)
-    ):
+        for axis, watch in enumerate(watches):
+            given = sample.unsqueeze(axis).clone()
+            with users_code(), watch:
+                result = function(given, None)
+            results.append(result.reshape(length, -1).float())
+    except (AttributeError, IndexError, ValueError, RuntimeError) as error:
+        raise NeedsRows from error  # On whole rows it raises again, unless these shapes were the cause.
+    one, other = (x.nan_to_num(0, 0, 0) for x in results)
+    tolerance = min(_ROUNDINGS * torch.finfo(sample.dtype).eps, _MOST_ROUNDING) if sample.is_floating_point() else 0
+    agree = one.shape == other.shape and bool(((one - other).norm(dim=1) <= tolerance * one.norm(dim=1)).all())
+    if not agree or watches[0].pointwise != watches[1].pointwise or any(each.mixes_tokens for each in watches):
         raise NeedsRows
 
 
-def _results(function: RowFunction, sample: Tensor, axis: int) -> list[Tensor]:
-    """Its result, and the gradient of a fixed sum of that to each tensor that it trains."""
-    given = scaffold(sample.clone()) if torch.is_grad_enabled() and sample.is_floating_point() else sample
-    with users_code():
-        result = function(given.unsqueeze(axis).clone(), None)
-    if not isinstance(result, Tensor) or result.shape != sample.unsqueeze(axis).shape:
-        raise ValueError("its result has another shape")
-    result = result.squeeze(axis)
-    weights = torch.arange(result.numel(), device=result.device).cos().view(result.shape).add(1.5).to(result.dtype)
-    leaves = leaves_of([(result, weights)], stop_at_replicas=False) if result.requires_grad else []
-    leaves = [leaf for leaf in leaves if leaf is given or not is_scaffold(leaf)]
-    grads = torch.autograd.grad(result, leaves, weights, retain_graph=True, allow_unused=True) if leaves else ()
-    return [result.detach(), *(x for x in grads if x is not None)]
+class _Watch(TorchDispatchMode):
+    """A tensor has the tokens if `length` divides its size."""
 
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length, self.mixes_tokens, self.pointwise = length, False, 0
 
-def _agree(one: Tensor, other: Tensor, tolerance: float) -> bool:
-    if one.shape != other.shape:
-        return False
-    one, other = (x.to_dense().double().cpu().nan_to_num(0, 0, 0) for x in (one, other))
-    return bool((one - other).abs().max() <= tolerance * one.abs().max()) if one.numel() else True
+    def __torch_dispatch__(
+        self, func: Op, types: Sequence[type], args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        given = dict(zip(argument_names(func), args, strict=False)) | (kwargs or {})
+        inputs, outputs = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in (given, result))
+        self.pointwise += torch.Tag.pointwise in func.tags and func.overloadpacket.__name__ != "clone"
+        self.mixes_tokens |= torch.Tag.nondeterministic_seeded in func.tags
+        if any(map(self._has_tokens, inputs)):
+            self.mixes_tokens |= not all(
+                self._has_tokens(x) and x.numel() % self._length**2 for x in outputs if x.numel()
+            )
+            self.mixes_tokens |= not func.is_view and self._is_along_tokens(inputs[0], given)
+        elif any(map(self._has_tokens, outputs)):  # Such as a table's first rows, or each token's number.
+            self.mixes_tokens |= func.overloadpacket.__name__ not in _FILLS
+        return result
+
+    def _has_tokens(self, x: Tensor) -> bool:
+        return x.numel() > 0 and x.numel() % self._length == 0
+
+    def _is_along_tokens(self, x: Tensor, given: dict[str, object]) -> bool:
+        axes = [axis for axis in tree_leaves(given.get("dim", given.get("dims"))) if isinstance(axis, int)]
+        if isinstance(indices := given.get("indices"), Iterable) and not isinstance(indices, Tensor):
+            axes += [i for i, index in enumerate(indices) if index is not None and not self._has_tokens(index)]
+        return any(-x.ndim <= axis < x.ndim and x.shape[axis] % self._length == 0 for axis in axes)

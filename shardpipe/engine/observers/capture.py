@@ -186,6 +186,9 @@ class _Capturing:
         self._latest[name] = frame.rows
         self._values.expect(name)
         self._keep(self._values, name, uses, columns.without_ended_rows(), x)
+        if self._where is not None and not self._where.any() and self._options.grad and torch.is_grad_enabled():
+            self._grads.expect(name)
+            self._keep(self._grads, name, uses, columns, x.detach())  # All of it is left out.
         if has_gradient:
             self._grads.expect(name)
             x.register_hook(partial(self._keep, self._grads, name, uses, columns))
@@ -222,7 +225,7 @@ class _Capturing:
             yield columns.rows, selected.to_caller(x)
             return
         counts = (frame.columns >= 0).sum(1)
-        if key[2] and self._where is not None:  # No backward reaches the tokens that precede those selected.
+        if key[2] and self._where is not None and self._where.any():  # No backward reaches what precedes those.
             sizes, counts = self._where.sum(1), (selected.frame.columns >= 0).sum(1)
         if key not in self._pending:
             self._pending[key] = PendingRows(sizes)

@@ -171,9 +171,7 @@ class _BackboneOutput(_Output):
         cache_name = next((field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES), None)
         is_unsaid = rows.call.inputs.get("use_cache") is None and not rows.batch.uses_cache
         if cache_name is not None and is_unsaid and getattr(config, "use_cache", False):
-            fields[cache_name] = LateCache(
-                partial(cache_from, Rerun(self._runner, rows), "pass `use_cache=True` to the call")
-            )
+            fields[cache_name] = LateCache(partial(_cache_from, Rerun(self._runner, rows)))
         return kind(**fields)
 
 
@@ -202,11 +200,17 @@ def _split_labels(batch: Batch, has_logits: bool) -> tuple[np.ndarray | None, np
     return np.where(follows_prompt, IGNORED, batch.labels), others if (others != IGNORED).any() else None
 
 
-def cache_from(again: Rerun, remedy: str, loop: LoopRows | None = None, **keywords: object) -> Cache:
-    cache = cache_in(again.run(_PartsReadout, "its cache", remedy, loop, **keywords, use_cache=True).own or {})
-    if not isinstance(cache, Cache):
+def cache_and_logits_from(
+    again: Rerun, remedy: str, loop: LoopRows | None = None, **keywords: object
+) -> tuple[Cache, Tensor | None]:
+    own, logits, _ = again.run(_PartsReadout, "its cache", remedy, loop, **keywords, use_cache=True)
+    if not isinstance(cache := cache_in(own or {}), Cache):
         raise RuntimeError(f"this model's cache cannot be made after the call: {remedy}.")
-    return cache
+    return cache, logits
+
+
+def _cache_from(again: Rerun) -> Cache:
+    return cache_and_logits_from(again, "pass `use_cache=True` to the call")[0]
 
 
 def _results_from(again: Rerun, found: OutputSites) -> Results:

@@ -1,7 +1,8 @@
 """Telling whether a model still is the one that computed something which was kept."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,22 @@ from torch import Tensor, nn
 from shardpipe.compat.peft_models import adapter_switches
 from shardpipe.partition.model.anatomy import Anatomy
 
-_SAMPLED = 16  # Values of each weight.
+_SAMPLED = 16  # Values of each weight, evenly spread.
 _ROUNDING = 2**-7  # Of bf16, in which the same checkpoint may be loaded another time.
 
+_Writes = dict[str, tuple[int, int]]  # By name: the id of a weight or a module, and how often a weight was written to.
 
-@dataclass(frozen=True)
+
+@dataclass
 class Provenance:
-    """Weights are by name. Their counts of writes show any change but one through `.data`, which samples mostly do."""
+    """Samples tell one model from another. Within one, counts of writes show any change but one through `.data`."""
 
     kind: str
+    dtype: str
     adapters: str
     samples: dict[str, Tensor]
-    writes: dict[str, tuple[int, int]]  # A weight's id and version. They mean nothing in another process.
+    exempt: set[str] = field(default_factory=set)  # Weights that may change.
+    _writes: "WeakKeyDictionary[nn.Module, _Writes]" = field(default_factory=WeakKeyDictionary)
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "Provenance":
@@ -28,37 +33,51 @@ class Provenance:
         by_device: dict[torch.device, dict[str, Tensor]] = {}
         for name, x in weights.items():
             if type(x) is nn.Parameter and x.is_floating_point() and x.is_contiguous() and x.numel() >= _SAMPLED:
-                by_device.setdefault(x.device, {})[name] = x.detach().view(-1)[:_SAMPLED].float()
+                step = (x.numel() - 1) // (_SAMPLED - 1)
+                by_device.setdefault(x.device, {})[name] = x.detach().view(-1)[::step][:_SAMPLED].float()
         samples: dict[str, Tensor] = {}
         for each in by_device.values():  # So that each device is waited for once.
             samples.update(zip(each, torch.stack(list(each.values())).cpu(), strict=True))
-        adapters = repr(sorted({found for module in anatomy.model.modules() if (found := adapter_switches(module))}))
+        modules = {name: x for part in _parts(anatomy) for name, x in anatomy.module(part).named_modules(prefix=part)}
+        adapters = repr(sorted({found for module in modules.values() if (found := adapter_switches(module))}))
+        result = cls(anatomy.model.config.get_text_config().model_type, str(anatomy.dtype), adapters, samples)
         writes = {name: (id(x), 0 if x.is_inference() else x._version) for name, x in weights.items()}
-        return cls(anatomy.model.config.get_text_config().model_type, adapters, samples, writes)
+        result._writes[anatomy.model] = writes | {name: (id(x), 0) for name, x in modules.items()}
+        return result
 
-    def without(self, names: Collection[str]) -> "Provenance":
-        samples = {name: x for name, x in self.samples.items() if name not in names}
-        return replace(self, samples=samples, writes={name: x for name, x in self.writes.items() if name not in names})
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_writes": None}
 
-    def change_to(self, now: "Provenance") -> str | None:
-        """What differs, in words."""
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _writes=WeakKeyDictionary())
+
+    def exempt_trained(self, anatomy: Anatomy) -> None:
+        self.exempt |= {name for name, x in _weights(anatomy) if x.requires_grad}
+        self.samples = {name: x for name, x in self.samples.items() if name not in self.exempt}
+
+    def change_in(self, anatomy: Anatomy) -> str | None:
+        """What differs, in words. Writes to a model are counted from when it is first seen."""
+        now = Provenance.of(anatomy)
         if self.kind != now.kind:
             return f"it was made for a {self.kind} model"
         if self.adapters != now.adapters:
             return "the model's adapters have been added, switched or merged since it was made"
-        changed = [name for name, x in self.writes.items() if now.writes.get(name) != x]
+        writes = now._writes[anatomy.model]
+        earlier = self._writes.setdefault(anatomy.model, writes)
+        changed = [name for name, x in earlier.items() if writes.get(name) != x and name not in self.exempt]
         if names := [name for name in self.samples if name in now.samples]:
             old, new = (torch.stack([each.samples[name] for name in names]) for each in (self, now))
-            is_same = (old - new).abs().amax(1) <= old.abs().amax(1) * (0 if self.writes else _ROUNDING)
+            is_same = (old - new).abs().amax(1) <= old.abs().amax(1) * _ROUNDING * (self.dtype != now.dtype)
             changed += [name for name, flag in zip(names, is_same.tolist(), strict=True) if not flag]
-        return f"the weight {changed[0]} has changed since it was made" if changed else None
+        return f"{changed[0]} has changed since it was made" if changed else None
 
 
-def trained_names(anatomy: Anatomy) -> set[str]:
-    return {name for name, x in _weights(anatomy) if x.requires_grad}
+def _parts(anatomy: Anatomy) -> tuple[str, ...]:
+    """Those that the state of a token depends on."""
+    return (*anatomy.prelude, *anatomy.blocks)
 
 
 def _weights(anatomy: Anatomy) -> Iterator[tuple[str, nn.Parameter]]:
-    """Those in this process that the state of a token depends on."""
-    for part in (*anatomy.prelude, *anatomy.blocks):
+    """Those in this process."""
+    for part in _parts(anatomy):
         yield from ((name, x) for name, x in anatomy.module(part).named_parameters(part) if not x.is_meta)

@@ -10,6 +10,7 @@ import torch
 
 from shardpipe.partition.layout.cache_layout import CacheLayout
 from shardpipe.partition.layout.tree import Tree
+from shardpipe.partition.model.in_place import InPlace
 from shardpipe.partition.model.line_cache import Contexts, Lines, fill
 from shardpipe.partition.model.stage_cache import StageCache
 from shardpipe.partition.probing.bench import COMMON, LONG, PAD, SHORT, Bench
@@ -48,12 +49,15 @@ def _try_steps(bench: Bench, *, mixes_lengths: bool, in_place: bool) -> str | No
     found = Contexts(slots, np.array([[0, 0], [1, 0]]), np.arange(2))
     for stage in stages:
         fill([lines], stage, [dict(own[stage].take()) for own in caches], found)
-    logits = []
+    logits, uses = [], list[InPlace]()
     for step in range(-_STEPS, 0):
         placing = lines.placing(bench.wiring.first_position, bench.anatomy.keywords, torch.device("cpu"))
         own = [lines.stage_cache(stage, in_place=in_place, window=0) for stage in stages]
         logits.append(bench.staged(bench.ids(*([row[step]] for row in rows)), own, placing=placing))
+        uses += [each.in_place for each in own if each.in_place is not None]
         lines.steps += 1
+    if in_place and (any(each.copies for each in uses) or not any(each.calls for each in uses)):
+        return "its keys do not reach the decoding kernel"
     expected = torch.stack([x[-_STEPS:] for x in bench.alone(*rows)])
     agree = all(map(bench.agree, torch.cat(logits, 1), expected))
     return None if agree else "it gives other logits when it takes one token at a time"
