@@ -297,6 +297,11 @@ def test_the_cache_is_freed_however_generation_ends(error, place, lines):
     assert_rows_generate_alone(sharded, unsplit, tree([(2, 5)])[1])
 
 
+def test_a_model_that_scales_a_query_by_its_column_pads_no_line():
+    models = sharded_pair("llama4_text", config={"floor_scale": 16, "attn_scale": 5.0, "no_rope_layers": [0] * 4})
+    assert_rows_generate_alone(*models, tree([(1, 2), (3, range(2, 30))])[1])
+
+
 def test_compiled_blocks_generate_on_the_tree():
     sharded, unsplit = sharded_pair("llama")
     sharded.get_submodule(sharded.block_names[1]).compile(backend="eager")

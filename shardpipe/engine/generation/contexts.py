@@ -28,8 +28,7 @@ def lines_after(
     past = kept.rows.batch.past
     lengths, forks = lengths + kept.rows.batch.past_length, forks + kept.rows.batch.past_length
     tree = Tree(tuple(lengths.tolist()), (0, *forks.tolist()))
-    # Past its limit, the longest line would choose the rotary table of all.
-    pads = assembly.probes.decoding.mixes_lengths and lengths.max() + steps <= (assembly.anatomy.rope_limit or np.inf)
+    pads = assembly.probes.decoding.mixes_lengths and lengths.max() + steps <= assembly.anatomy.left_padding_limit
     is_finite = kept.logits is not None and bool(kept.logits.isfinite().all())
     layout = CacheLayout.of(tree, least_own=done, pads=pads, mixes_rows=is_finite)
     parts = [np.flatnonzero(lengths == length) for length in np.unique(lengths)]

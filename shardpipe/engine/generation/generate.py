@@ -100,7 +100,9 @@ def _decide(runner: LanguageRunner, start: Start, asked: Generation, call: Call)
 
 
 def _must_run_apart(runner: LanguageRunner, start: Start, real: np.ndarray) -> bool:
-    return any(must_run_apart(runner.assembly, real, start.longest, kind) for kind in ("left", "generated"))
+    is_unlike_forward = not real.all() and runner.assembly.probes.own_loop_objection is not None
+    kinds = ["generated"] if is_unlike_forward else ["left", "generated"]
+    return any(must_run_apart(runner.assembly, real, start.longest, kind) for kind in kinds)
 
 
 def _needs_whole_rows(runner: LanguageRunner, start: Start, rows: TokenRows, reason: str) -> bool:

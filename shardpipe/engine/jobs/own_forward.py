@@ -49,6 +49,8 @@ def must_run_apart(assembly: Assembly, real: np.ndarray, longest: int, padding: 
         return len(real) > 1 and not assembly.probes.keeps_rows_apart("no")
     if longest > (assembly.anatomy.rope_limit or longest):  # The longest row would choose the rotary table of all.
         return True
+    if padding != "right" and max(longest, real.shape[1]) > assembly.anatomy.left_padding_limit:
+        return True
     return not assembly.probes.keeps_rows_apart(padding)
 
 

@@ -67,6 +67,13 @@ class Anatomy:
         return min(limit for limit in (self.max_positions, self.rope_limit, declared, sys.maxsize) if limit)
 
     @property
+    def left_padding_limit(self) -> int:
+        """In wider batches a row's result depends on their width. Llama 4 scales a query by its column from there."""
+        config = self.model.config.get_text_config()
+        scaled_from = getattr(config, "attn_temperature_tuning", False) and config.floor_scale - 1
+        return min(limit for limit in (self.rope_limit, scaled_from, sys.maxsize) if limit)
+
+    @property
     def filler_id(self) -> int:
         """What a model that needs ids is given at soft tokens."""
         pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)

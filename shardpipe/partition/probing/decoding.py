@@ -64,8 +64,8 @@ def _try_steps(bench: Bench, *, mixes_lengths: bool, in_place: bool) -> str | No
 
 
 def try_own_loop(bench: Bench) -> str | None:
-    """Some models' `generate` adds tokens or inputs of its own."""
+    """Some models' `generate` adds tokens or inputs of its own, or its cache forgets what the forward would see."""
     ids = bench.ids(LONG)
     logits = generated_logits(bench.anatomy.model, ids, torch.ones_like(ids))[0]
-    agree = bench.agree(logits[:1], bench.alone(LONG)[0][-1:])
+    agree = bench.agree(logits, bench.alone((*LONG, *[0] * (len(logits) - 1)))[0][-len(logits) :])
     return None if agree else "its `generate` gives other logits than its forward"

@@ -8,7 +8,7 @@ _STEPS = 2  # The first fills the cache, and the second reads it.
 
 
 def generated_logits(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
-    """[rows, steps, vocabulary]. Every row is given the same new tokens. `model` is a twin, and is changed."""
+    """[rows, steps, vocabulary]. Every row is given new tokens of id 0. `model` is a twin, and is changed."""
     vars(model).pop("prepare_inputs_for_generation", None)  # PEFT's, which is bound to the real model.
     model.generation_config = GenerationConfig()  # A checkpoint's may ask for sampling, or for a compiled forward.
     output = model.generate(
