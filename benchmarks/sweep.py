@@ -10,6 +10,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -141,8 +142,9 @@ def check_inner(sharded, unsplit):
     batch = forests.padded(random.Random(0), forests.grown_rows(random.Random(0), [(1, 5), (2, range(1, 4))]))
     block = sharded.block_names[1]
     is_by_token = Site(block) in sharded._runner.assembly.probes.structure.token_shaped
+    pick = attrgetter("model" if unsplit.base_model is unsplit else "base_model")  # Llama 4 misnames its backbone.
     with layouts.forced(layouts.two_packs):
-        assert_states_exact(sharded, unsplit, batch, output_hidden_states=is_by_token)
+        assert_states_exact(sharded, unsplit, batch, pick, output_hidden_states=is_by_token)
     if is_by_token:
         with sharded.capture(block) as whole:
             sharded(**batch)
