@@ -113,7 +113,8 @@ def check_tree(sharded, unsplit):
     with layouts.forced(layouts.one_pack) as used:
         assert_exact(sharded, unsplit, batch)
     micro_batches = used[-1].micro_batches if used else ()  # The direct path has no layout.
-    if any(each.is_pack for each in micro_batches) and used[-1].slots <= forests.distinct_tokens(rows, 3):
+    most = 1.1 * forests.distinct_tokens(rows, 3)  # On an accelerator, a pack's width is rounded up.
+    if any(each.is_pack for each in micro_batches) and used[-1].slots <= most:
         return "packed"
     return "shared" if any(each.is_shared_prefix for each in micro_batches) else "pipelined"
 
