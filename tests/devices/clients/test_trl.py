@@ -178,8 +178,9 @@ def test_grpo_samples_each_groups_context_once(train, stages):
     assert profile.tokens_computed < 0.5 * profile.tokens_given
 
 
-def test_the_example_of_grpo_trainer_shares_its_contexts(client):
-    client("trl")
+def test_the_example_of_grpo_trainer_shares_its_contexts(client, on_devices, monkeypatch):
+    trl = client("trl")
+    monkeypatch.setattr(trl, "GRPOConfig", on_devices(trl.GRPOConfig))  # accelerate has chosen a virtual device.
     output = run_example("grpo_trainer", SMALL, "--stages", "cpu,cpu", "--steps", "1", "--tokens", "2")
     computed, given = (int(x.replace(",", "")) for x in re.findall(r"([\d,]+) (?:tokens|given)", output))
     assert "step 1: reward" in output
