@@ -281,3 +281,11 @@ def test_a_plan_from_some_rows_has_the_figures_of_all(monkeypatch, prompt_length
     assert from_some.micro_batches == pytest.approx(from_all.micro_batches, rel=0.02)
     for some, every in zip(from_some.stages, from_all.stages, strict=True):
         assert some.blocks == every.blocks and some.peak_bytes == pytest.approx(every.peak_bytes, rel=0.02)
+
+
+def test_planning_draws_no_advice_to_pass_a_mask():
+    """transformers gives it once in a process, when ids without a mask start or end with padding."""
+    model = tiny_model("gpt2", pad_token_id=17)
+    with mock.patch("transformers.modeling_utils.logger") as logger:
+        assert counts(planned(model)) == [2, 2]
+    logger.warning_once.assert_not_called()

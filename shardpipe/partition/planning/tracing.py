@@ -203,6 +203,8 @@ class Run:
         self._anatomy = replace(anatomy, model=model)  # This object is in a cycle, and must not hold real weights.
         for module in model.modules():
             vars(module).update({"gradient_checkpointing": False} if hasattr(module, "gradient_checkpointing") else {})
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # To it, ids with no values look like padding.
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.grad = torch.empty_like(weight)  # So that each new gradient is a temporary.
         calls = [partial(self._block, model.get_submodule(name)) for name in anatomy.blocks]
