@@ -37,7 +37,7 @@ def prefill(runner: LanguageRunner, call: Call, given: object) -> Prefix:
             state |= _joined(kept.states.popitem()[1], ids.shape[1] - 1)
     last = embed(runner, ids[0, -1:], None)
     with torch.inference_mode(False):
-        past = Past(state, ids.shape[1] - 1, last.clone(), int(ids[0, -1]))
+        past = Past(state, ids.shape[1] - 1, last.clone(), ids[0].tolist())
         return Prefix._of(past, Provenance.of(runner.assembly.anatomy), is_whole=not runner.group.spans_processes)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -26,8 +28,7 @@ class Prefix(nn.Module):
 
     last: nn.Parameter  # The embedding of its last token.
     _entries: list[Entry]
-    _length: int
-    _last_id: int
+    _ids: Sequence[int]
     _provenance: Provenance
     _is_whole: bool
 
@@ -39,7 +40,7 @@ class Prefix(nn.Module):
         assert past.last is not None
         prefix = cls.__new__(cls)
         nn.Module.__init__(prefix)
-        prefix._entries, prefix._length, prefix._last_id = list(past.state), past.length, past.last_id
+        prefix._entries, prefix._ids = list(past.state), past.ids
         prefix._provenance, prefix._is_whole = provenance, is_whole
         prefix.last = nn.Parameter(past.last, requires_grad=False)
         for entry, x in past.state.items():
@@ -50,16 +51,25 @@ class Prefix(nn.Module):
         return prefix
 
     def __len__(self) -> int:
-        return self._length + 1
+        return len(self._ids)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Train it, or freeze it. Once it is frozen, a change to any weight of the model makes it stale again.
+
+        Args:
+            requires_grad: Whether its keys and values get gradients.
+        """
+        if not requires_grad:
+            self._provenance.follow(None)
+        return super().requires_grad_(requires_grad)
 
     def _for_call(self, anatomy: Anatomy) -> Past:
         """One that is trained is no longer what the model computed, so weights that train beside it may change."""
-        if any(x.requires_grad for x in self.parameters()):
-            self._provenance.exempt_trained(anatomy)
         if change := self._provenance.change_in(anatomy):
             raise ValueError(f"`prefix` is stale, because {change}: call `model.prefill` again.")
+        self._provenance.follow(anatomy if any(x.requires_grad for x in self.parameters()) else None)
         state = {entry: getattr(self, _name_of(entry)) for entry in self._entries}
-        return Past(state, self._length, self.last, self._last_id)
+        return Past(state, len(self) - 1, self.last, self._ids)
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         """Write `prefix.safetensors`. A failed save leaves an earlier file whole.
@@ -71,10 +81,10 @@ class Prefix(nn.Module):
             raise ValueError(
                 "each rank has only its own stage's part of this prefix: make it in one process to save it."
             )
+        self._provenance.catch_up()
         tensors = self.state_dict() | {f"weights/{name}": x for name, x in self._provenance.samples.items()}
         made, entries = self._provenance, [(entry.held.name, entry.layer, entry.which) for entry in self._entries]
-        model = [made.kind, made.dtype, made.adapters, sorted(made.exempt)]
-        fields = {"length": self._length, "last_id": self._last_id, "model": model, "entries": entries}
+        fields = {"ids": self._ids, "model": [made.kind, made.dtype, made.adapters], "entries": entries}
         metadata = {"format": FORMAT, "version": str(VERSION), "fields": json.dumps(fields)}
         Path(directory).mkdir(parents=True, exist_ok=True)
         draft = Path(directory, f"{_FILE}.partial")
@@ -109,10 +119,9 @@ def _name_of(entry: Entry) -> str:
 
 def _read(fields: dict[str, object], tensors: dict[str, Tensor]) -> tuple[Past, Provenance]:
     match fields:
-        case {"length": int(length), "last_id": int(last), "model": list(model), "entries": list(rows)}:
-            kind, dtype, adapters, exempt = model
+        case {"ids": list(ids), "model": [str(kind), str(dtype), str(adapters)], "entries": list(rows)}:
             entries = [Entry(Held[held], layer, which) for held, layer, which in rows]
             samples = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
             state = {entry: tensors[_name_of(entry)] for entry in entries}
-            return Past(state, length, tensors["last"], last), Provenance(kind, dtype, adapters, samples, set(exempt))
+            return Past(state, len(ids) - 1, tensors["last"], ids), Provenance(kind, dtype, adapters, samples)
     raise ValueError("its fields are damaged")

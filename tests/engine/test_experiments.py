@@ -208,6 +208,10 @@ NOT_BY_TOKEN = {
     "an index": lambda x, _: x.index_add(1, torch.tensor([0]), ZERO.expand(len(x), 1, -1)),
     "the token before": lambda x, _: x + ZERO * x.roll(1, 1),
     "attention": lambda x, _: x + ZERO * (x @ x.mT @ x),
+    "the caller's width": lambda x, _: x + ZERO if x.shape[1] == 12 else x,
+    "a share of the length": lambda x, _: x + ZERO / x.shape[1],
+    "a moving mean": lambda x, _: x + ZERO * torch.nn.functional.avg_pool1d(x.mT, 3, 1, 1).mT,
+    "a triangle": lambda x, _: x + ZERO * x.tril(),
     "noise": lambda x, _: x + ZERO * torch.randn_like(x),
 }
 SAE = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 64))
@@ -236,6 +240,22 @@ def test_the_trial_sends_no_gradient_into_the_users_graph():
             sharded.forward_backward(**batch)
     assert len(norms) == 2
     assert_close(*norms)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_trial_leaves_a_function_as_it_was(is_compiled):
+    """One keeps a copy of its vector, which must stay in the graph. The other must still compile."""
+    sharded, (_, batch), found = frozen("llama")[0], common_start(3, 20), []
+    for by_row in (True, False):
+        steer = torch.zeros(64, dtype=torch.float64, requires_grad=True)
+        copy_in = cache(steer.to)
+        plain, kept = (lambda x, _, v=steer: x + v.to(x)), (lambda x, _, on=copy_in: x + on(x.dtype))
+        function = torch.compile(plain, backend="aot_eager", fullgraph=True) if is_compiled else kept
+        with sharded.intervene("layers.0", function, by_row=by_row), sharded.profile() as profile:
+            sharded(**batch).loss.backward()
+        found.append(steer.grad.float())
+    assert_close(*found)
+    assert profile.tokens_computed < profile.tokens_given
 
 
 def test_a_where_that_selects_nothing_gives_zeros_and_changes_nothing():

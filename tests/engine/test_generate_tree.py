@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 
 from shardpipe import DirectPathWarning, FastPaths, ShardedModel
 from shardpipe.engine.generation import tree_step
@@ -226,17 +227,54 @@ def test_the_returned_cache_has_the_interventions_as_they_were_made():
 
 
 @DIRECT
-@pytest.mark.parametrize("change", ["a fused step", "a vector", "beams"])
+@pytest.mark.parametrize("change", ["a fused step", "a vector"])
 def test_a_returned_cache_that_would_be_wrong_raises(change):
     sharded, steer = sharded_pair("llama")[0], torch.zeros(64)
     with sharded.intervene("layers.1", lambda x, _: x + steer):
-        out = sharded.generate(**tree([(2, 5)])[1], **WITH_LOGITS, num_beams=2 if change == "beams" else 1)
+        out = sharded.generate(**tree([(2, 5)])[1], **WITH_LOGITS)
     if change == "a fused step":
         sharded.forward_backward(out.sequences, labels=out.sequences)
         torch.optim.AdamW(sharded.parameters(), 0.01, fused=True).step()
     steer += torch.linspace(-1, 1, 64) * (change == "a vector")
-    with pytest.raises((RuntimeError, ValueError), match=r"other logits|have changed|beam search"):
+    with pytest.raises(RuntimeError, match="other logits" if change == "a vector" else "have changed"):
         cache_in(out).get_seq_length()
+
+
+@DIRECT
+def test_the_returned_cache_is_checked_for_rows_that_have_ended():
+    sharded, steer, ids = pair("llama")[0], torch.zeros(2, 1, 64), torch.tensor([[5, 6, 7], [8, 9, 10]])
+    options = WITH_LOGITS | {"eos_token_id": int(sharded.generate(ids, **SETTINGS)[0, 4])}
+    with sharded.intervene("layers.1", lambda x, rows: x + steer[rows]):
+        one, other = (sharded.generate(ids, **options) for _ in range(2))
+    assert cache_in(one).get_seq_length() == 8
+    steer[0] += torch.linspace(-1, 1, 64)
+    with pytest.raises(RuntimeError, match="other logits"):
+        cache_in(other).get_seq_length()
+
+
+@DIRECT
+def test_the_returned_cache_may_end_in_a_prompt():
+    options = WITH_LOGITS | {"max_new_tokens": 1, "prompt_embeds": torch.ones(3, 64), "prompt_at": 2}
+    assert cache_in(pair("llama")[0].generate(torch.tensor([[5, 6]]), **options)).get_seq_length() == 5
+
+
+@pytest.mark.parametrize("cause", ["beam search", "prefix"])
+def test_an_output_with_no_cache_can_be_copied_and_moved(cause):
+    sharded, ids = pair("llama")[0], torch.tensor([[5, 6]])
+    options = {"prefix": sharded.prefill(ids)} if cause == "prefix" else {"num_beams": 2}
+    out = copy.deepcopy(send_to_device(sharded.generate(ids, **WITH_LOGITS, **options), "cpu"))
+    with pytest.raises(ValueError, match=f"{cause}.*without the cache"):
+        sharded(ids, past_key_values=cache_in(out))
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 0, 0, 1], [1, 0, 0, 0, 0]], ids=["left", "right"])
+def test_min_length_does_not_count_the_padding_of_embeddings(mask):
+    (sharded, unsplit), mask = pair("llama"), torch.tensor([mask, [1] * 5])
+    embeds, options = sharded.embed(mask * 9), SETTINGS | {"min_length": 5, "eos_token_id": list(range(3, 120))}
+    found = sharded.generate(inputs_embeds=embeds, attention_mask=mask, **options)
+    for row in range(2):
+        expected = unsplit.generate(inputs_embeds=embeds[row, mask[row].bool()][None], **options)[0]
+        assert torch.equal(found[row, : len(expected)], expected)
 
 
 @pytest.mark.parametrize("id_columns", [slice(None), slice(-1, None)], ids=["all", "last"])

@@ -53,6 +53,27 @@ def test_every_call_goes_on_from_it_any_number_of_times(model_type):
             assert_close(torch.stack(out.logits).unflatten(1, (3, -1))[:, row], torch.stack(expected.logits))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 3.0},
+        {"repetition_penalty": 3.0, "num_beams": 2},
+        {"encoder_repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1},
+        {"min_length": 36, "eos_token_id": list(range(3, 120))},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_the_options_of_generate_see_its_tokens(options, tmp_path):
+    (sharded, unsplit), batch = pair("llama"), left_padded()
+    sharded.prefill(CONTEXT).save_pretrained(tmp_path)
+    found = sharded.generate(**batch, prefix=Prefix.from_pretrained(tmp_path), **SETTINGS | options)
+    for new, ids, mask in zip(found, batch["input_ids"], batch["attention_mask"].bool(), strict=True):
+        whole = torch.cat([CONTEXT, ids[mask]])
+        expected = unsplit.generate(whole[None], **SETTINGS | options)[0, len(whole) :]
+        assert torch.equal(new[len(ids) :][: len(expected)], expected)
+
+
 def test_hidden_states_have_the_rows_own_columns():
     (sharded, unsplit), ids = pair("llama"), make_batch((4, 4))["input_ids"]
     states = sharded(ids, prefix=sharded.prefill(CONTEXT[None]), output_hidden_states=True).hidden_states
@@ -124,7 +145,7 @@ def test_a_damaged_file_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError):
         Prefix.from_pretrained(tmp_path)
     path.write_bytes(b"nonsense")
-    for metadata in (None, {}, {"format": "shardpipe prefix", "version": "1", "fields": json.dumps({"length": 2})}):
+    for metadata in (None, {}, {"format": "shardpipe prefix", "version": "1", "fields": json.dumps({"ids": [2]})}):
         if metadata is not None:
             save_file({"last": torch.zeros(1, 64)}, path, metadata)
         with pytest.raises(ValueError, match="cannot be read as a prefix"):
@@ -158,6 +179,36 @@ def test_a_stale_prefix_raises(change, is_loaded, tmp_path):
     for call in (sharded, sharded.generate):
         with pytest.raises(ValueError, match=r"`prefix` is stale.*call `model.prefill` again"):
             call(**batch, prefix=prefix)
+
+
+def test_a_fused_step_on_a_few_values_makes_it_stale():
+    sharded, ids = sharded_pair("llama")[0], torch.tensor([[5, 6, 7]])
+    weight = sharded.requires_grad_(False).get_input_embeddings().weight.requires_grad_()
+    prefix = sharded.prefill(ids)
+    sharded.forward_backward(ids, labels=ids)
+    torch.optim.Adam([weight], fused=True).step()
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight has changed"):
+        sharded(ids, prefix=prefix)
+
+
+def test_weights_may_change_only_while_it_is_trained(tmp_path):
+    sharded, batch = sharded_pair("llama")[0], make_batch(labelled=1)
+    prefix = sharded.prefill(CONTEXT).requires_grad_()
+    sharded.forward_backward(**batch, prefix=prefix)
+    torch.optim.SGD(sharded.parameters(), 0.1).step()
+    prefix.save_pretrained(tmp_path)
+    for kept in (prefix.requires_grad_(False), Prefix.from_pretrained(tmp_path)):
+        sharded.score(**batch, prefix=kept)
+    sharded.apply(_halve)
+    for kept in (prefix, Prefix.from_pretrained(tmp_path), Prefix.from_pretrained(tmp_path).requires_grad_()):
+        with pytest.raises(ValueError, match="`prefix` is stale"):
+            sharded.score(**batch, prefix=kept)
+
+
+def test_it_is_stale_under_another_rotary_scaling():
+    rope = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0}
+    with pytest.raises(ValueError, match="inv_freq has changed"):
+        sharded_pair("llama", config={"rope_parameters": rope})[0](CONTEXT[None], prefix=pair("llama")[0].prefill([3]))
 
 
 def test_what_cannot_go_with_a_prefix_is_refused():

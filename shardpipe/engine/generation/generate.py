@@ -12,11 +12,10 @@ from torch import Tensor
 from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
-from shardpipe.compat.late_cache import LateCache
 from shardpipe.compat.vision import has_pixels, note_images, recall_images
 from shardpipe.engine.call import Call
 from shardpipe.engine.generation.direct_step import DirectStep, own_prepare
-from shardpipe.engine.generation.late_cache import CacheMaker, no_cache_of_beams
+from shardpipe.engine.generation.late_cache import late_cache
 from shardpipe.engine.generation.loop import Loop, StreamingInput, whole_rows
 from shardpipe.engine.generation.progress import Progress
 from shardpipe.engine.generation.start import Generation, Inputs, Start, read_start
@@ -136,9 +135,7 @@ def _with_late_cache(
 ) -> Output:
     if isinstance(output, ModelOutput) and start.config.use_cache:
         name = next(name for name in CACHE_NAMES if name in type(output).__dataclass_fields__)
-        new = output.sequences[:, start.id_width : -1].cpu().numpy().copy()
-        make = no_cache_of_beams if start.config.num_beams > 1 else CacheMaker(runner, rows, new, progress)
-        output[name] = LateCache(make)
+        output[name] = late_cache(runner, start, rows, output.sequences, progress)
     return output
 
 

@@ -103,7 +103,7 @@ class Loop:
 
     def _processors(self, forward: Callable[..., object], make: MakeProcessors, **given: object) -> LogitsProcessorList:
         start, group = self.start, self.runner.group
-        made = processors_without_padding(make, given, start.real)
+        made = processors_without_padding(make, given, start)
         for each in made:
             is_guidance = isinstance(each, UnbatchedClassifierFreeGuidanceLogitsProcessor)
             if is_guidance and each.model is self.runner.assembly.anatomy.model:
@@ -114,8 +114,7 @@ class Loop:
 
     def _criteria(self, make: MakeCriteria, **keywords: object) -> StoppingCriteriaList:
         start = self.start
-        real = start.real if start.batch is not None and start.id_width == start.width else None
-        criteria = [criterion_without_padding(each, real) for each in make(**keywords)]
+        criteria = [criterion_without_padding(each, start) for each in make(**keywords)]
         # Beams go on until all are done, and so do other rows if no token ends a text.
         is_plain = start.mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not start.has_own_loop
         pads_rows = is_plain and any(hasattr(each, "eos_token_id") for each in criteria)

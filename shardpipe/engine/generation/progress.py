@@ -12,7 +12,7 @@ from transformers import StoppingCriteriaList
 from shardpipe.engine.observers.capture import Capture
 from shardpipe.engine.observers.observer import Observers
 from shardpipe.engine.ranks.group import RankGroup
-from shardpipe.engine.runtime.frames import LoopRows
+from shardpipe.engine.runtime.frames import LoopRows, upload
 
 
 @dataclass
@@ -24,8 +24,8 @@ class Progress:
     is_aside: bool = False
     tokens_given: int = 0  # These two leave out the calls that are reported by themselves.
     tokens_computed: int = 0
-    last_logits: Tensor | None = None  # These two are of the latest forward that made a token.
-    last_live: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    last_logits: Tensor | None = None  # Of the latest forward that made a token.
+    endings: dict[int, tuple[np.ndarray, Tensor]] = field(default_factory=dict)  # See `end`.
 
     @property
     def has_ended(self) -> bool:
@@ -44,7 +44,14 @@ class Progress:
 
     def note(self, logits: Tensor) -> None:
         if not self.is_aside and not self.has_ended:
-            self.last_logits, self.last_live = logits[:, -1], slice(None) if self.ended is None else ~self.ended
+            self.last_logits = logits[:, -1]
+
+    def end(self, is_done: np.ndarray, width: int) -> None:
+        """The rows that end at this width of the loop's ids are kept, with the logits of their last token."""
+        earlier = np.zeros_like(is_done) if self.ended is None else self.ended
+        self.ended, rows = is_done | earlier, np.flatnonzero(is_done & ~earlier)
+        if len(rows) and self.last_logits is not None:
+            self.endings[width] = rows, self.last_logits[upload(rows, self.last_logits.device)]
 
     def count(self, given: int, computed: int) -> None:
         self.tokens_given += given
@@ -69,6 +76,6 @@ class Stopping(StoppingCriteriaList):
 
     def __call__(self, input_ids: Tensor, scores: tuple[Tensor] | None, **keywords: object) -> Tensor:
         is_done = self._group.of_first_rank("stopping", super().__call__(input_ids, scores, **keywords))
-        if (progress := self._progress) is not None:
-            progress.ended = is_done.cpu().numpy() | (False if progress.ended is None else progress.ended)
+        if self._progress is not None:
+            self._progress.end(is_done.cpu().numpy(), input_ids.shape[1])
         return is_done

@@ -1,6 +1,6 @@
 """What `generate` starts from, read and checked before any stage runs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -61,6 +61,10 @@ class Start:
     @property
     def width(self) -> int:
         return 0 if self.tokens is None else self.tokens.shape[1]
+
+    @property
+    def prefix_ids(self) -> Sequence[int]:
+        return () if self.batch is None or self.batch.past is None else self.batch.past.ids
 
     @property
     def longest(self) -> int:

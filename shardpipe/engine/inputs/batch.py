@@ -133,7 +133,7 @@ class Batch:
 
     def with_last_id(self, ids: np.ndarray, sources: np.ndarray) -> np.ndarray:
         """For a model that needs each token's id: that of a prefix's last token, wherever `sources` names it."""
-        return np.where(sources == -1, self.past.last_id, ids) if self.past is not None and self.splice.lead else ids
+        return np.where(sources == -1, self.past.ids[-1], ids) if self.past is not None and self.splice.lead else ids
 
     def finite_embeds(self) -> Tensor:
         """NaN under padding would spread through a masked attention, or into the gradients of weights."""

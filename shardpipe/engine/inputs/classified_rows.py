@@ -65,7 +65,7 @@ class ClassifiedRows(TokenRows):
             return self.lengths - 1
         ids = self.by_position(batch.ids, pad)
         if batch.past is not None and batch.splice.lead:
-            ids[:, 0] = batch.past.last_id
+            ids[:, 0] = batch.past.ids[-1]
         for row in np.flatnonzero((ids == pad).all(1) & (batch.past_length > 0))[:1]:
             raise ValueError(f"row {row} has only the pad id, so it would be scored inside `prefix`: add a token.")
         return ((ids != pad) * np.arange(ids.shape[1])).argmax(1)

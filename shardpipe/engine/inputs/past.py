@@ -1,6 +1,6 @@
 """Tokens that come before every row and are not computed again: a kept prefix, or the keys of PEFT's prefix tuning."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ class Past(NamedTuple):
     state: State
     length: int  # Of the tokens in `state`.
     last: Tensor | None = None  # [1, hidden]: that token's embedding.
-    last_id: int = 0
+    ids: Sequence[int] = ()  # Of all its tokens, if it has any.
 
     @classmethod
     def of_cache(cls, cache: Cache, length: int) -> "Past":

@@ -11,8 +11,8 @@ from shardpipe.engine.readouts.readout import Readout
 from shardpipe.engine.run import Runner
 from shardpipe.engine.runtime.frames import LoopRows
 from shardpipe.engine.runtime.modes import Numerics
-from shardpipe.partition.model.snapshots import versions
 from shardpipe.partition.model.state import read_switches
+from shardpipe.partition.model.writes import count_writes
 
 _Result = TypeVar("_Result")
 
@@ -47,5 +47,4 @@ class Rerun:
     def _state_of(self, runner: Runner[TokenRows]) -> list[object]:
         modules = runner.state.modules
         weights = (x for module in modules for x in module._parameters.values())
-        tensors = versions([*self._call.inputs.values(), *weights])
-        return [read_switches(modules), [(id(x), version) for x, version in tensors.items()]]
+        return [read_switches(modules), list(count_writes([*self._call.inputs.values(), *weights]).items())]
