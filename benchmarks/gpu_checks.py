@@ -151,6 +151,8 @@ def mxfp4_without_waiting(stages):
     assert_close(mlp.experts(*given), unpacked.model.layers[0].mlp.experts(x[0], chosen, shares), HALF_TOLERANCE)
     if not stages[0].startswith("cuda"):
         return "the experts' results are right; only a GPU can show a wait"
+    if torch.cuda.get_device_capability(stages[0])[0] not in (9, 10):
+        return "the experts' results are right; on this GPU torch's grouped product waits, and runs them in turn"
     torch.cuda.set_sync_debug_mode("error")
     try:
         mlp.experts(*given)

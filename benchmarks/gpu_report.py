@@ -43,7 +43,7 @@ BENCHMARKS = [  # The main job comes first, in case time runs out.
     Benchmark("transfers", "--virtual --megabytes 1 --width 32 --repeats 1"),
     Benchmark("fused_loss", "--device vgpu:0 --head tiny --tokens 64 --repeats 1"),
     Benchmark("dropout", "--virtual --blocks 1 --width 64 --tokens 4 --vocab 99 --repeats 1"),
-    Benchmark("gpu_checks", "--virtual", is_timed=False),
+    Benchmark("gpu_checks", "--virtual"),
     Benchmark("growth", "--virtual --steps 10", "--steps 4000", is_timed=False),
 ]
 

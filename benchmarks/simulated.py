@@ -158,13 +158,22 @@ def sharing():
             partial(on_h100s, model, 4, step, is_one_process=is_one_process),
         )
         apart = Tree.after(0, (length,) * step.batch_size)
-        _, unshared = run(tree=apart, has_prompt=False)
+        unshared, interleaved = (run(rounds, tree=apart, has_prompt=False)[1] for rounds in (1, None))
         timed = [run(in_place=False), run(), run(None)]
         shared = step.prompt_length + step.prefix_len * step.batch_size // (step.group_size or step.batch_size)
         allowed = apart.tokens / (shared + (length - step.prompt_length - step.prefix_len) * step.batch_size)
         gains = [f"{unshared / seconds:.2f}x, {mean_share(plan):.0%} busy" for plan, seconds in timed]
         rows.append([name, 1 if is_one_process else 4, f"{allowed:.2f}x", *gains, timed[-1][0].virtual_stages])
-    titles = ["Processes", "Tokens allow", "Masked", "In place", "And interleaved", "Virtual stages"]
+        rows[-1].append(f"{interleaved / timed[-1][1]:.2f}x")
+    titles = [
+        "Processes",
+        "Tokens allow",
+        "Masked",
+        "In place",
+        "And interleaved",
+        "Virtual stages",
+        "Both interleaved",
+    ]
     harness.print_table(["Llama 8B on 4 H100s", *titles], rows)
     rows = []
     for labels, is_one_process in product((1, None), (True, False)):

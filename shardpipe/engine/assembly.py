@@ -219,13 +219,12 @@ class Assembly:
         *,
         keep: bool = False,
         in_place: bool = False,
-        is_by_layer: bool = False,
     ) -> StageCache | None:
         """Even an empty one keeps transformers from looking for packed rows, which syncs with the host."""
         if self.probes.sharing_objection is not None:
             return None
         use = InPlace() if in_place else None
-        return StageCache(length, earlier, lines, keep=keep, in_place=use, is_by_layer=is_by_layer)
+        return StageCache(length, earlier, lines, keep=keep, in_place=use)
 
 
 def random_settings(module: nn.Module) -> list[str]:

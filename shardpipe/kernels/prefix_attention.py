@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from shardpipe.compat.attention import flash_backward, flash_forward
+from shardpipe.compat.transforms import needs_plain_ops
 
 
 def joined(earlier: Sequence[Tensor], own: Tensor) -> Tensor:
@@ -182,11 +183,12 @@ class _PrefixAttention(torch.autograd.Function):
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, out, lse, *given = ctx.saved_tensors
         half = len(given) // 2
-        if torch.is_grad_enabled():  # For a second derivative, which the flash kernels lack.
-            inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in (query, *given)]
-            inputs = [x.view_as(x) for x in inputs]  # Or the gradient to one would count paths through another.
-            plain = plain_prefix_attention(inputs[0], inputs[1 : 1 + half], inputs[1 + half :], ctx.window, ctx.scale)
-            return None, None, *torch.autograd.grad(plain, inputs, upstream, create_graph=True)
+        if (again := torch.is_grad_enabled()) or needs_plain_ops(upstream):  # Flash has no second derivative or batch.
+            with torch.enable_grad():
+                inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in (query, *given)]
+                query, *given = (x.view_as(x) for x in inputs)  # Or one's gradient would count paths through another.
+                plain = plain_prefix_attention(query, given[:half], given[half:], ctx.window, ctx.scale)
+            return None, None, *torch.autograd.grad(plain, [query, *given], upstream, create_graph=again)
         keys, values, to_query = _Keys(given[:half], query.dtype), _Keys(given[half:], query.dtype), None
         for part in (part for tile in _parts(keys.start, query.shape[2], ctx.window) for part in tile):
             key = keys.of(part)

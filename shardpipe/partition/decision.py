@@ -25,5 +25,5 @@ def decide(facts: Facts) -> Decision:
     reasons = dict.fromkeys(facts.switched_off, SWITCHED_OFF)
     for rule in RULES:
         if answer := rule.holds(facts):
-            reasons = dict.fromkeys(rule.rules_out.split(), rule.reason.format(answer)) | reasons
+            reasons = dict.fromkeys(rule.rules_out.split(), rule.reason.replace("{}", str(answer))) | reasons
     return Decision(facts, reasons)

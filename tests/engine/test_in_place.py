@@ -110,6 +110,17 @@ def test_under_autocast_it_is_as_near_as_the_masked_form():
     assert errors[0] < 2 * errors[1]
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_a_batched_backward_takes_the_plain_form(model_type):
+    (sharded, unsplit), (batch, _) = sharded_pair(model_type), tree([(1, 20), (2, 7)])
+    batch["prompt_embeds"], found = make_prompt(unsplit), []
+    with layouts.forced(layouts.single_rows), counting_calls() as calls:
+        for out in (sharded(**batch), rows_alone(unsplit, **batch)):
+            found += torch.autograd.grad(out.row_losses, batch["prompt_embeds"], torch.eye(2), is_grads_batched=True)
+    assert calls.call_count
+    assert_close(*found)
+
+
 def test_compiled_blocks_share_their_graphs_when_rows_share_a_prefix():
     (batch, _), counts = tree([(1, 9), (2, 7), (3, 5)]), []
     for blocks in (2, 10):  # torch gives up after eight graphs of one function.
@@ -129,6 +140,14 @@ def test_compiled_blocks_share_their_graphs_when_rows_share_a_prefix():
         assert_close(losses, expected.token_losses)
         assert_same_gradients(take_gradients(sharded), take_gradients(unsplit))
         assert any(each.reads for each in used[-1].micro_batches)
+        assert len(runs) == blocks * len(used[-1].micro_batches)
+        torch.compiler.reset()
+        prefix = sharded.prefill(ids := torch.arange(3, 12))
+        assert torch.equal(*(model.generate(ids[None], max_new_tokens=3) for model in (sharded, unsplit)))
+        runs.clear()
+        with layouts.forced(layouts.single_rows) as used:
+            logits = sharded.score(ids[None], prefix=prefix, loss_fn=lambda out, _: out.logits.sum((1, 2))).row_losses
+        assert_close(logits, unsplit(ids.repeat(2)[None]).logits[:, 9:].sum((1, 2)))
         assert len(runs) == blocks * len(used[-1].micro_batches)
         counts.append(len(graphs))
     assert counts[0] == counts[1]

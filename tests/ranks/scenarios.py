@@ -266,12 +266,10 @@ def _sampling(sharded, unsplit):
 
 
 def experiments(folder, shape):
-    """A tensor that a function uses gets its gradient on one rank only, so only the prompts' is compared."""
+    """A tensor that a function uses gets its gradient on one rank only."""
     sharded, unsplit = load(folder, shape, trainable=False)
     for seed in range(6):
         found = random_experiment(seed, sharded.block_names)
-        for name in found.leaves.keys() - {"prompts"}:
-            found.leaves.pop(name).requires_grad_(False)
         logits, losses, values, grads = alone(unsplit, found)
         expected = take_gradients(unsplit, **found.leaves)
         batch = found.batch | ({} if found.context is None else {"prefix": sharded.prefill(found.context)})
@@ -288,8 +286,12 @@ def experiments(folder, shape):
                 sharded.score(**batch, loss_fn=lambda out, _: out.logits[..., 5].sum(1)).row_losses,
                 logits[..., 5].sum(1),
             )
-        if found.leaves:
-            assert_close(found.leaves["prompts"].grad, expected["prompts"])
+        for name, leaf in found.leaves.items():
+            total = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            if name != "prompts":
+                torch.distributed.all_reduce(total)
+                total /= 1 if len(shape) == 1 else shape[0]  # Each replica has the whole gradient.
+            assert_close(total, expected.get(name, torch.zeros_like(leaf)))
     context, batch = torch.arange(5, 25), left_padded((4, 4))
     prefix, options = sharded.prefill(context), {"max_new_tokens": 4, "pad_token_id": 1}
     expected = unsplit.generate(torch.cat([context.expand(2, -1), batch["input_ids"]], 1), **options)

@@ -198,7 +198,7 @@ class OwnForward:
             for found in past.states(entries, partial(arrive, device=assembly.devices[stage])):
                 state |= {entry: in_dtype(entry, x, dtype) for entry, x in found.items()}
         (lines, width), first = splice.mask.shape, assembly.probes.wiring.first_position
-        cache = StageCache(past.length, [state] * bool(state), lines, is_by_layer=True)
+        cache = StageCache(past.length, [state] * bool(state), lines)
         inputs: dict[str, object] = {self._anatomy.cache_keyword: cache, "use_cache": True, "attention_mask": None}
         if "position_ids" in self._anatomy.keywords:
             positions = (past.length + np.arange(width)).clip(max=self._batch.longest - 1) + (first or 0)

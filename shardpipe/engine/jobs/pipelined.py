@@ -180,9 +180,8 @@ class PipelinedWork:
         start, device = past + micro_batch.start, assembly.devices[self._virtual_stages[virtual_stage].stage]
         in_place = self._may_read_in_place and not micro_batch.is_pack
         in_place = in_place and gains_in_place(start, past + micro_batch.keys, self._window, device)
-        is_kept, lines = self._readout.needs.keeps_state, micro_batch.shape[0]
-        keep, is_by_layer = micro_batch.is_read or is_kept, is_kept or past > 0
-        return assembly.stage_cache(start, earlier, lines, keep=keep, in_place=in_place, is_by_layer=is_by_layer)
+        keep = micro_batch.is_read or self._readout.needs.keeps_state
+        return assembly.stage_cache(start, earlier, micro_batch.shape[0], keep=keep, in_place=in_place)
 
     def _keep(self, virtual_stage: int, index: int, own: State) -> None:
         if self._readout.needs.keeps_state:

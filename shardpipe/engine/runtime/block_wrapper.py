@@ -68,7 +68,7 @@ class BlockWrapper:
         # What `Module.compile` had put there, if anything.
         self.inner: Callable[..., object] | None = earlier.inner if isinstance(earlier, BlockWrapper) else earlier
         set_wrapper(module, self)
-        self._is_compiled = is_block and any(map(is_compiled, module.modules()))
+        self._compiled_layer = _layer_of(module, site) if is_block and any(map(is_compiled, module.modules())) else None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         frame = current_frame(self._ties)
@@ -116,12 +116,12 @@ class BlockWrapper:
             module = loaded.module
         elif swaps:
             module = twin(module, lambda tensor: swaps.get(tensor, tensor), keep_hooks=True)
-        run = unwrapped(module)
+        run = plain = unwrapped(module)
         # Compiled code saves other tensors for backward than plain code.
         if self.inner is not None and not swaps and loaded is None:
             run = self.inner if module is real else torch.compile(run)
-        if self._is_compiled and self._site is not None:
-            run = partial(_with_block_cache, self._site, run)
+        if self._compiled_layer is not None:
+            run = partial(_with_block_cache, self._compiled_layer, run, plain)
         if frame is not None and self._avoids_cudnn:
             run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
@@ -179,15 +179,25 @@ class BlockWrapper:
         return output
 
 
-def _with_block_cache(site: str, run: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+def _layer_of(block: nn.Module, site: str | None) -> int | None:
+    """The number under which a block uses the cache, if that is only its place among the blocks."""
+    numbers = {number for each in block.modules() if isinstance(number := vars(each).get("layer_idx"), int)}
+    return next((number for number in numbers if len(numbers) == 1 and site and site.endswith(f".{number}")), None)
+
+
+def _with_block_cache(
+    layer: int, run: Callable[..., object], plain: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     own = next((x for x in (*args, *kwargs.values()) if isinstance(x, StageCache)), None)
+    if own is not None and not own.suits_compiled_blocks:
+        return plain(*args, **kwargs)
 
     def with_cache(cache: StageCache) -> object:
         return run(
             *(cache if x is own else x for x in args), **{k: cache if x is own else x for k, x in kwargs.items()}
         )
 
-    return run(*args, **kwargs) if own is None else own.run_compiled(site, with_cache)
+    return run(*args, **kwargs) if own is None else own.run_compiled(layer, with_cache)
 
 
 def moved(value: _Value, device: torch.device) -> _Value:

@@ -212,9 +212,11 @@ def _by_line(lines: Lines, parts: Sequence[Tensor]) -> Tensor:
 class _LineCache(StageCache):
     """For one step. Unlike its base, it changes the lines' state in place."""
 
+    suits_compiled_blocks = False  # Each layer would be a graph, and torch would have none left for other calls.
+
     def __init__(self, lines: Lines, virtual_stage: int, in_place: InPlace | None) -> None:
         self._all, self._shared, self._own = lines, lines.shared[virtual_stage], lines.own[virtual_stage]
-        super().__init__(lines.columns, [self._own], len(lines.lines), keep=True, in_place=in_place, is_by_layer=True)
+        super().__init__(lines.columns, [self._own], len(lines.lines), keep=True, in_place=in_place)
 
     def _put(self, entry: Entry, x: Tensor) -> None:
         if not entry.held.is_by_token:

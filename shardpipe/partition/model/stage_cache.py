@@ -50,6 +50,8 @@ class StageCache(Cache):
     line are repeated to `lines`. With `in_place`, keys and values are given as lazy tensors.
     """
 
+    suits_compiled_blocks = True
+
     def __init__(
         self,
         length: int = 0,
@@ -58,26 +60,23 @@ class StageCache(Cache):
         *,
         keep: bool = False,
         in_place: InPlace | None = None,
-        is_by_layer: bool = False,  # Even in compiled blocks, because its state is used outside this call.
     ) -> None:
         super().__init__(layers=[DynamicLayer()])
         self._length, self._earlier, self._lines, self._keep = length, earlier, lines, keep
         self._kept: dict[Entry, Tensor] = {}
-        self.in_place, self._is_by_layer = in_place, is_by_layer
+        self.in_place = in_place
 
     def take(self) -> State:
         """This micro-batch's own state, if `keep` was set. Recomputation adds none later."""
         kept, self._kept, self._keep = self._kept, {}, False
         return kept
 
-    def run_compiled(self, block: str, run: Callable[["StageCache"], object]) -> object:
+    def run_compiled(self, layer: int, run: Callable[["StageCache"], object]) -> object:
         """`run(cache)`, where `cache` stands for this one in a compiled block. One graph then serves every block."""
-        if self._is_by_layer:
-            return run(self)
         cache = _BlockCache(self)
 
         def entries(call: int) -> tuple[Entry, Entry]:
-            return Entry(Held.KEYS, call, block), Entry(Held.VALUES, call, block)
+            return Entry(Held.KEYS, layer, call), Entry(Held.VALUES, layer, call)
 
         while self._earlier and (pair := entries(len(cache.earlier_pairs)))[0] in self._earlier[0]:
             parts = ([state[entry] for state in self._earlier] for entry in pair)

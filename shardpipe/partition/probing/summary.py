@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardpipe.partition.decision import decide
 from shardpipe.partition.facts import Facts
-from shardpipe.partition.model.anatomy import base_model
+from shardpipe.partition.model.anatomy import base_model, find_anatomy
 from shardpipe.partition.model.tasks import AutoClass, Task, task_of
 from shardpipe.partition.planning.outline import Plannable, outline_of
 from shardpipe.partition.probing.probes import narrow_probes
@@ -37,7 +37,8 @@ def describe_fast_paths(
     if probes is None:
         return "Fast paths: not known until the model is loaded, as no small copy of it can be made."
     sharing, packs = probes.sharing_objection, probes.pack_objection
-    decision = decide(Facts(anatomy=probes.anatomy, probes=probes, sharing_objection=sharing, pack_objection=packs))
+    anatomy = find_anatomy(outline)  # The rules are about the model itself, and not the narrow one.
+    decision = decide(Facts(anatomy=anatomy, probes=probes, sharing_objection=sharing, pack_objection=packs))
     if decision.is_direct:
         reason = probes.stage_objection or decision.reasons[PIPELINE]
         return f"Fast paths: none, and the stages take turns, because {reason}."
