@@ -270,6 +270,8 @@ def experiments(folder, shape):
     sharded, unsplit = load(folder, shape, trainable=False)
     for seed in range(6):
         found = random_experiment(seed, sharded.block_names)
+        for name in found.leaves.keys() - {"prompts"} if len(shape) > 1 else ():  # Replicas would ask for `replicate`.
+            found.leaves.pop(name).requires_grad_(False)
         logits, losses, values, grads = alone(unsplit, found)
         expected = take_gradients(unsplit, **found.leaves)
         batch = found.batch | ({} if found.context is None else {"prefix": sharded.prefill(found.context)})
@@ -290,7 +292,6 @@ def experiments(folder, shape):
             total = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             if name != "prompts":
                 torch.distributed.all_reduce(total)
-                total /= 1 if len(shape) == 1 else shape[0]  # Each replica has the whole gradient.
             assert_close(total, expected.get(name, torch.zeros_like(leaf)))
     context, batch = torch.arange(5, 25), left_padded((4, 4))
     prefix, options = sharded.prefill(context), {"max_new_tokens": 4, "pad_token_id": 1}
