@@ -26,11 +26,6 @@ def gpt2():
     return AutoModelForCausalLM.from_pretrained(harness.GPT2).requires_grad_(False)
 
 
-def cut_at(plain, block):
-    """Both jobs do most of their work in the later blocks, so the first stage gets more than half."""
-    return ShardedModel(copy.deepcopy(plain), stages=[("cpu", range(block)), ("cpu", range(block, 12))])
-
-
 def with_nnsight(plain):
     from nnsight import NNsight
 
@@ -45,12 +40,13 @@ def main():
 @main.command()
 @click.option("--context", default=0, help="Tokens before those that are patched.")
 @click.option("--tokens", default=16)
-@click.option("--cut", default=8)
+@click.option("--cut", default=8, help="Most of the work is in the later blocks, which the planner cannot know.")
 @click.option("--repeats", default=3)
 @torch.no_grad()
 def patching(context, tokens, cut, repeats):
     plain, (true, false) = gpt2(), tree_batch([(1, context), (2, tokens)])[0].split(1)
-    model, states = cut_at(plain, cut), plain(true, output_hidden_states=True).hidden_states[1:]
+    model = ShardedModel(copy.deepcopy(plain), stages=[("cpu", range(cut)), ("cpu", range(cut, 12))])
+    states = plain(true, output_hidden_states=True).hidden_states[1:]
     own = torch.nn.functional.pad(torch.eye(tokens, dtype=torch.bool), (context, 0))
     options = {"logits_to_keep": 1, "use_cache": False}
 
@@ -86,11 +82,12 @@ def patching(context, tokens, cut, repeats):
 
 
 @main.command()
-@click.option("--cut", default=8)
 @click.option("--repeats", default=3)
-def steering(cut, repeats):
+def steering(repeats):
     plain, (ids, labels) = gpt2(), tree_batch([(1, 192), (32, 14)])
-    model, vector = cut_at(plain, cut), torch.zeros(768, requires_grad=True)
+    step = {"batch_size": 32, "seq_len": 206, "prefix_len": 192, "labels_per_row": 14}
+    model = ShardedModel(copy.deepcopy(plain), stages=harness.TWO_CPU_STAGES, step=step)
+    vector = torch.zeros(768, requires_grad=True)
 
     def gradient(step):
         vector.grad = None
