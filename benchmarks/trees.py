@@ -127,7 +127,8 @@ def saved():
     harness.start()
     plain = small_llama(hidden_size=96, intermediate_size=256)
     model = ShardedModel(copy.deepcopy(plain), stages=harness.TWO_CPU_STAGES, return_logits=False)
-    for levels in ([(1, 2048), (16, 96)], [(1, 4096)], [(1, 1024), (4, 256), (4, 96)]):
+    packed = [(1, 2048), (16, 30), (4, 6)]  # A pack copies the prefix that it reads.
+    for levels in ([(1, 2048), (16, 96)], [(1, 4096)], [(1, 1024), (4, 256), (4, 96)], packed):
         ids, tokens = (
             tree_batch(levels, 2000)[0],
             sum(math.prod(x for x, _ in levels[: i + 1]) * x[1] for i, x in enumerate(levels)),

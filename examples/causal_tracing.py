@@ -16,8 +16,8 @@ from shardpipe import ShardedModel
 
 
 @example("openai-community/gpt2")
-@click.option("--text", default="Madrid is in Spain. Paris is the capital city of")
-@click.option("--corrupted", default="Madrid is in Spain. Tokyo is the capital city of", help="Of as many tokens.")
+@click.option("--text", default="Rome is in Italy. Madrid is in Spain. Paris is in")
+@click.option("--corrupted", default="Rome is in Italy. Madrid is in Spain. Tokyo is in", help="Of as many tokens.")
 @click.option("--out", default="causal_tracing.png", help="The heat map's file.")
 def main(name, stages, text, corrupted, out):
     model, tokenizer = ShardedModel.from_pretrained(name, stages=stages), AutoTokenizer.from_pretrained(name)

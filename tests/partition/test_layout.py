@@ -82,6 +82,12 @@ def test_widths_are_rounded_to_eight_an_octave_and_never_past_the_limit():
     assert rounded_width(1001, 0) == 1001
 
 
+def test_of_a_chunked_row_only_the_last_chunk_is_rounded():
+    demand = Demand(Tree.after(0, (8211,)), round_up_to=10_000)
+    chunks = arrange(demand, Limits(10_000), lambda start, stop, _: range(start, stop - 500, 500))
+    assert [each.shape[1] for each in chunks] == [500] * 15 + [768]
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_each_position_of_each_row_has_one_slot_which_sees_exactly_that_rows_start(seed):
     rng = random.Random(seed)

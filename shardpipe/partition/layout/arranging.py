@@ -232,10 +232,10 @@ def arrange(
                 result.append(_pack(demand, leaves, start, reads))
                 continue
             width = max(max(demand.tree.lengths[leaf] for leaf in leaves) - start, demand.least_width_from(start))
-            add_chunks(
-                tuple(leaves), len(leaves), start, start + rounded_width(width, demand.round_up_to - start), reads
-            )
-            result[-1] = result[-1]._replace(is_read=False)
+            add_chunks(tuple(leaves), len(leaves), start, start + width, reads)
+            last = result[-1]  # It alone is rounded: a whole row's padding would be larger than a chunk.
+            width = rounded_width(last.shape[1], demand.round_up_to - last.start)
+            result[-1] = last._replace(stop=last.start + width, shape=(len(leaves), width), is_read=False)
     return _with_holds(demand.tree, result)
 
 
