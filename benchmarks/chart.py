@@ -14,7 +14,7 @@ ROW = re.compile(r"\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?P<speed>[\d.]+)x")
 
 def main():
     rows = [match for line in (DOCS / "benchmarks.md").read_text().splitlines() if (match := ROW.match(line))]
-    figure = Figure(figsize=(10, 1 + 0.6 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.45 * len(rows)), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
     bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6)
     axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=9)

@@ -115,7 +115,7 @@ def test_causal_tracing(tmp_path):
     output = run_example("causal_tracing", SMALL, "--stages", "cpu,cpu", "--out", tmp_path / "trace.png")
     rows = {line.split()[0]: numbers(r"\d\.\d\d", line) for line in output.splitlines()[:-2]}
     assert rows["Paris"][0] > 3 * max(rows["Spain"]) < rows["in"][-1]  # The subject early, and the last token late.
-    computed, given = numbers(r"(\d+) (?:tokens|given)", output)
+    computed, given = numbers(r"(\d+) (?:tokens|given)", output.replace(",", ""))
     assert computed < 0.35 * given
     assert imread(tmp_path / "trace.png").std() > 0
 

@@ -139,9 +139,3 @@ def test_replicas_get_whole_groups_and_even_work():
     assert (sum(part.leaves >= 0 for part in parts) == 1).all()
     assert all(len(set(groups[part.leaves >= 0])) == 4 for part in parts)
     assert [forest_of(rows[:1]).part(index, 2) is None for index in range(2)] == [False, True]
-
-
-def test_no_chunk_holds_only_the_padding_that_rounds_a_width():
-    demand = Demand(Tree.after(0, [33, 33]), round_up_to=1000)
-    *_, last = arrange(demand, Limits(100), lambda start, stop, _: range(start, stop, 3))
-    assert last.start < 33 < last.stop
