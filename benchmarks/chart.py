@@ -13,11 +13,13 @@ ROW = re.compile(r"\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?P<speed>[\d.]+)x")
 
 
 def main():
-    rows = [match for line in (DOCS / "benchmarks.md").read_text().splitlines() if (match := ROW.match(line))]
+    table = next(part for part in (DOCS / "benchmarks.md").read_text().split("\n\n") if part.startswith("|"))
+    rows = [match for line in table.splitlines() if (match := ROW.match(line))]
     figure = Figure(figsize=(10, 1 + 0.45 * len(rows)), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
     bars = axes.barh(places, [float(row["speed"]) for row in rows], 0.6)
-    axes.bar_label(bars, fmt="%.2fx", label_type="center", color="white", size=9)
+    axes.bar_label(bars, [f"{row['speed']}x" for row in rows], padding=3, size=9)
+    axes.margins(0.08, 0.01)
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
     axes.set_xlabel("times as fast as the peer (at GPT-2's size, fp32, two CPU cores)")
     axes.invert_yaxis()
