@@ -59,15 +59,14 @@ class Prefix(nn.Module):
         Args:
             requires_grad: Whether its keys and values get gradients.
         """
-        if not requires_grad:
-            self._provenance.follow(None)
+        self._provenance.follow(requires_grad)
         return super().requires_grad_(requires_grad)
 
     def _for_call(self, anatomy: Anatomy) -> Past:
         """One that is trained is no longer what the model computed, so weights that train beside it may change."""
         if change := self._provenance.change_in(anatomy):
             raise ValueError(f"`prefix` is stale, because {change}: call `model.prefill` again.")
-        self._provenance.follow(anatomy if any(x.requires_grad for x in self.parameters()) else None)
+        self._provenance.follow(any(x.requires_grad for x in self.parameters()))
         state = {entry: getattr(self, _name_of(entry)) for entry in self._entries}
         return Past(state, len(self) - 1, self.last, self._ids)
 

@@ -195,7 +195,7 @@ def test_a_function_that_does_not_treat_each_token_alone_gets_whole_rows(kind, s
         return x if kind == "last" else x + (steer[: x.shape[1]] if kind == "by column" else steer[0] * x.mean(1, True))
 
     experiment = Experiment(batch, [Change("model.layers.1", change, by_row=False)], leaves={"steer": steer})
-    with pytest.warns(SlowPathWarning, match="does not treat each token alone"):
+    with pytest.warns(SlowPathWarning, match="not known to treat each token alone"):
         assert_as_with_hooks(sharded, unsplit, experiment)
 
 
@@ -221,13 +221,15 @@ BY_TOKEN = {
     "a norm": lambda x, _: x + x.norm(dim=-1, keepdim=True) * ZERO.expand_as(x),
     "features": lambda x, _: x.index_fill(2, torch.tensor([3, 5]), 0).softmax(-1),
     "top k": lambda x, _: torch.zeros_like(x).scatter(-1, x.topk(3).indices, x.topk(3).values),
+    "a product": lambda x, _: torch.einsum("btd,d->bt", x, ZERO + 1)[..., None].repeat(1, 1, 64),
     "a network": lambda x, _: SAE(x),
 }
 
 
 @pytest.mark.parametrize("name", NOT_BY_TOKEN | BY_TOKEN)
-def test_the_trial_tells_by_a_functions_operations(name):
-    with pytest.raises(NeedsRows) if name in NOT_BY_TOKEN else nullcontext():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_trial_tells_by_a_functions_operations(name, mode):
+    with mode(), pytest.raises(NeedsRows) if name in NOT_BY_TOKEN else nullcontext():
         check_by_token((NOT_BY_TOKEN | BY_TOKEN)[name], torch.randn(5, 64), 12)
 
 

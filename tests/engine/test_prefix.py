@@ -205,6 +205,17 @@ def test_weights_may_change_only_while_it_is_trained(tmp_path):
             sharded.score(**batch, prefix=kept)
 
 
+def test_several_are_trained_in_turn_beside_weights():
+    sharded, batch = sharded_pair("llama")[0], make_batch(labelled=1)
+    one, other = (sharded.prefill(ids).requires_grad_() for ids in CONTEXT.chunk(2))
+    optimizer, losses = torch.optim.SGD(sharded.parameters(), 0.05), []
+    for prefix in (None, one, other, copy.deepcopy(one), one):
+        losses.append(sharded.forward_backward(**batch, prefix=prefix).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[4] < losses[3] < losses[1]
+
+
 def test_it_is_stale_under_another_rotary_scaling():
     rope = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0}
     with pytest.raises(ValueError, match="inv_freq has changed"):

@@ -30,7 +30,7 @@ class NoCache(DynamicCache):
 
     @property
     def layers(self) -> NoReturn:
-        raise ValueError(f"{self._reason}: pass the sequences again without the cache.")
+        raise ValueError(f"{self._reason}: pass the sequences again as you passed the input, without the cache.")
 
     def __repr__(self) -> str:
         return f"<no cache: {self._reason}>"

@@ -28,6 +28,7 @@ _KEEP_TOKENS_APART = {
     *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul", "embedding", "cdist_forward"),
     *("euclidean_dist", "native_layer_norm", "fused_rms_norm", "to_copy", "copy", "fill", "zero", "masked_fill"),
     *("unsafe_view", "squeeze", "unsqueeze", "empty_like", "zeros_like", "ones_like", "full_like", *_FILLS),
+    *("repeat", "prelu_kernel", "log_sigmoid_forward", "hardswish", "floor_divide", "bucketize"),
 }
 
 
@@ -75,6 +76,10 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: Sequence[type], args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
     ) -> object:
+        if torch.is_inference_mode_enabled():  # Then composite operations, such as `einsum`, arrive whole.
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__.strip("_")
         given = dict(zip(argument_names(func), args, strict=False)) | (kwargs or {})
         inputs, outputs = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in (given, result))

@@ -68,7 +68,8 @@ class BlockWrapper:
         # What `Module.compile` had put there, if anything.
         self.inner: Callable[..., object] | None = earlier.inner if isinstance(earlier, BlockWrapper) else earlier
         set_wrapper(module, self)
-        self._compiled_layer = _layer_of(module, site) if is_block and any(map(is_compiled, module.modules())) else None
+        self._is_compiled = is_block and any(map(is_compiled, module.modules()))
+        self._layer = _layer_of(module, site) if self._is_compiled else None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         frame = current_frame(self._ties)
@@ -120,8 +121,8 @@ class BlockWrapper:
         # Compiled code saves other tensors for backward than plain code.
         if self.inner is not None and not swaps and loaded is None:
             run = self.inner if module is real else torch.compile(run)
-        if self._compiled_layer is not None:
-            run = partial(_with_block_cache, self._compiled_layer, run, plain)
+        if self._is_compiled:
+            run = partial(_with_block_cache, self._layer, run, plain)
         if frame is not None and self._avoids_cudnn:
             run = partial(off_cudnn, run)
         run = partial(run_uncached, module, run) if self._is_parametrized else run
@@ -181,12 +182,13 @@ class BlockWrapper:
 
 def _layer_of(block: nn.Module, site: str | None) -> int | None:
     """The number under which a block uses the cache, if that is only its place among the blocks."""
-    numbers = {number for each in block.modules() if isinstance(number := vars(each).get("layer_idx"), int)}
+    found = (vars(each).get(name) for each in block.modules() for name in ("layer_idx", "layer_id"))
+    numbers = {number for number in found if isinstance(number, int)}
     return next((number for number in numbers if len(numbers) == 1 and site and site.endswith(f".{number}")), None)
 
 
 def _with_block_cache(
-    layer: int, run: Callable[..., object], plain: Callable[..., object], /, *args: object, **kwargs: object
+    layer: int | None, run: Callable[..., object], plain: Callable[..., object], /, *args: object, **kwargs: object
 ) -> object:
     own = next((x for x in (*args, *kwargs.values()) if isinstance(x, StageCache)), None)
     if own is not None and not own.suits_compiled_blocks:
@@ -197,7 +199,7 @@ def _with_block_cache(
             *(cache if x is own else x for x in args), **{k: cache if x is own else x for k, x in kwargs.items()}
         )
 
-    return run(*args, **kwargs) if own is None else own.run_compiled(layer, with_cache)
+    return run(*args, **kwargs) if own is None or layer is None else own.run_compiled(layer, with_cache)
 
 
 def moved(value: _Value, device: torch.device) -> _Value:

@@ -36,7 +36,7 @@ class NeedsTurns(Restart):
 class NeedsRows(Restart):
     """An intervention with `by_row=False` must be given whole rows after all."""
 
-    _CAUSE = "an intervention with `by_row=False` does not treat each token alone"
+    _CAUSE = "an intervention with `by_row=False` is not known to treat each token alone"
     _REMEDY = "To change only some tokens, select them with `where`."
     warning = f"this call starts again and shares less, because {_CAUSE}. {_REMEDY}"
     refusal = f"{_CAUSE}: leave out `by_row=False`. {_REMEDY}"

@@ -1,7 +1,7 @@
 """Telling whether a model still is the one that computed something which was kept."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -13,7 +13,7 @@ from shardpipe.partition.model.writes import count_writes
 
 _SAMPLED = 16  # Values of each weight, evenly spread.
 _ROUNDING = 2**-7  # Of bf16, in which the same checkpoint may be loaded another time.
-_ROTARY = "inv_freq"
+_ROTARY, _LEAST_FREQUENCY = "inv_freq", 1e-4  # fp16 has few digits below that.
 
 _Writes = dict[str, tuple[int, int]]  # By name: the id of a weight or a module, and how often a weight was written to.
 
@@ -26,8 +26,9 @@ class Provenance:
     dtype: str
     adapters: str
     samples: dict[str, Tensor]
+    _is_following: bool = False
     _writes: "WeakKeyDictionary[nn.Module, _Writes]" = field(default_factory=WeakKeyDictionary)
-    _followed: "WeakValueDictionary[str, Tensor]" = field(default_factory=WeakValueDictionary)
+    _weights: "WeakValueDictionary[str, Tensor]" = field(default_factory=WeakValueDictionary)  # Of the last model seen.
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "Provenance":
@@ -38,6 +39,7 @@ class Provenance:
         result = cls(anatomy.model.config.get_text_config().model_type, str(anatomy.dtype), adapters, samples)
         counts = count_writes(weights.values())
         result._writes[anatomy.model] = {name: (id(x), counts.get(id(x), 0)) for name, x in (weights | modules).items()}
+        result._weights.update(weights)
         return result
 
     def __getstate__(self) -> dict[str, object]:
@@ -45,17 +47,19 @@ class Provenance:
         return {name: x for name, x in vars(self).items() if not name.startswith("_")}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _writes=WeakKeyDictionary(), _followed=WeakValueDictionary())
+        vars(self).update(state, _writes=WeakKeyDictionary(), _weights=WeakValueDictionary())
 
-    def follow(self, anatomy: Anatomy | None) -> None:
-        """From now on this model's trainable weights may change; with None, no weight may."""
+    def __deepcopy__(self, _memo: object) -> "Provenance":
+        return replace(self, _writes=WeakKeyDictionary({model: dict(x) for model, x in self._writes.items()}))
+
+    def follow(self, is_following: bool) -> None:
+        """Whether the trainable weights of the model may change from now on."""
         self.catch_up()
-        self._followed.clear()
-        self._followed.update({name: x for name, x in (_weights(anatomy) if anatomy else ()) if x.requires_grad})
+        self._is_following = is_following
 
     def catch_up(self) -> None:
-        """Take the weights that are followed as they now are."""
-        followed = dict(self._followed)
+        """Take the weights that may change as they now are."""
+        followed = {name: x for name, x in self._weights.items() if x.requires_grad} if self._is_following else {}
         self.samples, counts = self.samples | _samples(followed.items()), count_writes(followed.values())
         for writes in self._writes.values():
             own = (name for name, x in followed.items() if name in writes and writes[name][0] == id(x))
@@ -71,13 +75,18 @@ class Provenance:
             return "the model's adapters have been added, switched or merged since it was made"
         writes = now._writes[anatomy.model]
         earlier = self._writes.setdefault(anatomy.model, writes)
-        changed = [name for name in earlier | writes if writes.get(name) != earlier.get(name)]
+        added = [name for name in now._weights if name.rpartition(".")[0] in earlier]  # Such as a new bias.
+        changed = [name for name in (*earlier, *added) if writes.get(name) != earlier.get(name)]
         if names := [name for name in self.samples if name in now.samples]:
             old, new = (torch.stack([each.samples[name] for name in names]) for each in (self, now))
             is_rounded = torch.tensor([self.dtype != now.dtype or name.endswith(_ROTARY) for name in names])
             is_same = (old - new).abs().amax(1) <= old.abs().amax(1) * _ROUNDING * is_rounded
             changed += [name for name, flag in zip(names, is_same.tolist(), strict=True) if not flag]
-        return f"{changed[0]} has changed since it was made" if changed else None
+        if changed:
+            return f"{changed[0]} has changed since it was made"
+        self._weights = now._weights
+        self.dtype = "mixed" if self._is_following and self.dtype != now.dtype else self.dtype
+        return None
 
 
 def _parts(anatomy: Anatomy) -> tuple[str, ...]:
@@ -112,5 +121,5 @@ def _rotary_samples(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
             if own.endswith(_ROTARY) and x is not None and x.numel() and not x.is_meta and "original" not in own:
                 table = getattr(module, own.replace(_ROTARY, f"original_{_ROTARY}"), x).cpu().float().flatten()
                 places = torch.linspace(0, len(table) - 1, _SAMPLED, device="cpu").long()
-                samples[f"{name}.{own}"] = table[places].log().nan_to_num(0, 0, 0)
+                samples[f"{name}.{own}"] = table[places].clamp(min=_LEAST_FREQUENCY).log()
     return samples
