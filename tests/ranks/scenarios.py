@@ -302,7 +302,7 @@ def experiments(folder, shape):
     with pytest.raises(ValueError, match="cannot be trained across ranks"):
         sharded.forward_backward(**make_batch(), prefix=prefix.requires_grad_())
     last_only = sharded.intervene(sharded.block_names[0], lambda x, _: x + x[:, -1:], by_row=False)
-    with last_only, pytest.raises((ValueError, RankError), match="does not treat each token alone"):
+    with last_only, pytest.raises((ValueError, RankError), match="not known to treat each token alone"):
         sharded.score(**make_batch())
 
 
