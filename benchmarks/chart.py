@@ -21,7 +21,7 @@ def main():
     axes.bar_label(bars, [f"{row['speed']}x" for row in rows], padding=3, size=9)
     axes.margins(0.08, 0.01)
     axes.set_yticks(places, [f"{row['work']}\nbeside {row['peer']}".replace("`", "") for row in rows], size=9)
-    axes.set_xlabel("times as fast as the peer (at GPT-2's size, fp32, two CPU cores)")
+    axes.set_xlabel("times as fast as the peer (small models, fp32, two CPU cores)")
     axes.invert_yaxis()
     figure.savefig(DOCS / "pictures" / "speed.png", dpi=90)
 

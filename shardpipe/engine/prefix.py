@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -53,20 +52,12 @@ class Prefix(nn.Module):
     def __len__(self) -> int:
         return len(self._ids)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Train it, or freeze it. Once it is frozen, a change to any weight of the model makes it stale again.
-
-        Args:
-            requires_grad: Whether its keys and values get gradients.
-        """
-        self._provenance.follow(requires_grad)
-        return super().requires_grad_(requires_grad)
-
     def _for_call(self, anatomy: Anatomy) -> Past:
         """One that is trained is no longer what the model computed, so weights that train beside it may change."""
+        if any(x.requires_grad for x in self.parameters()):
+            self._provenance.exempt_trainable(anatomy)
         if change := self._provenance.change_in(anatomy):
             raise ValueError(f"`prefix` is stale, because {change}: call `model.prefill` again.")
-        self._provenance.follow(any(x.requires_grad for x in self.parameters()))
         state = {entry: getattr(self, _name_of(entry)) for entry in self._entries}
         return Past(state, len(self) - 1, self.last, self._ids)
 
@@ -80,10 +71,10 @@ class Prefix(nn.Module):
             raise ValueError(
                 "each rank has only its own stage's part of this prefix: make it in one process to save it."
             )
-        self._provenance.catch_up()
         tensors = self.state_dict() | {f"weights/{name}": x for name, x in self._provenance.samples.items()}
         made, entries = self._provenance, [(entry.held.name, entry.layer, entry.which) for entry in self._entries]
-        fields = {"ids": self._ids, "model": [made.kind, made.dtype, made.adapters], "entries": entries}
+        model = [made.kind, made.dtype, made.adapters, sorted(made.exempt)]
+        fields = {"ids": self._ids, "model": model, "entries": entries}
         metadata = {"format": FORMAT, "version": str(VERSION), "fields": json.dumps(fields)}
         Path(directory).mkdir(parents=True, exist_ok=True)
         draft = Path(directory, f"{_FILE}.partial")
@@ -118,9 +109,10 @@ def _name_of(entry: Entry) -> str:
 
 def _read(fields: dict[str, object], tensors: dict[str, Tensor]) -> tuple[Past, Provenance]:
     match fields:
-        case {"ids": list(ids), "model": [str(kind), str(dtype), str(adapters)], "entries": list(rows)}:
+        case {"ids": list(ids), "model": [str(kind), str(dtype), str(adapters), list(exempt)], "entries": list(rows)}:
             entries = [Entry(Held[held], layer, which) for held, layer, which in rows]
             samples = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
             state = {entry: tensors[_name_of(entry)] for entry in entries}
-            return Past(state, len(ids) - 1, tensors["last"], ids), Provenance(kind, dtype, adapters, samples)
+            made = Provenance(kind, dtype, adapters, samples, set(exempt))
+            return Past(state, len(ids) - 1, tensors["last"], ids), made
     raise ValueError("its fields are damaged")

@@ -156,6 +156,9 @@ CHANGES = {
     "a step": lambda model: model.get_submodule(model.block_names[0]).mlp.up_proj.weight[-1, -1:].add_(1e-3),
     "through data": lambda model: model.get_submodule(model.block_names[3]).mlp.up_proj.weight.data.mul_(1.001),
     "a module": lambda model: setattr(model.get_submodule(model.block_names[0]).mlp, "act_fn", torch.nn.ReLU()),
+    "a new bias": lambda model: setattr(
+        model.get_submodule(model.block_names[0]).mlp.up_proj, "bias", torch.nn.Parameter(torch.ones(32))
+    ),
     "another adapter": lambda model: model.add_adapter("other", peft.LoraConfig()) or model.set_adapter("other"),
     "switched off": lambda model: model.base_model.disable_adapter_layers(),
     "merged": lambda model: model.merge_adapter(),
@@ -191,18 +194,17 @@ def test_a_fused_step_on_a_few_values_makes_it_stale():
         sharded(ids, prefix=prefix)
 
 
-def test_weights_may_change_only_while_it_is_trained(tmp_path):
+def test_a_trained_one_outlives_the_training_of_the_weights_beside_it(tmp_path):
     sharded, batch = sharded_pair("llama")[0], make_batch(labelled=1)
     prefix = sharded.prefill(CONTEXT).requires_grad_()
     sharded.forward_backward(**batch, prefix=prefix)
+    best, weights = copy.deepcopy((prefix, sharded.state_dict()))
+    expected = sharded.score(**batch, prefix=prefix).loss
     torch.optim.SGD(sharded.parameters(), 0.1).step()
-    prefix.save_pretrained(tmp_path)
-    for kept in (prefix.requires_grad_(False), Prefix.from_pretrained(tmp_path)):
-        sharded.score(**batch, prefix=kept)
-    sharded.apply(_halve)
-    for kept in (prefix, Prefix.from_pretrained(tmp_path), Prefix.from_pretrained(tmp_path).requires_grad_()):
-        with pytest.raises(ValueError, match="`prefix` is stale"):
-            sharded.score(**batch, prefix=kept)
+    assert sharded.requires_grad_(False).score(**batch, prefix=prefix.requires_grad_(False)).loss < expected
+    best.save_pretrained(tmp_path)
+    sharded.load_state_dict(weights)
+    assert_close(sharded.score(**batch, prefix=Prefix.from_pretrained(tmp_path)).loss, expected)
 
 
 def test_several_are_trained_in_turn_beside_weights():

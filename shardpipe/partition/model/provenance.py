@@ -1,8 +1,8 @@
 """Telling whether a model still is the one that computed something which was kept."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,8 @@ class Provenance:
     dtype: str
     adapters: str
     samples: dict[str, Tensor]
-    _is_following: bool = False
+    exempt: set[str] = field(default_factory=set)  # Weights that may change.
     _writes: "WeakKeyDictionary[nn.Module, _Writes]" = field(default_factory=WeakKeyDictionary)
-    _weights: "WeakValueDictionary[str, Tensor]" = field(default_factory=WeakValueDictionary)  # Of the last model seen.
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "Provenance":
@@ -39,35 +38,19 @@ class Provenance:
         result = cls(anatomy.model.config.get_text_config().model_type, str(anatomy.dtype), adapters, samples)
         counts = count_writes(weights.values())
         result._writes[anatomy.model] = {name: (id(x), counts.get(id(x), 0)) for name, x in (weights | modules).items()}
-        result._weights.update(weights)
         return result
 
     def __getstate__(self) -> dict[str, object]:
-        self.catch_up()
-        return {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        return vars(self) | {"_writes": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _writes=WeakKeyDictionary(), _weights=WeakValueDictionary())
+        vars(self).update(state, _writes=WeakKeyDictionary())
 
-    def __deepcopy__(self, _memo: object) -> "Provenance":
-        return replace(self, _writes=WeakKeyDictionary({model: dict(x) for model, x in self._writes.items()}))
-
-    def follow(self, is_following: bool) -> None:
-        """Whether the trainable weights of the model may change from now on."""
-        self.catch_up()
-        self._is_following = is_following
-
-    def catch_up(self) -> None:
-        """Take the weights that may change as they now are."""
-        followed = {name: x for name, x in self._weights.items() if x.requires_grad} if self._is_following else {}
-        self.samples, counts = self.samples | _samples(followed.items()), count_writes(followed.values())
-        for writes in self._writes.values():
-            own = (name for name, x in followed.items() if name in writes and writes[name][0] == id(x))
-            writes.update({name: (writes[name][0], counts.get(writes[name][0], 0)) for name in own})
+    def exempt_trainable(self, anatomy: Anatomy) -> None:
+        self.exempt |= {name for name, x in _weights(anatomy) if x.requires_grad}
 
     def change_in(self, anatomy: Anatomy) -> str | None:
         """What differs, in words. Writes to a model are counted from when it is first seen."""
-        self.catch_up()
         now = Provenance.of(anatomy)
         if self.kind != now.kind:
             return f"it was made for a {self.kind} model"
@@ -75,18 +58,13 @@ class Provenance:
             return "the model's adapters have been added, switched or merged since it was made"
         writes = now._writes[anatomy.model]
         earlier = self._writes.setdefault(anatomy.model, writes)
-        added = [name for name in now._weights if name.rpartition(".")[0] in earlier]  # Such as a new bias.
-        changed = [name for name in (*earlier, *added) if writes.get(name) != earlier.get(name)]
+        changed = [name for name in earlier | writes if writes.get(name) != earlier.get(name)]
         if names := [name for name in self.samples if name in now.samples]:
             old, new = (torch.stack([each.samples[name] for name in names]) for each in (self, now))
             is_rounded = torch.tensor([self.dtype != now.dtype or name.endswith(_ROTARY) for name in names])
             is_same = (old - new).abs().amax(1) <= old.abs().amax(1) * _ROUNDING * is_rounded
             changed += [name for name, flag in zip(names, is_same.tolist(), strict=True) if not flag]
-        if changed:
-            return f"{changed[0]} has changed since it was made"
-        self._weights = now._weights
-        self.dtype = "mixed" if self._is_following and self.dtype != now.dtype else self.dtype
-        return None
+        return next((f"{name} has changed since it was made" for name in changed if name not in self.exempt), None)
 
 
 def _parts(anatomy: Anatomy) -> tuple[str, ...]:
