@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from shardpipe.engine.inputs.past import Past
+from shardpipe.partition.files import replacing
 from shardpipe.partition.model.anatomy import Anatomy
 from shardpipe.partition.model.provenance import Provenance
 from shardpipe.partition.model.stage_cache import Entry, Held
@@ -77,12 +78,8 @@ class Prefix(nn.Module):
         fields = {"ids": self._ids, "model": model, "entries": entries}
         metadata = {"format": FORMAT, "version": str(VERSION), "fields": json.dumps(fields)}
         Path(directory).mkdir(parents=True, exist_ok=True)
-        draft = Path(directory, f"{_FILE}.partial")
-        try:
+        with replacing(Path(directory, _FILE)) as draft:
             save_file({name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()}, draft, metadata)
-            draft.replace(Path(directory, _FILE))
-        finally:
-            draft.unlink(missing_ok=True)
 
     @classmethod
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> "Prefix":

@@ -61,9 +61,9 @@ def processors_without_padding(
     width, real, before = cast(int, keywords["input_ids_seq_length"]), start.real, start.prefix_ids
     if real is not None and (not width or (start.batch is not None and width != start.width)):
         return _after_embeddings(make, keywords, start.config, real.sum(1) + len(before))
-    if real is None or not 0 < width <= real.shape[1] or (real[:, -width:].all() and not before):
-        return make(**keywords)
     processors = make(**keywords)
+    if real is None or width > real.shape[1] or (real[:, -width:].all() and not before):
+        return processors
     rows, config = Unpadded(real[:, -width:], before), cast(GenerationConfig, keywords["generation_config"])
     given = cast(Sequence[Processor], keywords["logits_processor"] or ())
     misled = [each for each in processors if _sees_padding(each, each in given, config, rows)]

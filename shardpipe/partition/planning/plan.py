@@ -10,6 +10,7 @@ from typing import TypedDict
 
 import torch
 
+from shardpipe.partition.files import replacing
 from shardpipe.partition.model.placement import Device, Placement, Stages, as_blocks, as_device, check_ranges
 from shardpipe.partition.planning.machine import Machine
 from shardpipe.partition.planning.plan_text import BAR_LEGEND, format_blocks, memory_bar, table
@@ -185,12 +186,8 @@ class Plan:
         Args:
             path: The file.
         """
-        draft = Path(f"{path}.partial")
-        try:
+        with replacing(path) as draft:
             draft.write_text(self.to_json() + "\n", encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
